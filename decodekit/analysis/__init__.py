@@ -1,0 +1,1 @@
+"""Questions about runs: how likely, why, how stable, how different."""

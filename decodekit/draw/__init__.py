@@ -1,0 +1,1 @@
+"""Randomness that never touches the global generator."""

@@ -1,0 +1,193 @@
+"""The calls that start a run: generate, batch, stream, and one distribution on its own."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from threading import Lock
+from typing import Any
+
+import torch
+
+from decodekit.distributions import Distribution, check_scores, run_stages
+from decodekit.inert import warn, warn_inert
+from decodekit.loop import Run, drive
+from decodekit.models.base import Model
+from decodekit.pipeline import inherit, make_plan
+from decodekit.prefix import Prefix, Prompt
+from decodekit.prompts import id_list
+from decodekit.settings import Settings
+from decodekit.stages.base import History
+from decodekit.step import Step
+from decodekit.trace import Trace
+from decodekit.values import callables, check_ids
+from decodekit.vocabulary import Vocabulary
+
+Hooks = Iterable[Callable[[Step], object]]
+
+# Keys of generation_config.json that change transformers' output and have no stage here.
+_NOT_MODELLED = (
+    "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+    "exponential_decay_length_penalty",
+    "guidance_scale",
+    "num_beam_groups",
+    "penalty_alpha",
+    "renormalize_logits",
+    "sequence_bias",
+    "watermarking_config",
+)
+
+
+class Stream:
+    """An iterator of steps. The model runs only while a step is being asked for."""
+
+    def __init__(self, model: Model, run: Run, hooks: Hooks = ()) -> None:
+        self._model, self._run, self._hooks = model, run, callables("hooks", hooks)
+        self._steps = drive(model, [run])
+        self._closed = False
+        self._stepping = Lock()
+
+    @property
+    def trace(self) -> Trace:
+        """The run so far. After `close` or an error, unfinished sequences are "cancelled"."""
+        with self._stepping:
+            return Trace.of(self._run, self._model, "cancelled" if self._closed else None)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def __iter__(self) -> Stream:
+        return self
+
+    def __next__(self) -> Step:
+        if self._closed:
+            raise StopIteration
+        try:
+            with self._stepping:
+                _, step = next(self._steps)
+            for hook in self._hooks:
+                hook(step)
+        except BaseException:
+            self.close()
+            raise
+        return step
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncStream:
+    """A `Stream` whose steps run in a thread, so that the event loop stays free."""
+
+    def __init__(self, steps: Stream) -> None:
+        self._stream = steps
+
+    @property
+    def trace(self) -> Trace:
+        return self._stream.trace
+
+    async def aclose(self) -> None:
+        self._stream.close()
+
+    def __aiter__(self) -> AsyncStream:
+        return self
+
+    async def __anext__(self) -> Step:
+        try:
+            step = await asyncio.to_thread(next, self._stream, None)
+        except asyncio.CancelledError:
+            self._stream.close()  # the step in flight reaches the trace, but no reader
+            raise
+        if step is None:
+            raise StopAsyncIteration
+        return step
+
+
+def stream(
+    model: Model, prompt: Any, settings: Settings | None = None, *, hooks: Hooks = (), **values: Any
+) -> Stream:
+    """Yield each step as it is taken. The steps' `text` joins to the whole text."""
+    return Stream(model, start(model, prompt, Settings.merge(settings, values)), hooks)
+
+
+def astream(
+    model: Model, prompt: Any, settings: Settings | None = None, *, hooks: Hooks = (), **values: Any
+) -> AsyncStream:
+    """`stream` for `async for`."""
+    return AsyncStream(stream(model, prompt, settings, hooks=hooks, **values))
+
+
+def generate(
+    model: Model, prompt: Any, settings: Settings | None = None, *, hooks: Hooks = (), **values: Any
+) -> Trace:
+    """Decode a prompt (text, chat messages or ids), and record every step."""
+    return generate_batch(model, [prompt], settings, hooks=hooks, **values)[0]
+
+
+def generate_batch(
+    model: Model,
+    prompts: Iterable[Any],
+    settings: Settings | None = None,
+    *,
+    hooks: Hooks = (),
+    **values: Any,
+) -> list[Trace]:
+    """Decode several prompts in shared forward passes. Each comes out as it would alone."""
+    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        raise ValueError("generate_batch takes a list of prompts. For one, use generate.")
+    merged, observers = Settings.merge(settings, values), callables("hooks", hooks)
+    runs = [start(model, prompt, merged) for prompt in prompts]
+    for _, step in drive(model, runs):
+        for hook in observers:
+            hook(step)
+    return [Trace.of(run, model) for run in runs]
+
+
+def distribution(
+    logits: Any,
+    history: Any = (),
+    settings: Settings | None = None,
+    *,
+    prompt: Any = (),
+    vocabulary: Vocabulary | None = None,
+    **values: Any,
+) -> Distribution:
+    """Run the stages on one row of logits, with no model.
+
+    `history` holds the ids generated so far, and `prompt` those before them.
+    """
+    row = torch.as_tensor(logits).detach().to(torch.float32, copy=True)
+    if row.ndim != 1 or len(row) == 0:
+        raise ValueError(f"logits must be one non-empty row, not shaped {list(row.shape)}.")
+    before, output = id_list("prompt", prompt), id_list("history", history)
+    check_ids("the history", before + output, len(row))
+    merged = Settings.merge(settings, values)
+    if "max_new_tokens" not in merged.given and merged.max_length is None:
+        # Nothing is generated here, so the default length must not clash with other settings.
+        merged = merged.replace(max_new_tokens=max(merged.min_new_tokens, 1) + len(output) + 1)
+    plan = make_plan(inherit(merged, {}), vocabulary or Vocabulary(len(row)), len(before))
+    warn_inert(plan)
+    # With no logits for the earlier steps, Mirostat is taken to have met its target on each.
+    total = -len(output) * merged.mirostat_tau * math.log(2)
+    prefix = replace(Prefix.root(Prompt(tuple(before))).extend_by(output), total=total)
+    scores = run_stages(
+        plan.stages, row[None], History((prefix,), (0,), plan.settings.seed, row.device)
+    )
+    check_scores(plan.stages, scores, len(output))
+    return Distribution(plan.stages, scores, plan.vocabulary)
+
+
+def start(model: Model, prompt: Any, settings: Settings) -> Run:
+    """`Run.start`, with a warning for each setting that will not act."""
+    run = Run.start(model, prompt, settings)
+    warn_inert(run.plan)
+    for name in _NOT_MODELLED if settings.engine.reads_model_config else ():
+        if model.generation_config.get(name):
+            warn(f"The model's config sets {name}, which is not modelled. dk.record can show it.")
+    return run

@@ -1,0 +1,86 @@
+"""Find settings that cannot have any effect."""
+
+import inspect
+import warnings
+from pathlib import Path
+
+from decodekit.pipeline import Plan, switched_on
+from decodekit.settings import ARGUMENT, PRESET
+from decodekit.stages import STAGES
+from decodekit.stages.filters import TopK
+
+_NEEDS = {
+    "xtc_threshold": ["xtc_probability"],
+    "mirostat_tau": ["mirostat"],
+    "mirostat_eta": ["mirostat"],
+    "dry_base": ["dry_multiplier"],
+    "dry_allowed_length": ["dry_multiplier"],
+    "dry_penalty_last_n": ["dry_multiplier"],
+    "dry_sequence_breakers": ["dry_multiplier"],
+    "repeat_last_n": ["repetition_penalty", "frequency_penalty", "presence_penalty"],
+    "penalize_prompt": [
+        "repetition_penalty",
+        "frequency_penalty",
+        "presence_penalty",
+        "dry_multiplier",
+        "no_repeat_ngram_size",
+    ],
+    "min_new_tokens": ["eos_token_id"],
+    "min_length": ["eos_token_id"],
+    "early_stopping": ["num_beams"],
+}
+
+
+class InertSettingWarning(UserWarning):
+    """A setting was given that cannot change the result."""
+
+
+def inert_settings(plan: Plan) -> dict[str, str]:
+    """Setting -> why it does nothing. A preset's own defaults are not the user's concern."""
+    settings = plan.settings
+    chosen = (
+        name
+        for name, value in settings.effective().items()
+        if settings.origin(name) != PRESET
+        and switched_on(settings, name)
+        and value != settings.engine.defaults.get(name)
+    )
+    return {name: reason for name in chosen if (reason := _reason(plan, name))}
+
+
+def warn_inert(plan: Plan) -> None:
+    for name, reason in inert_settings(plan).items():
+        if plan.settings.origin(name) == ARGUMENT:
+            warn(f"{name} has no effect: {reason}.", InertSettingWarning)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, however deep in the library this is called."""
+    package, level, frame = str(Path(__file__).parent), 1, inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)
+
+
+def _reason(plan: Plan, name: str) -> str | None:
+    settings, names = plan.settings, [stage.name for stage in plan.stages]
+    if name in _NEEDS and not any(switched_on(settings, other) for other in _NEEDS[name]):
+        return f"it needs {' or '.join(_NEEDS[name])}"
+    if name in ("length_penalty", "early_stopping") and name not in names:
+        if settings.stochastic_beams:
+            return "stochastic beam search does not rank by score"
+        return "it needs num_beams above 1" if settings.num_beams == 1 else None
+    if name not in STAGES:
+        return None
+    if name not in names:
+        if settings.mirostat and settings.engine.mirostat_order:
+            return "mirostat replaces this engine's other stages"
+        return "nothing is sampled (do_sample is off, or temperature is 0)"
+    if name == "top_k" and settings.top_k >= plan.vocabulary.size:
+        return f"there are only {plan.vocabulary.size} tokens"
+    if name == "xtc_probability" and settings.xtc_threshold > 0.5:
+        return "no two tokens can pass an xtc_threshold above 0.5"
+    single = any(isinstance(s, TopK) and max(s.top_k, s.min_keep) == 1 for s in plan.stages)
+    if single and name in ("temperature", "top_p", "min_p", "top_h", "top_n_sigma"):
+        return f"top_k=1 ({settings.origin('top_k')}) leaves one token"
+    return None

@@ -1,0 +1,17 @@
+"""Sizes past which input is refused, before anything is allocated for it."""
+
+BEAMS = 4_096
+SAMPLES = 50_000
+STEPS = 65_536
+STEP_LOGITS = 2**28  # rows × vocabulary in one step: 1 GiB of float32
+RUN_TOKENS = 2**23  # rows × steps in one run
+PROMPT_TOKENS = 2**20
+PROMPT_CHARACTERS = 2**23
+DRAWS = 2**28
+SWEEP_ROWS = 1_000_000
+TRACE_FILE_BYTES = 2**33
+
+
+def check(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{what} is {size:,}; the limit is {limit:,}.")

@@ -1,0 +1,128 @@
+"""The one step loop. Batches, streams, beams, presets, recorders and widgets all use it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+from torch import Tensor
+
+from decodekit.distributions import check_scores, run_stages
+from decodekit.models.base import Model
+from decodekit.pipeline import Plan, inherit, make_plan
+from decodekit.prefix import Prefix, Prompt
+from decodekit.prompts import encode_prompt
+from decodekit.rows import TOP_ENTRIES, TOP_ROW_BYTES, ExactRows
+from decodekit.search.base import Pick, Search
+from decodekit.search.beam import BeamSearch
+from decodekit.search.sampling import Sampling
+from decodekit.search.stochastic import StochasticBeamSearch
+from decodekit.settings import Settings
+from decodekit.stages.base import Custom, History
+from decodekit.step import Sequence as Outcome
+from decodekit.step import Step
+
+BATCH_ROWS = 32  # runs are batched up to this many rows
+
+
+class Run:
+    """One prompt being decoded. It is fed logits, and knows nothing of where they come from."""
+
+    def __init__(self, plan: Plan, prompt: Prompt) -> None:
+        self.plan, self.prompt, settings = plan, prompt, plan.settings
+        self.search: Search
+        if settings.num_beams == 1:
+            self.search = Sampling(plan, prompt)
+        else:
+            policy = StochasticBeamSearch if settings.stochastic_beams else BeamSearch
+            self.search = policy(plan, prompt)
+        self.steps: list[Step] = []
+        self.max_rows: int = max(settings.num_beams, settings.num_return_sequences)
+        self._custom = [i for i, stage in enumerate(plan.stages) if isinstance(stage, Custom)]
+        self._budget: int = settings.max_trace_bytes
+
+    @classmethod
+    def start(cls, model: Model, prompt: Any, settings: Settings) -> Run:
+        if not isinstance(model, Model):
+            kind = type(model).__name__
+            raise ValueError(f"Expected a model from dk.load or dk.FunctionModel, not {kind}.")
+        settings = inherit(settings, model.generation_config)
+        encoded = encode_prompt(model, prompt, settings.max_input_length)
+        plan = make_plan(settings, model.vocabulary, len(encoded.ids), model.context_length)
+        return cls(plan, encoded)
+
+    @property
+    def prefixes(self) -> tuple[Prefix, ...]:
+        """The rows whose logits the next step needs. There are none once the run is over."""
+        return tuple(branch.prefix for branch in self.search.live)
+
+    def advance(
+        self,
+        rows: Sequence[Tensor],
+        picks: list[Pick] | None = None,
+        effects: Mapping[int, Tensor] | None = None,
+    ) -> Step:
+        """Take one step. A recorder also passes what its engine picked, and its stages' outputs."""
+        search, stages, prefixes = self.search, self.plan.stages, self.prefixes
+        stored, samples = ExactRows(tuple(rows)), search.samples
+        logits = stored.dense()
+        history = History(prefixes, samples, self.plan.settings.seed, logits.device)
+        scores = run_stages(stages, logits, history, effects)
+        if picks is None:
+            check_scores(stages, scores, history.position, search.needs_every_row)
+            picks = search.pick(scores[-1])
+        outcome = search.settle(picks, scores[-1], logits)
+        step = Step(
+            self.plan,
+            prefixes,
+            samples,
+            stored,
+            MappingProxyType({i: ExactRows(tuple(scores[i + 1])) for i in self._custom}),
+            outcome.candidates,
+            MappingProxyType(outcome.texts),
+            outcome.line,
+            outcome.pool,
+            outcome.evicted,
+        )
+        self.steps.append(self._within_budget(step, logits))
+        return step
+
+    def sequences(self, unfinished: str | None = None) -> tuple[Outcome, ...]:
+        return tuple(
+            sequence if sequence.finish_reason else replace(sequence, finish_reason=unfinished)
+            for sequence in self.search.sequences()
+        )
+
+    def _within_budget(self, step: Step, logits: Tensor) -> Step:
+        copies, later = 1 + len(self._custom), self.plan.max_steps - step.index - 1
+        # Room is kept for every later step in its compact form.
+        reserve = later * self.max_rows * TOP_ROW_BYTES * copies
+        if logits.shape[-1] <= 3 * TOP_ENTRIES or copies * logits.nbytes + reserve <= self._budget:
+            self._budget -= copies * logits.nbytes
+            return step
+        self._budget -= copies * len(logits) * TOP_ROW_BYTES
+        return step.compacted()
+
+
+def drive(model: Model, runs: Sequence[Run]) -> Iterator[tuple[Run, Step]]:
+    """Step the runs to their ends. Nothing is computed until the next item is asked for."""
+    for batch in _batches(model, runs):
+        while live := [(run, prefixes) for run in batch if (prefixes := run.prefixes)]:
+            rows = iter(model.logits([prefix for _, prefixes in live for prefix in prefixes]))
+            for run, prefixes in live:
+                yield run, run.advance([next(rows) for _ in prefixes])
+
+
+def _batches(model: Model, runs: Sequence[Run]) -> Iterator[list[Run]]:
+    batch: list[Run] = []
+    for run in runs:
+        rows = run.max_rows + sum(other.max_rows for other in batch)
+        if batch and (
+            rows > BATCH_ROWS or not (model.batches_prompts or run.prompt == batch[0].prompt)
+        ):
+            yield batch
+            batch = []
+        batch.append(run)
+    yield batch

@@ -1,0 +1,100 @@
+"""The model that the loop sees: prefixes in, logits out, with a cache in between."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from threading import RLock
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodekit.models.cache import PrefixCache
+from decodekit.prefix import Prefix
+from decodekit.vocabulary import Vocabulary
+
+CACHE_BYTES = 2**29
+
+
+class Model(ABC):
+    """A backend implements `forward`, and `reset` if it holds state between calls."""
+
+    backend = "custom"
+    batches_prompts = True  # whether one forward pass can hold different prompts
+
+    def __init__(
+        self,
+        name: str,
+        vocabulary: Vocabulary,
+        generation_config: Mapping[str, Any],
+        context_length: int | None = None,
+        decoder_start_id: int | None = None,  # set for an encoder-decoder model
+    ) -> None:
+        self.name = name
+        self.vocabulary = vocabulary
+        self.generation_config = dict(generation_config)
+        self.context_length = context_length
+        self.decoder_start_id = decoder_start_id
+        self.cache = PrefixCache(CACHE_BYTES)
+        self.forward_calls = 0
+        self._lock = RLock()
+
+    @abstractmethod
+    def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
+        """Logits at each prefix's last `keep` positions: [rows, keep, vocabulary]."""
+
+    def reset(self) -> None:  # noqa: B027
+        """Forget any state that `forward` keeps."""
+
+    @property
+    def vocab_size(self) -> int:
+        return self.vocabulary.size
+
+    def logits(self, prefixes: Sequence[Prefix]) -> list[Tensor]:
+        """The next token's logits for each prefix. They belong to the cache: do not write."""
+        with self._lock:
+            rows = {prefix: self.cache.get(prefix.key) for prefix in prefixes}
+            # Cached rows ride along. That is nearly free, and keeps their KV state in step.
+            batch = list(rows) if any(row is None for row in rows.values()) else []
+            fresh = self._forward(batch, keep=1)[:, 0].unbind() if batch else ()
+            return self._remember(dict(zip(batch, fresh, strict=True)), rows, prefixes)
+
+    def logits_along(self, last: Prefix) -> list[Tensor]:
+        """The logits from which each token of `last` was picked, in at most one forward pass."""
+        prefixes = [Prefix.root(last.prompt), *last.path()][:-1]
+        with self._lock:
+            rows = {prefix: self.cache.get(prefix.key) for prefix in prefixes}
+            missing = [prefix for prefix in prefixes if rows[prefix] is None]
+            span = prefixes[missing[0].position :] if missing else []
+            fresh = self._forward(span[-1:], keep=len(span))[0].unbind() if span else ()
+            return self._remember(dict(zip(span, fresh, strict=True)), rows, prefixes)
+
+    def clear_cache(self) -> None:
+        with self._lock:
+            self.cache.clear()
+            self.reset()
+
+    def _forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
+        with torch.inference_mode():
+            logits = self.forward(prefixes, keep)
+        self.forward_calls += 1
+        return logits
+
+    def _remember(
+        self,
+        fresh: Mapping[Prefix, Tensor],
+        cached: Mapping[Prefix, Tensor | None],
+        wanted: Sequence[Prefix],
+    ) -> list[Tensor]:
+        rows = {}
+        for prefix, row in cached.items():
+            if row is None:
+                # A copy, so that one row does not keep its whole batch alive.
+                row = fresh[prefix].to(torch.float32, copy=True)
+                self.cache.put(prefix.key, row)
+            rows[prefix] = row
+        return [rows[prefix] for prefix in wanted]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"

@@ -1,0 +1,58 @@
+"""A model made from a plain function, for lessons and tests."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodekit import limits
+from decodekit.models.base import Model
+from decodekit.prefix import Prefix
+from decodekit.values import Number, check_ids, token_ids
+from decodekit.vocabulary import Vocabulary
+
+
+class FunctionModel(Model):
+    """`fn` maps a tuple of ids to the next token's logits, and must always give the same ones.
+
+    `tokens` gives each id its text. Without it, token 7 reads " 7".
+    """
+
+    backend = "function"
+
+    def __init__(
+        self,
+        fn: Callable[[tuple[int, ...]], Any],
+        vocab_size: int,
+        eos_token_id: int | Sequence[int] | None = None,
+        *,
+        bos_token_id: int | None = None,
+        tokens: Sequence[str] | None = None,
+        context_length: int | None = None,
+        name: str = "function",
+    ) -> None:
+        size = Number(1, limits.STEP_LOGITS, whole=True)("vocab_size", vocab_size)
+        if tokens is not None and len(tokens) != size:
+            raise ValueError(f"tokens has {len(tokens)} entries, but vocab_size is {size}.")
+        eos = () if eos_token_id is None else token_ids("eos_token_id", eos_token_id)
+        special = eos if bos_token_id is None else (*eos, bos_token_id)
+        check_ids("eos_token_id or bos_token_id", special, size)
+        pieces = None if tokens is None else [token.encode() for token in tokens]
+        config = {"eos_token_id": eos or None, "bos_token_id": bos_token_id}
+        super().__init__(name, Vocabulary(size, pieces, special), config, context_length)
+        self.fn = fn
+
+    def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
+        return torch.stack([self._along(prefix.ids(), keep) for prefix in prefixes])
+
+    def _along(self, ids: tuple[int, ...], keep: int) -> Tensor:
+        ends = range(len(ids) - keep + 1, len(ids) + 1)
+        rows = [torch.as_tensor(self.fn(ids[:end]), dtype=torch.float32).clone() for end in ends]
+        for row in rows:
+            if row.shape != (self.vocab_size,):
+                raise ValueError(
+                    f"The function returned logits shaped {list(row.shape)}, but vocab_size is "
+                    f"{self.vocab_size}."
+                )
+        return torch.stack(rows)

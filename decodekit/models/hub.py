@@ -1,0 +1,79 @@
+"""Fetch a model's files through transformers, with plain errors and a progress callback."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import RLock
+from typing import Any
+
+import transformers
+from tqdm import tqdm
+from transformers.utils import logging
+
+Progress = Callable[[str, float | None], None]  # a message, and the fraction done if it is known
+
+_logging_lock = RLock()
+
+
+def fetch_config(name: str, trust_remote_code: bool = False) -> Any:
+    with _explained(name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def fetch_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    with _explained(name):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def fetch_weights(
+    name: str, config: Any, dtype: Any, progress: Progress | None, trust_remote_code: bool = False
+) -> Any:
+    auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
+    with _explained(name):
+        hf_model, report = getattr(transformers, auto).from_pretrained(
+            name,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            **({"tqdm_class": _download_bar(progress)} if progress else {}),
+        )
+    if report["missing_keys"]:
+        missing = min(report["missing_keys"])
+        raise ValueError(f"{name!r} is not a text generator: it has no weights for {missing}.")
+    return hf_model
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Turn transformers' failures into one message, and hold back its load reports."""
+    with _logging_lock:
+        level = logging.get_verbosity()
+        logging.set_verbosity_error()
+        hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, disable=True))
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            if "trust_remote_code" in str(error):
+                reason = (
+                    "It needs code from its repository. To run that, pass trust_remote_code=True."
+                )
+            elif isinstance(error, OSError):
+                reason = f"Check the spelling, your connection and your access to it. ({reason})"
+            raise ValueError(f"Could not load the model {name!r}. {reason}") from error
+        finally:
+            logging.set_tqdm_hook(hook)
+            logging.set_verbosity(level)
+
+
+def _download_bar(progress: Progress) -> type:
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options["file"] = io.StringIO()
+            super().__init__(*args, **options)
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.total and self.unit == "B":
+                progress(f"Downloading {self.total / 1e6:,.0f} MB", self.n / self.total)
+
+    return Bar

@@ -1,0 +1,79 @@
+"""A prompt, and the tree of token sequences that grows from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+PromptLike = str | Sequence[Mapping[str, str]] | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: tuple[int, ...]  # what the decoder starts from
+    source: tuple[int, ...] = ()  # the encoder's input, in an encoder-decoder model
+    given: PromptLike = field(default=(), compare=False)  # the text, messages or ids as passed
+    dropped: int = 0  # leading tokens cut by max_input_length
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Prefix:
+    """A prompt plus the tokens generated so far.
+
+    Prefixes link to their parents and chain their keys, so that extending, hashing and
+    comparing one costs the same at any length.
+    """
+
+    prompt: Prompt = field(repr=False)
+    key: bytes
+    parent: Prefix | None = field(default=None, repr=False)
+    position: int = 0  # the number of generated tokens
+    token_id: int = -1
+    row: int = 0  # the parent's row in the step that chose this token
+    raw_logprob: float = 0.0  # of this token, under the model alone
+    total: float = 0.0  # the running sum of log-probabilities after the stages
+
+    @classmethod
+    def root(cls, prompt: Prompt) -> Prefix:
+        return cls(prompt, _digest(repr((prompt.source, prompt.ids)).encode()))
+
+    def extend(
+        self, token_id: int, row: int = 0, raw_logprob: float = 0.0, total: float = 0.0
+    ) -> Prefix:
+        key = _digest(self.key + token_id.to_bytes(4))
+        return Prefix(self.prompt, key, self, self.position + 1, token_id, row, raw_logprob, total)
+
+    def extend_by(self, token_ids: Iterable[int]) -> Prefix:
+        prefix = self
+        for token_id in token_ids:
+            prefix = prefix.extend(token_id)
+        return prefix
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.ids) + self.position
+
+    def path(self) -> list[Prefix]:
+        """One prefix per generated token, oldest first."""
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+    def output(self) -> tuple[int, ...]:
+        return tuple(node.token_id for node in self.path())
+
+    def ids(self) -> tuple[int, ...]:
+        return self.prompt.ids + self.output()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Prefix) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=16).digest()

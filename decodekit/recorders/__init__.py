@@ -1,0 +1,1 @@
+"""Traces of runs that another engine drives."""

@@ -1,0 +1,1 @@
+"""Policies that pick tokens from the scores that the stages leave."""

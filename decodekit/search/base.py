@@ -1,0 +1,102 @@
+"""What every search policy shares: live branches, and the rules that end one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from decodekit.pipeline import Plan
+from decodekit.prefix import Prefix, Prompt
+from decodekit.stages.base import REMOVED
+from decodekit.step import Candidate, Sequence
+from decodekit.text import Text
+
+
+class Pick(NamedTuple):
+    row: int
+    token_id: int
+    stop: bool | None = None  # another engine's verdict on whether the sequence ends here
+
+
+@dataclass(frozen=True)
+class Branch:
+    prefix: Prefix
+    text: Text
+    sample: int = 0
+    finish_reason: str | None = None
+
+    def sequence(self, score: float, length: int = 0) -> Sequence:
+        return Sequence(self.prefix, self.text.released, score, self.finish_reason, length)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A policy's part of a `Step`."""
+
+    candidates: tuple[Candidate, ...]
+    texts: dict[int, str] = field(default_factory=dict)
+    line: float | None = None
+    pool: tuple[Sequence, ...] = ()
+    evicted: tuple[Sequence, ...] = ()
+
+
+class Search(ABC):
+    needs_every_row = True  # whether a row that is left with no token is an error
+
+    def __init__(self, plan: Plan, prompt: Prompt) -> None:
+        self.plan, self.settings = plan, plan.settings
+        self.live = [Branch(Prefix.root(prompt), Text(plan.vocabulary, plan.settings.stop_strings))]
+
+    @abstractmethod
+    def propose(self, scores: Tensor) -> list[Pick]:
+        """Choose tokens from scores [live rows, vocabulary]."""
+
+    @abstractmethod
+    def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
+        """Extend and end branches, and leave in `live` those that go on."""
+
+    @abstractmethod
+    def sequences(self) -> list[Sequence]:
+        """The outcomes so far."""
+
+    @property
+    def position(self) -> int:
+        return self.live[0].prefix.position
+
+    @property
+    def samples(self) -> tuple[int, ...]:
+        """The number that keys each row's noise."""
+        return tuple(range(len(self.live)))
+
+    def pick(self, scores: Tensor) -> list[Pick]:
+        forced = self.settings.forced_token_ids
+        if self.position < len(forced):
+            return [Pick(row, forced[self.position]) for row in range(len(self.live))]
+        return self.propose(scores)
+
+    def weigh(self, picks: list[Pick], logprobs: Tensor, logits: Tensor) -> list[list[float]]:
+        """For each pick: its raw log-probability, its final one, and its branch's new sum."""
+        at = [pick.row for pick in picks], [pick.token_id for pick in picks]
+        raw, final = logits.log_softmax(-1)[at], logprobs[at]
+        # Only a forced token can have been removed. It then costs what the model says, or nothing.
+        final = final.where(final > REMOVED, raw.nan_to_num(neginf=0.0))
+        sums = final + final.new_tensor([self.live[row].prefix.total for row in at[0]])
+        return torch.stack([raw, final, sums], 1).tolist()
+
+    def extend(self, pick: Pick, raw_logprob: float, total: float) -> Branch:
+        parent = self.live[pick.row]
+        prefix = parent.prefix.extend(pick.token_id, pick.row, raw_logprob, total)
+        text, reason = parent.text.push(pick.token_id), None
+        if pick.token_id in self.settings.eos_token_id:
+            reason = "eos"
+        elif text.stopped or (pick.stop and prefix.position < self.plan.max_steps):
+            reason = "stop"
+        elif prefix.position >= self.plan.max_steps:
+            reason = self.plan.limit_reason
+        if pick.stop is False:
+            reason = None
+        return Branch(prefix, text.flush() if reason else text, parent.sample, reason)

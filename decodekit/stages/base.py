@@ -1,0 +1,101 @@
+"""What a stage is, and what it may know."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from decodekit.prefix import Prefix
+
+REMOVED = -torch.inf
+
+
+@dataclass(frozen=True)
+class History:
+    """The tokens behind each row of scores. All rows share a prompt and a length."""
+
+    prefixes: tuple[Prefix, ...]
+    samples: tuple[int, ...]  # each row's sample number, which keys its noise
+    seed: int
+    device: torch.device
+
+    @property
+    def position(self) -> int:
+        """How many tokens have been generated."""
+        return self.prefixes[0].position
+
+    @property
+    def length(self) -> int:
+        return self.prefixes[0].length
+
+    @property
+    def prompt_length(self) -> int:
+        return self.length - self.position
+
+    @cached_property
+    def ids(self) -> Tensor:
+        """[rows, length]: the prompt, then the output."""
+        rows = [prefix.ids() for prefix in self.prefixes]
+        return torch.tensor(rows, dtype=torch.long, device=self.device)
+
+    def recent(self, with_prompt: bool, last_n: int = -1, skip: int = 0) -> Tensor:
+        """[rows, n]: what a penalty sees. `skip` leaves out the prompt's first tokens."""
+        start = min(skip, self.prompt_length) if with_prompt else self.prompt_length
+        if last_n >= 0:
+            start = max(start, self.length - last_n)
+        return self.ids[:, start:]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A named, pure map from float32 scores [rows, vocabulary] to new ones.
+
+    A removed token scores -inf. A field that is named after a setting is filled from it.
+    """
+
+    name: ClassVar[str]
+    sampling_only: ClassVar[bool] = False  # greedy search skips it
+    from_step: int = field(default=0, kw_only=True, repr=False)
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
+
+
+@dataclass(frozen=True)
+class Custom(Stage):
+    """A user's function as a stage. It works on copies, so it cannot corrupt the run."""
+
+    name: str = field()  # type: ignore[misc]  # field() hides any inherited default
+    function: Callable[[Tensor, History], Tensor] | None = None  # None once loaded from a file
+
+    @classmethod
+    def wrap(cls, function: Any) -> Custom:
+        if isinstance(function, Custom):
+            return function
+        name = getattr(function, "name", None) or getattr(function, "__name__", None)
+        return cls(str(name or type(function).__name__).strip("<>"), function)
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        if self.function is None:
+            raise ValueError(
+                f"The stage {self.name!r} is known only by its recorded effect, so it cannot run "
+                "on other input. Pass it again in stages=[...], or drop it with stages=None."
+            )
+        own = History(history.prefixes, history.samples, history.seed, history.device)
+        result = self.function(scores.clone(), own)
+        if not isinstance(result, Tensor) or result.shape != scores.shape:
+            got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+            raise ValueError(
+                f"The stage {self.name!r} must return scores shaped {list(scores.shape)}, "
+                f"not {got}."
+            )
+        return result.detach().to(scores.device, torch.float32, copy=True)

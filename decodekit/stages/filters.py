@@ -1,0 +1,165 @@
+"""Stages that cut the distribution. Each sees it renormalised over the survivors."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from decodekit.draw.noise import coin
+from decodekit.stages.base import REMOVED, History, Stage
+from decodekit.stages.ranking import Ties, beyond, drop, entropy, leading
+
+
+@dataclass(frozen=True)
+class Filter(Stage):
+    sampling_only = True
+
+
+@dataclass(frozen=True)
+class TopK(Filter):
+    name = "top_k"
+    top_k: int
+    min_keep: int = 1
+    keep_ties: bool = True
+    clamp: bool = True  # otherwise a k beyond the vocabulary is an error
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        k, size = max(self.top_k, self.min_keep), scores.shape[-1]
+        if k > size and not self.clamp:
+            raise ValueError(f"top_k is {k}, but this engine refuses more than the {size} tokens.")
+        if k >= size:
+            return scores
+        ranked = scores.topk(k + 1).values
+        if self.keep_ties:
+            return drop(scores, scores < ranked[:, k - 1 : k])
+        count = torch.full((len(scores), 1), k, device=scores.device)
+        return drop(scores, beyond(scores, ranked, count, "low"))
+
+
+@dataclass(frozen=True)
+class TopP(Filter):
+    name = "top_p"
+    top_p: float
+    min_keep: int = 1
+    ties: Ties = "high"  # transformers sorts upwards and drops from the start
+    one_past: bool = False  # also keep the next token when the mass lands exactly on p
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        probs = scores.softmax(-1)
+        ranked, head = leading(scores, probs, self.top_p, self.min_keep)
+        # Summed from the small end, as transformers does: each token's mass plus all below it.
+        tail = head.flip(-1).cumsum(-1).flip(-1)
+        if head.shape != probs.shape:
+            tail = tail + (probs.sum(-1, keepdim=True) - tail[:, :1])
+        kept = tail >= 1 - self.top_p if self.one_past else tail > 1 - self.top_p
+        count = kept.sum(-1, keepdim=True).clamp(min=self.min_keep)
+        return drop(scores, beyond(scores, ranked, count, self.ties))
+
+
+@dataclass(frozen=True)
+class MinP(Filter):
+    name = "min_p"
+    min_p: float
+    min_keep: int = 1
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        probs = scores.softmax(-1)
+        unlikely = probs < self.min_p * probs.amax(-1, keepdim=True)
+        return drop(scores, unlikely, self.min_keep if self.min_keep > 1 else 0)
+
+
+@dataclass(frozen=True)
+class Typical(Filter):
+    name = "typical_p"
+    typical_p: float
+    min_keep: int = 1
+    exceed: bool = False  # llama.cpp wants strictly more mass, and splits ties
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        typicality = -(scores.log_softmax(-1) + entropy(scores)).abs()
+        ranked, head = leading(typicality, scores.softmax(-1), self.typical_p, self.min_keep)
+        mass = head.cumsum(-1)
+        short = mass <= self.typical_p if self.exceed else mass < self.typical_p
+        count = (short.sum(-1, keepdim=True) + 1).clamp(min=self.min_keep)
+        return drop(scores, beyond(typicality, ranked, count, "low" if self.exceed else "all"))
+
+
+@dataclass(frozen=True)
+class Epsilon(Filter):
+    name = "epsilon_cutoff"
+    epsilon_cutoff: float
+    min_keep: int = 1
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        return drop(scores, scores.softmax(-1) < self.epsilon_cutoff, self.min_keep)
+
+
+@dataclass(frozen=True)
+class Eta(Filter):
+    name = "eta_cutoff"
+    eta_cutoff: float
+    min_keep: int = 1
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        cut = (math.sqrt(self.eta_cutoff) * (-entropy(scores)).exp()).clamp(max=self.eta_cutoff)
+        return drop(scores, scores.softmax(-1) < cut, self.min_keep)
+
+
+@dataclass(frozen=True)
+class TopH(Filter):
+    name = "top_h"
+    top_h: float
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        ranked, ids = scores.topk(min(100, scores.shape[-1]))
+        spent = torch.special.entr(ranked.softmax(-1)).cumsum(-1)
+        over = spent > self.top_h * spent[:, -1:]
+        over[:, 0] = False
+        return torch.full_like(scores, REMOVED).scatter(-1, ids, drop(ranked, over))
+
+
+@dataclass(frozen=True)
+class TopNSigma(Filter):
+    name = "top_n_sigma"
+    top_n_sigma: float
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        alive = torch.where(scores > REMOVED, scores, torch.nan)
+        sigma = (alive - alive.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True).sqrt()
+        return drop(scores, scores < scores.amax(-1, keepdim=True) - self.top_n_sigma * sigma)
+
+
+@dataclass(frozen=True)
+class Xtc(Filter):
+    """Exclude top choices: of the tokens above the threshold, only the weakest stays."""
+
+    name = "xtc_probability"
+    xtc_probability: float
+    xtc_threshold: float = 0.1
+    min_keep: int = 1
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        flips = [coin(history.seed, sample, history.position) for sample in history.samples]
+        acts = torch.tensor(flips, device=scores.device)[:, None] < self.xtc_probability
+        alive = scores > REMOVED
+        count = (alive & (scores.softmax(-1) >= self.xtc_threshold)).sum(-1, keepdim=True) - 1
+        acts &= (count > 0) & (alive.sum(-1, keepdim=True) - count >= self.min_keep)
+        if self.xtc_threshold > 0.5 or not acts.any():
+            return scores
+        ranked = scores.topk(int(count.max()) + 1).values
+        return drop(scores, acts & ~beyond(scores, ranked, count.clamp(min=1), "low"))
+
+
+@dataclass(frozen=True)
+class Mirostat(Filter):
+    name = "mirostat"
+    mirostat_tau: float = 5.0
+    mirostat_eta: float = 0.1
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        # The updates of μ add up to this, so the stage needs no state of its own.
+        surprise = [-prefix.total / math.log(2) for prefix in history.prefixes]
+        excess = scores.new_tensor(surprise)[:, None] - history.position * self.mirostat_tau
+        mu = 2 * self.mirostat_tau - self.mirostat_eta * excess
+        return drop(scores, -scores.log_softmax(-1) / math.log(2) > mu, min_keep=1)

@@ -1,0 +1,40 @@
+"""Stages that rescale the whole distribution."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from decodekit.stages.base import REMOVED, History, Stage
+
+
+@dataclass(frozen=True)
+class Temperature(Stage):
+    name = "temperature"
+    sampling_only = True
+    temperature: float
+    floor: float = 1e-20  # anything lower would overflow float32 and choose the same token
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        return scores / max(self.temperature, self.floor)
+
+
+@dataclass(frozen=True)
+class Greedy(Stage):
+    """The limit of temperature at zero. Of tied tokens the lowest id wins."""
+
+    name = "greedy"
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        best, ids = scores.max(-1, keepdim=True)
+        return torch.full_like(scores, REMOVED).scatter_(-1, ids, best)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Stage):
+    """Beam search adds scores across steps, so it needs them as log-probabilities."""
+
+    name = "log_softmax"
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        return scores.log_softmax(-1)

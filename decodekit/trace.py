@@ -1,0 +1,54 @@
+"""A recorded run, and the ways to carry on from it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from decodekit.log import Log
+from decodekit.loop import Run, drive
+from decodekit.models.base import Model
+from decodekit.search.follow import Followed, follow
+from decodekit.settings import Settings
+from decodekit.values import Number
+
+
+class Trace(Log):
+    """Every step of one prompt's run: raw logits, picks and outcomes."""
+
+    @classmethod
+    def of(cls, run: Run, model: Model, unfinished: str | None = None) -> Trace:
+        """A snapshot of a run. `unfinished` is the finish reason of sequences that still run."""
+        sequences = run.sequences(unfinished)
+        return cls(run.plan, run.prompt, tuple(run.steps), sequences, model.name, model=model)
+
+    def rerun(self, **changes: Any) -> Trace:
+        """Generate again from the same prompt and seed, with some settings changed."""
+        model = self.require_model("Generating again")
+        prompt = self.prompt.given if "max_input_length" in changes else self.prompt
+        run = Run.start(model, prompt, Settings.merge(self.settings, changes))
+        for _ in drive(model, [run]):
+            pass
+        return Trace.of(run, model)
+
+    def fork(self, step: int, token_id: int, sequence: int = 0) -> Trace:
+        """Keep a sequence up to `step`, put `token_id` there, and let the run go on."""
+        return self.rerun(forced_token_ids=self.fork_tokens(step, token_id, sequence))
+
+    def fork_tokens(self, step: int, token_id: int, sequence: int = 0) -> list[int]:
+        which = Number(0, len(self.sequences) - 1, whole=True)("sequence", sequence)
+        ids = self.sequences[which].token_ids
+        return [*ids[: Number(0, len(ids) - 1, whole=True)("step", step)], token_id]
+
+    def follow(self, text: Any) -> Followed:
+        """Say where beam search lost this continuation, and whether losing it was an error."""
+        return follow(self, text, lambda ids: self.rerun(forced_token_ids=ids))
+
+    def with_model(self, model: Model) -> Trace:
+        """The same record, able to fork and rerun on this model."""
+        if model.vocab_size != self.vocabulary.size:
+            raise ValueError(
+                f"The trace has {self.vocabulary.size:,} tokens in its vocabulary, but "
+                f"{model.name} has {model.vocab_size:,}."
+            )
+        return replace(self, model=model, plan=replace(self.plan, vocabulary=model.vocabulary))

@@ -1,0 +1,129 @@
+"""Checks that turn what a user passed into a plain, frozen value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from numbers import Real
+from typing import Any
+
+
+def plain(value: Any) -> Any:
+    """Tensors, arrays and their scalars as Python values."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
+    names = sorted(known)
+    close = get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+    return ValueError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def _refuse(name: str, wanted: str, value: Any) -> ValueError:
+    return ValueError(f"{name} must be {wanted}, not {value!r:.80}.")
+
+
+@dataclass(frozen=True)
+class Number:
+    low: float = -math.inf
+    high: float = math.inf
+    whole: bool = False
+    above: bool = False  # `low` itself is out of range
+
+    def __call__(self, name: str, value: Any) -> Any:
+        value = plain(value)
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float)
+            or not abs(value) < 2**64  # also false for NaN
+            or not self.low <= value <= self.high
+            or (self.above and value == self.low)
+            or (self.whole and value != int(value))
+        ):
+            raise _refuse(name, str(self), value)
+        return int(value) if self.whole else float(value)
+
+    def __str__(self) -> str:
+        bounds = []
+        if self.low > -math.inf:
+            bounds.append(f"{'above' if self.above else 'at least'} {self.low:,}")
+        if self.high < math.inf:
+            bounds.append(f"at most {self.high:,}")
+        kind = "a whole number" if self.whole else "a number"
+        return f"{kind}, {' and '.join(bounds)}" if bounds else kind
+
+
+COUNT = Number(0, whole=True)
+FRACTION = Number(0, 1)
+SEED = Number(0, 2**64 - 1, whole=True)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(plain(value), bool):
+        raise _refuse(name, "True or False", value)
+    return bool(value)
+
+
+def one_of(*choices: Any) -> Any:
+    def check(name: str, value: Any) -> Any:
+        if plain(value) not in choices:
+            raise _refuse(name, " or ".join(map(repr, choices)), value)
+        return choices[choices.index(plain(value))]
+
+    return check
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    value = plain(value)
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+def token_ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(COUNT(f"A token id in {name}", item) for item in _several(value))
+
+
+def token_sequences(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
+    sequences = tuple(token_ids(name, item) for item in _several(value))
+    if not all(sequences):
+        raise _refuse(name, "lists of at least one token id", value)
+    return sequences
+
+
+def strings(name: str, value: Any) -> tuple[str, ...]:
+    items = _several(value)
+    if not all(isinstance(item, str) and item for item in items):
+        raise _refuse(name, "non-empty strings", value)
+    return items
+
+
+def biases(name: str, value: Any) -> tuple[tuple[int, float], ...]:
+    try:
+        pairs = dict(value).items()
+    except (TypeError, ValueError):
+        raise _refuse(name, "a mapping from token id to bias", value) from None
+    result = {}
+    for key, bias in pairs:
+        # JSON request bodies spell the ids as strings.
+        token_id = int(key) if isinstance(key, str) and key.isdecimal() else key
+        bans = isinstance(bias, Real) and float(bias) == -math.inf
+        amount = -math.inf if bans else Number()(f"A bias in {name}", bias)
+        result[COUNT(f"A token id in {name}", token_id)] = amount
+    return tuple(sorted(result.items()))
+
+
+def callables(name: str, value: Any) -> tuple[Any, ...]:
+    items = _several(value)
+    if isinstance(value, Mapping) or not all(map(callable, items)):
+        raise _refuse(name, "a list of callables", value)
+    return items
+
+
+def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
+    for token_id in ids:
+        if not 0 <= token_id < vocab_size:
+            raise ValueError(
+                f"Token id {token_id} in {name} is outside the vocabulary (0 to {vocab_size - 1})."
+            )

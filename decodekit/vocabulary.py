@@ -1,0 +1,74 @@
+"""Token ids as bytes, text and legible labels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+_VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\t": "→"})
+
+
+class Vocabulary:
+    """A table of pieces. Without one, token 7 reads " 7"."""
+
+    has_chat_template = False
+
+    def __init__(
+        self, size: int, pieces: Sequence[bytes] | None = None, special_ids: Iterable[int] = ()
+    ) -> None:
+        self.size = size
+        self.special_ids = frozenset(special_ids)
+        self._table = pieces
+        self._containing: dict[str, tuple[int, ...]] = {}
+
+    def piece(self, token_id: int) -> bytes:
+        """What the token adds to a text. It may be part of a character."""
+        return f" {token_id}".encode() if self._table is None else self._table[token_id]
+
+    @cached_property
+    def pieces(self) -> Sequence[bytes]:
+        return [self.piece(token_id) for token_id in range(self.size)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids, without special tokens."""
+        plain = (self.piece(i) for i in ids if i not in self.special_ids)
+        return b"".join(plain).decode(errors="replace")
+
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        """Split text into the longest pieces. A tokenizer also adds its special tokens."""
+        data, start, ids = text.encode(), 0, []
+        by_piece = {piece: token_id for token_id, piece in enumerate(self.pieces)}
+        longest = max(map(len, by_piece))
+        while start < len(data):
+            heads = (data[start : start + size] for size in range(longest, 0, -1))
+            piece = next((head for head in heads if head in by_piece), None)
+            if piece is None:
+                rest = data[start : start + 20].decode(errors="replace")
+                raise ValueError(f"There is no tokenizer, and no token starts {rest!r}. Pass ids.")
+            ids.append(by_piece[piece])
+            start += len(piece)
+        return ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        raise ValueError("This model has no chat template. Pass the prompt as text or ids.")
+
+    def label(self, token_id: int) -> str:
+        return visible(self.piece(token_id)) or f"<{token_id}>"
+
+    def containing(self, text: str) -> tuple[int, ...]:
+        if text not in self._containing:
+            needle = text.encode()
+            found = (i for i, piece in enumerate(self.pieces) if needle in piece)
+            self._containing[text] = tuple(found)
+        return self._containing[text]
+
+    def find(self, text: str) -> list[int]:
+        """The tokens that spell `text`, with or without a leading space."""
+        wanted = {text.encode(), b" " + text.encode()}
+        return [i for i, piece in enumerate(self.pieces) if piece in wanted]
+
+
+def visible(piece: bytes) -> str:
+    """Text in which whitespace, control characters and stray bytes can be seen."""
+    text = piece.decode(errors="backslashreplace").translate(_VISIBLE)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
