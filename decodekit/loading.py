@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from decodekit import extras
 from decodekit.models.base import CACHE_BYTES, Model
 from decodekit.values import COUNT, unknown
 
@@ -46,16 +47,24 @@ def load(
     if isinstance(model, str | PathLike):
         name, place = _name(model), _device(device)
         precision = _dtype(dtype or ("float32" if place.type == "cpu" else "auto"))
+        if backend == "onnx":
+            _check_onnx(place, precision)
         report("Fetching the tokenizer", None)
         config = hub.fetch_config(name, trust_remote_code)
         if tokenizer is None:
             tokenizer = hub.fetch_tokenizer(name, trust_remote_code)
-        report("Loading the weights", None)
-        hf_model = hub.fetch_weights(name, config, precision, progress, trust_remote_code).to(place)
-        if tune:
-            report("Preparing the weights", None)
-            tuning.tune(hf_model)
-        loaded = TorchModel(hf_model, tokenizer, name)
+        if backend == "onnx":
+            from decodekit.models.onnx_loading import load_onnx
+
+            loaded = load_onnx(name, config, tokenizer, report, trust_remote_code)
+        else:
+            report("Loading the weights", None)
+            hf_model = hub.fetch_weights(name, config, precision, progress, trust_remote_code)
+            hf_model.to(place)
+            if tune:
+                report("Preparing the weights", None)
+                tuning.tune(hf_model)
+            loaded = TorchModel(hf_model, tokenizer, name)
     elif not hasattr(model, "can_generate"):
         kind = type(model).__name__
         raise ValueError(f"Expected a hub name, a folder or a transformers model, not {kind}.")
@@ -67,6 +76,12 @@ def load(
         loaded = TorchModel(model, tokenizer)
     loaded.cache.max_bytes = cache_bytes
     return loaded
+
+
+def _check_onnx(device: torch.device, dtype: str | torch.dtype) -> None:
+    if device.type != "cpu" or dtype != torch.float32:
+        raise ValueError(f"The ONNX backend runs float32 on the CPU, not {dtype} on {device}.")
+    extras.require("onnx", "onnxruntime")
 
 
 def _name(model: str | PathLike[str]) -> str:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from threading import RLock
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers.utils import logging
 
 Progress = Callable[[str, float | None], None]  # a message, and the fraction done if it is known
 
+_TOKENIZER_FILES = ("token*", "*vocab*", "*.model", "*.spm", "tekken*")
 _logging_lock = RLock()
 
 
@@ -21,8 +23,22 @@ def fetch_config(name: str, trust_remote_code: bool = False) -> Any:
 
 
 def fetch_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """None for a folder with no tokenizer, where transformers would make up an empty one."""
+    folder = Path(name)
+    if folder.is_dir() and not any(any(folder.glob(files)) for files in _TOKENIZER_FILES):
+        return None
     with _explained(name):
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def fetch_generation_config(name: str, config: Any) -> dict[str, Any]:
+    """What a transformers model would hold, for an engine that does not load one."""
+    with _explained(name):
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(name)
+        except OSError:  # the file is optional
+            generation = transformers.GenerationConfig.from_model_config(config)
+    return dict(generation.to_diff_dict())
 
 
 def fetch_weights(
