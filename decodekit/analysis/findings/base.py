@@ -1,0 +1,120 @@
+"""A finding, and the evidence that the checks share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from torch import Tensor
+
+from decodekit.analysis.replay import replan, route
+from decodekit.distributions import Distribution, run_stages
+from decodekit.log import Log
+from decodekit.options import OPTIONS
+from decodekit.pipeline import Plan
+from decodekit.settings import ARGUMENT, PRESET
+from decodekit.stages.base import Custom, History, Stage
+from decodekit.step import TokenSummary
+
+Changes = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str  # the evidence
+    steps: tuple[int, ...]  # where it shows; empty if it is about the settings alone
+    suggestion: Changes = field(hash=False)  # for trace.rerun(**suggestion)
+    alarm: bool = True  # False for a mere note
+
+    def __str__(self) -> str:
+        changes = ", ".join(f"{name}={value!r}" for name, value in self.suggestion.items())
+        return f"{self.kind}: {self.message}" + (f" Try {changes}." if changes else "")
+
+
+class Case:
+    """The first sequence of a trace."""
+
+    def __init__(self, trace: Log) -> None:
+        self.trace, self.settings, self.route = trace, trace.settings, route(trace)
+        self.ids = trace.token_ids
+        # The steps at which the search had a say.
+        self.free = range(len(self.settings.forced_token_ids), len(self.ids))
+
+    @cached_property
+    def summaries(self) -> list[TokenSummary]:
+        return self.trace.summaries()
+
+    def distribution(self, t: int, plan: Plan | None = None) -> Distribution:
+        step, row, _ = self.route[t]
+        return step.distribution(row, plan)
+
+    def logits(self, t: int) -> Tensor:
+        step, row, _ = self.route[t]
+        return step.stored.dense(row)[0]
+
+    def unfiltered(self, t: int) -> Tensor:
+        """The scores [vocabulary] after penalties and bans, before temperature and filters."""
+        (step, row, _), logits = self.route[t], self.logits(t)[None]
+        stages = takewhile(lambda s: not s.sampling_only and s.name != "greedy", self.trace.stages)
+        history = History((step.prefixes[row],), (0,), self.settings.seed, logits.device)
+        effects = step.effects_under(step.plan, row)
+        return run_stages(list(stages), logits, history, effects)[-1][0]
+
+    def token(self, token_id: int) -> str:
+        return f"“{self.trace.vocabulary.label(token_id)}”"
+
+    def setting(self, name: str) -> str:
+        """A setting with its value and, unless it was passed, its origin."""
+        value, origin = getattr(self.settings, name), self.settings.origin(name)
+        text = name if isinstance(value, tuple) else f"{name}={value}"
+        source = f"{self.settings.preset} default" if origin == PRESET else origin
+        return text if origin == ARGUMENT else f"{text} ({source})"
+
+    def cause(self, stage: Stage) -> str:
+        is_setting = stage.name in OPTIONS and not isinstance(stage, Custom)
+        return self.setting(stage.name) if is_setting else f"the stage {stage.name}"
+
+    def sampling_on(self) -> Changes:
+        cold = self.settings.temperature <= 0
+        return {"do_sample": True} | ({"temperature": 1.0} if cold else {})
+
+    def repair(
+        self, culprit: Callable[[Plan], Stage | None], gentler: Callable[[Stage], list[Changes]]
+    ) -> Changes:
+        """Ease or switch off stages, one at a time, until `culprit` finds none to blame."""
+        changes: Changes = {}
+        plan, tried = self.trace.plan, []
+        try:
+            while stage := culprit(plan):
+                options = (*gentler(stage), *_switched_off(plan, stage))
+                if not (change := next((o for o in options if o not in tried), None)):
+                    break
+                tried.append(change)
+                changes |= change
+                plan = replan(self.trace, changes)
+        except ValueError:
+            pass  # a recorded stage cannot run on other input, so this much goes unchecked
+        return changes
+
+
+def _switched_off(plan: Plan, stage: Stage) -> Iterator[Changes]:
+    if isinstance(stage, Custom):
+        yield {"stages": [s for s in plan.settings.stages if Custom.wrap(s) != stage]}
+    elif stage.name in OPTIONS:
+        yield {stage.name: OPTIONS[stage.name].default}
+    elif stage.name != "greedy":
+        yield {"preset": None}  # an engine's quirk has no setting
+
+
+def percent(p: float) -> str:
+    if p < 1e-4:
+        return "under 0.01%"
+    return f"{p:.0%}" if p >= 0.1 else f"{100 * p:.2g}%"
+
+
+def listing(items: list[str]) -> str:
+    return " and ".join([", ".join(items[:-1]), items[-1]] if len(items) > 2 else items)

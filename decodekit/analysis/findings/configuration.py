@@ -1,0 +1,133 @@
+"""Findings about the settings: they allow one text, do nothing, or were never asked for."""
+
+import math
+from dataclasses import replace
+
+from decodekit.analysis.findings.base import Case, Changes, Finding, listing, percent
+from decodekit.analysis.replay import replan, total_variation
+from decodekit.inert import inert_settings
+from decodekit.options import OPTIONS
+from decodekit.pipeline import Plan
+from decodekit.settings import ARGUMENT, MODEL_CONFIG, PRESET
+from decodekit.stages.base import Custom, Stage
+
+_CERTAIN = 0.99  # the share of seeds that give one text, from which it "never varies"
+_VARIED = 0.5  # the share that a suggestion aims to get below
+_NOTICEABLE = 0.01  # total variation
+_USUAL_TOP_K, _USUAL_TOP_P = 50, 0.95
+
+
+def no_variation(case: Case) -> Finding | None:
+    settings, steps = case.settings, case.free
+    if settings.num_beams > 1 or not steps:
+        return None
+    final = math.prod(case.summaries[t].prob for t in steps)
+    raw = math.prod(case.summaries[t].raw_prob for t in steps)
+    if final < _CERTAIN or raw >= _CERTAIN:
+        return None
+
+    def culprit(plan: Plan) -> Stage | None:
+        return _narrowest(case, plan, max(_VARIED, (raw + _CERTAIN) / 2))
+
+    def gentler(stage: Stage) -> list[Changes]:
+        if stage.name == "greedy":
+            return [case.sampling_on()]
+        if stage.name == "top_k" and settings.top_k < _USUAL_TOP_K < case.trace.vocabulary.size:
+            return [{"top_k": _USUAL_TOP_K}]
+        if stage.name == "top_p" and settings.top_p < _USUAL_TOP_P:
+            return [{"top_p": _USUAL_TOP_P}]
+        return []
+
+    if settings.sampling:
+        stage = culprit(case.trace.plan)
+        if stage is None:
+            return None
+        single = all(case.summaries[t].survivors == 1 for t in steps)
+        effect = "only one token" if single else "almost no chance for a second token"
+        cause = f"Sampling is on, but {case.cause(stage)} leaves {effect} at every step"
+        # A filter that trims a confident model down to its one answer is doing its job.
+        alarm = raw < _VARIED or settings.top_k == 1
+    else:
+        switch = "temperature" if settings.temperature <= 0 else "do_sample"
+        cause = f"Decoding is greedy because of {case.setting(switch)}"
+        wished = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+        inert = inert_settings(case.trace.plan)
+        alarm = any(name in inert and settings.origin(name) == ARGUMENT for name in wished)
+    message = (
+        f"{cause}, so another seed gives the same text. The model alone would give it "
+        f"{percent(raw)} of the time."
+    )
+    return Finding("no_variation", message, tuple(steps), case.repair(culprit, gentler), alarm)
+
+
+def _narrowest(case: Case, plan: Plan, enough: float) -> Stage | None:
+    """The stage that adds most to the text's probability, unless that is below `enough`."""
+    if not plan.settings.sampling:
+        return plan.stages[-1]
+    gains, chance = [0.0] * len(plan.stages), 1.0
+    # The model's least certain steps settle the question soonest.
+    steps = sorted(case.free, key=lambda t: case.summaries[t].raw_prob)
+    for t in steps[:8] if plan is case.trace.plan else steps:
+        d = case.distribution(t, plan)
+        probs = [float(result.probs[case.ids[t]]) for result in (d.raw, *d.stages)]
+        chance *= probs[-1]
+        if chance < enough:
+            return None
+        for place in range(len(gains)):
+            gains[place] += probs[place + 1] - probs[place]
+    names = [stage.name for stage in plan.stages]
+    if plan.settings.top_k == 1 and "top_k" in names:
+        return plan.stages[names.index("top_k")]
+    return plan.stages[gains.index(max(gains))] if gains else None
+
+
+def inert_setting(case: Case) -> Finding | None:
+    inert = inert_settings(case.trace.plan)
+    if not inert:
+        return None
+    sentences = []
+    for reason in dict.fromkeys(inert.values()):
+        names = [case.setting(name) for name in inert if inert[name] == reason]
+        sentences.append(
+            f"{listing(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}."
+        )
+    alarm = any(case.settings.origin(name) == ARGUMENT for name in inert)
+    changes: Changes = {}
+    while inert:  # dropping one setting can strand another that depends on it
+        changes |= {name: OPTIONS[name].default for name in inert}
+        inert = inert_settings(replan(case.trace, changes))
+    return Finding("inert_setting", " ".join(sentences), (), changes, alarm)
+
+
+def hidden_default(case: Case) -> Finding | None:
+    settings, plan = case.settings, case.trace.plan
+    hidden = [
+        stage
+        for stage in plan.stages
+        if stage.name in OPTIONS
+        and not isinstance(stage, Custom)
+        and settings.origin(stage.name) in (PRESET, MODEL_CONFIG)
+        and (settings.sampling or not stage.sampling_only)
+    ]
+    if not hidden or not case.free:
+        return None
+    without = replace(plan, stages=tuple(stage for stage in plan.stages if stage not in hidden))
+    # Filters show most where the model is unsure, and penalties where a favourite lost.
+    probes = {case.free[0], case.free[-1]} | {
+        max(case.free, key=lambda t: getattr(case.summaries[t], measure))
+        for measure in ("removed_mass", "entropy", "rank")
+    }
+    changes = {stage.name: OPTIONS[stage.name].default for stage in hidden}
+    names = listing([case.setting(stage.name) for stage in hidden])
+    start = f"{names} {'acts' if len(hidden) == 1 else 'act'} on this run without being passed"
+    try:
+        shift, t = max(
+            (total_variation(case.distribution(t).probs, case.distribution(t, without).probs), t)
+            for t in probes
+        )
+    except ValueError:  # a recorded stage cannot run on other input
+        return Finding("hidden_default", f"{start}.", (), changes, False)
+    if shift < _NOTICEABLE:
+        return None
+    message = f"{start}, moving {percent(shift)} of the probability at step {t}."
+    return Finding("hidden_default", message, (t,), changes, False)

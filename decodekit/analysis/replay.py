@@ -1,0 +1,112 @@
+"""Run other settings over the logits that a trace recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodekit.distributions import Distribution, check_scores, run_stages
+from decodekit.log import Log
+from decodekit.loop import Run
+from decodekit.pipeline import Plan, inherit, make_plan
+from decodekit.prefix import Prefix
+from decodekit.search.sampling import draw
+from decodekit.settings import Settings
+from decodekit.stages.base import REMOVED, History
+from decodekit.step import Step
+
+Place = tuple[Step, int]  # a step, and one of its rows
+
+
+def replan(log: Log, changes: Mapping[str, Any]) -> Plan:
+    """The plan that `rerun(**changes)` would follow."""
+    return plan_for(log, Settings.merge(log.settings, changes))
+
+
+def plan_for(log: Log, settings: Settings) -> Plan:
+    if log.model:
+        settings = inherit(settings, log.model.generation_config)
+    return make_plan(settings, log.vocabulary, len(log.prompt.ids), context_of(log))
+
+
+def context_of(log: Log) -> int | None:
+    """The model's context length. Without the model it is known only if the run met it."""
+    if log.plan.limit_reason == "context":
+        return len(log.prompt.ids) + log.plan.max_steps - 1
+    return log.model.context_length if log.model else None
+
+
+def places(log: Log) -> dict[Prefix, Place]:
+    """Where the logits after each prefix are."""
+    return {p: (step, row) for step in log.steps for row, p in enumerate(step.prefixes)}
+
+
+def route(log: Log) -> list[tuple[Step, int, int]]:
+    """The step, the row and the token at each position of the first sequence."""
+    path = log.sequences[0].prefix.path()
+    return [(step, node.row, node.token_id) for step, node in zip(log.steps, path, strict=False)]
+
+
+def is_finished(log: Log) -> bool:
+    return log.finish_reason not in (None, "cancelled")
+
+
+def is_foreign_draw(log: Log) -> bool:
+    """Whether the tokens came from another engine's random numbers."""
+    return log.engine != "decodekit" and log.settings.sampling
+
+
+def replay(log: Log, plan: Plan) -> Run | None:
+    """The search under another plan, or None if it asks for logits that were not recorded."""
+    known = places(log)
+    plan = replace(plan, settings=plan.settings.replace(max_trace_bytes=2**62))
+    run = Run(plan, log.prompt)
+    if plan.settings.num_beams == 1:
+        del run.search.live[1:]  # samples do not affect each other
+    while (prefixes := run.prefixes) and (is_finished(log) or len(run.steps) < len(log.steps)):
+        if not all(prefix in known for prefix in prefixes):
+            return None
+        found = [known[prefix] for prefix in prefixes]
+        held = [step.effects_under(plan, row) for step, row in found]
+        effects = {place: torch.cat([row[place] for row in held]) for place in held[0]}
+        run.advance([step.stored.dense(row)[0] for step, row in found], effects=effects)
+        run.steps[-1] = found[0][0]  # only the count matters, and this frees the copied rows
+    return run
+
+
+def evaluate(
+    plan: Plan, prefix: Prefix, logits: Tensor, effects: Mapping[int, Tensor] | None = None
+) -> Distribution:
+    """One row of logits [1, vocabulary] through a plan. Leaving no token is not an error here."""
+    history = History((prefix,), (0,), plan.settings.seed, logits.device)
+    scores = run_stages(plan.stages, logits, history, effects)
+    if not (logits.max() < torch.inf and scores[-1].max() < torch.inf):
+        check_scores(plan.stages, scores, prefix.position)
+    return Distribution(plan.stages, scores, plan.vocabulary)
+
+
+def pick(plan: Plan, position: int, scores: Tensor) -> int | None:
+    """The first sample's token, from final scores [vocabulary]. None if no token is left."""
+    settings = plan.settings
+    if position < len(settings.forced_token_ids):
+        return int(settings.forced_token_ids[position])
+    if not scores.max() > REMOVED:
+        return None
+    if not settings.sampling:
+        return int(scores.argmax())
+    return draw(scores[None], settings.seed, (0,), position)[0]
+
+
+def extended(prefix: Prefix, token_id: int, d: Distribution) -> Prefix:
+    """The prefix after a token, with the running sum that the loop keeps and Mirostat reads."""
+    kept = d.final.scores[token_id] > REMOVED
+    logprob = (d.final if kept else d.raw).scores.log_softmax(-1)[token_id]
+    return prefix.extend(token_id, total=float(logprob.nan_to_num(neginf=0.0) + prefix.total))
+
+
+def total_variation(p: Tensor, q: Tensor) -> float:
+    return min(float((p - q).abs().sum()) / 2, 1.0)

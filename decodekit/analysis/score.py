@@ -1,0 +1,153 @@
+"""How likely given settings are to produce a given text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from decodekit import limits
+from decodekit.analysis.replay import evaluate, extended
+from decodekit.distributions import Distribution
+from decodekit.loop import Run
+from decodekit.models.base import Model
+from decodekit.pipeline import Plan
+from decodekit.prefix import Prefix
+from decodekit.prompts import encode_continuation
+from decodekit.settings import Settings
+from decodekit.stages.base import REMOVED
+from decodekit.stages.filters import Xtc
+from decodekit.text import Text
+
+# With Mirostat, each toss of XTC's coin leaves another state. Past this many, they are averaged.
+_STATES = 64
+
+Weighted = list[tuple[Prefix, float]]  # states of the same tokens, with their log-probabilities
+
+
+def score(
+    model: Model, prompt: Any, continuation: Any, settings: Settings | None = None, **values: Any
+) -> pd.DataFrame:
+    """A row per token of `continuation` (text or ids), from one forward pass.
+
+    `prob` is the chance of the token given those before it, and `text_prob` the share of seeds
+    whose output starts with the tokens so far.
+    """
+    run, ids = _prepare(model, prompt, continuation, Settings.merge(settings, values))
+    plan, root, rows = run.plan, Prefix.root(run.prompt), []
+    states: Weighted = [(root, 0.0)]
+    total = 0.0
+    for token_id, logits, ended in zip(
+        ids, model.logits_along(root.extend_by(ids)), endings(plan, ids), strict=True
+    ):
+        position = states[0][0].position
+        d, logprob, states = _advance(plan, states, logits[None], token_id)
+        removed_by = None if logprob > REMOVED else d.removed_by(token_id)
+        if ended:
+            logprob, removed_by = REMOVED, ended
+        elif forced := plan.settings.forced_token_ids[position : position + 1]:
+            fits = forced == (token_id,)
+            logprob, removed_by = (0.0, None) if fits else (REMOVED, "forced_token_ids")
+        total += logprob
+        # Beam search weighs whole sequences, so the product is not how often it returns one.
+        running = math.nan if plan.settings.num_beams > 1 and total > REMOVED else total
+        rows.append(
+            {
+                "token_id": token_id,
+                "token": plan.vocabulary.label(token_id),
+                "raw_prob": math.exp(_logprob(d.raw.scores, token_id)),
+                "prob": math.exp(logprob),
+                "rank": d.rank(token_id),
+                "removed_by": removed_by,
+                "text_prob": math.exp(running),
+                "text_logprob": running,
+            }
+        )
+    frame = pd.DataFrame(rows).rename_axis("step")
+    frame["removed_by"] = pd.Series([row["removed_by"] for row in rows], dtype=object)
+    return frame
+
+
+def endings(plan: Plan, ids: list[int]) -> Iterator[str | None]:
+    """For each token, the setting that has ended the run before it, if one has."""
+    settings, reason = plan.settings, None
+    text = Text(plan.vocabulary, settings.stop_strings)
+    for count, token_id in enumerate(ids, 1):
+        yield reason
+        if reason:
+            continue
+        text = text.push(token_id) if settings.stop_strings else text
+        if token_id in settings.eos_token_id:
+            reason = "eos_token_id"
+        elif text.stopped:
+            reason = "stop_strings"
+        elif count >= plan.max_steps:
+            reason = "max_new_tokens" if settings.max_new_tokens == count else "max_length"
+
+
+def _prepare(
+    model: Model, prompt: Any, continuation: Any, settings: Settings
+) -> tuple[Run, list[int]]:
+    run = Run.start(model, prompt, settings)
+    ids = encode_continuation(model.vocabulary, run.prompt, continuation)
+    limits.check("The number of tokens in the continuation", len(ids), limits.STEPS - 1)
+    room = (model.context_length or math.inf) - len(run.prompt.ids) + 1
+    if len(ids) > room:
+        raise ValueError(
+            f"The continuation has {len(ids):,} tokens, but the model's context has room for "
+            f"{room:,} after the prompt."
+        )
+    limited = run.plan.settings.max_new_tokens or run.plan.settings.max_length
+    if not limited and len(ids) > run.plan.max_steps:
+        # No limit was set, and the default one should not be what rules the text out.
+        run = Run.start(model, run.prompt, settings.replace(max_new_tokens=len(ids) + 1))
+    return run, ids
+
+
+def _advance(
+    plan: Plan, states: Weighted, logits: Tensor, token_id: int
+) -> tuple[Distribution, float, Weighted]:
+    """The token's log-probability over all states and tosses, and the states that it leads to."""
+    grown: dict[float, tuple[Prefix, float]] = {}
+    for prefix, weight in states:
+        for tossed, chance in _tosses(plan):
+            d = evaluate(tossed, prefix, logits)
+            share = weight + math.log(chance) + _logprob(d.final.scores, token_id)
+            after = extended(prefix, token_id, d)
+            if after.total in grown:
+                share = _log_sum([share, grown[after.total][1]])
+            grown[after.total] = after, share
+    logprob = _log_sum([share for _, share in grown.values()])
+    alive = [(prefix, share - logprob) for prefix, share in grown.values() if share > REMOVED]
+    if len(alive) > (_STATES if plan.settings.mirostat else 1):
+        mean = sum(prefix.total * math.exp(share) for prefix, share in alive)
+        alive = [(replace(after, total=mean), 0.0)]
+    return d, min(logprob, 0.0), alive or [(after, 0.0)]
+
+
+def _tosses(plan: Plan) -> list[tuple[Plan, float]]:
+    """The plan with XTC always and never acting, and the chance of each."""
+    xtc = next((stage for stage in plan.stages if isinstance(stage, Xtc)), None)
+    if xtc is None or xtc.xtc_probability == 1:
+        return [(plan, 1.0)]
+    tosses = []
+    for acts, chance in ((1.0, xtc.xtc_probability), (0.0, 1 - xtc.xtc_probability)):
+        fixed = replace(xtc, xtc_probability=acts)
+        stages = tuple(fixed if stage is xtc else stage for stage in plan.stages)
+        tosses.append((replace(plan, stages=stages), chance))
+    return tosses
+
+
+def _logprob(scores: Tensor, token_id: int) -> float:
+    if scores[token_id] == REMOVED:
+        return REMOVED
+    return float(scores.cpu().double().log_softmax(-1)[token_id])
+
+
+def _log_sum(logs: list[float]) -> float:
+    top = max(logs)
+    return top if top == REMOVED else top + math.log(sum(math.exp(x - top) for x in logs))

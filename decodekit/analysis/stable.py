@@ -1,0 +1,206 @@
+"""How far a setting can move before the text changes, worked out from recorded logits."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodekit.analysis.replay import is_finished, is_foreign_draw, pick, replan, replay, route
+from decodekit.distributions import run_stages
+from decodekit.log import Log
+from decodekit.options import OPTIONS
+from decodekit.pipeline import Plan
+from decodekit.stages.base import Custom, History
+from decodekit.stages.filters import Mirostat
+from decodekit.values import Number, plain, unknown
+
+Span = tuple[float, float]
+
+# A step keeps its token on one unbroken interval of these settings, provided that only `_ORDERLY`
+# stages follow. Each moves a cut one way along a fixed ranking, or moves the scores linearly.
+_CUTS = {"temperature", "top_k", "top_p", "min_p", "epsilon_cutoff", "eta_cutoff", "top_n_sigma"}
+_ORDERLY = {"temperature", "top_k", "top_p", "min_p", "greedy"}
+_SHIFTS = {"frequency_penalty", "presence_penalty", "dry_multiplier"}
+_SWITCHES = {"xtc_probability", "min_new_tokens", "min_length"}  # at a step, either on or off
+
+
+def stable_range(trace: Log, name: str, values: Iterable[float]) -> Span:
+    """The unbroken span of `values` around the current one that gives the same `trace.text`."""
+    return deque(stable_spans(trace, name, values), maxlen=1)[0]
+
+
+def stable_spans(trace: Log, name: str, values: Iterable[float]) -> Iterator[Span]:
+    """The span so far: first the current value alone, then after each value tried, outwards."""
+    current = _current(trace, name)
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise ValueError(f"values must be a list of numbers, not {values!r:.80}.")
+    given = [plain(value) for value in values]
+    for value in given:
+        Number()(f"Each value of {name}", value)
+    ordered = sorted(set(given))
+    _check_knowable(trace)
+    below, above = [v for v in ordered[::-1] if v < current], [v for v in ordered if v > current]
+    return _outwards(current, [_Side(trace, name, below), _Side(trace, name, above)])
+
+
+def _outwards(current: float, sides: list[_Side]) -> Iterator[Span]:
+    ends = [current, current]
+    yield current, current
+    for index in range(max(len(side.values) for side in sides)):
+        for end, side in enumerate(sides):
+            if index >= len(side.values):
+                continue
+            if side.holds(index):
+                ends[end] = side.values[index]
+            else:
+                side.values.clear()
+            yield ends[0], ends[1]
+
+
+def _current(trace: Log, name: str) -> Any:
+    if not isinstance(trace, Log):
+        raise ValueError(f"Expected a Trace, not {type(trace).__name__}.")
+    if not isinstance(name, str) or name not in OPTIONS:
+        raise unknown("setting", name, OPTIONS)
+    if name == "max_input_length":
+        raise ValueError("max_input_length changes the prompt, so it cannot be replayed.")
+    steps = trace.plan.max_steps
+    implied = {"max_new_tokens": steps, "max_length": len(trace.prompt.ids) + steps}
+    value = getattr(trace.settings, name)
+    value = implied.get(name) if value is None else value
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError(f"A stable range needs a setting that is a number, but {name} is {value}.")
+    return value
+
+
+def _check_knowable(trace: Log) -> None:
+    if trace.approximate_steps:
+        raise ValueError(
+            f"{len(trace.approximate_steps)} steps of this trace are approximate, so it cannot be "
+            "replayed exactly. Raise max_trace_bytes."
+        )
+    if is_foreign_draw(trace):
+        raise ValueError(
+            f"These tokens were sampled with the random numbers of {trace.engine}, which cannot be "
+            "replayed. Use trace.rerun() to sample them here."
+        )
+    if trace.engine != "decodekit" and not _same_text(trace, replan(trace, {})):
+        raise ValueError(f"Replaying these settings does not give the text of {trace.engine}.")
+
+
+def _same_text(trace: Log, plan: Plan) -> bool:
+    try:
+        run = replay(trace, plan)
+    except ValueError:
+        if any(isinstance(stage, Custom) and not stage.function for stage in plan.stages):
+            raise
+        return False  # generating would fail too, with no token left
+    if run is None:
+        return False
+    best = run.sequences()[0]
+    # A loaded vocabulary can spell the same tokens with another leading space.
+    return best.text == trace.text or best.token_ids == trace.token_ids
+
+
+class _Side:
+    """The values on one side of the current one, nearest first."""
+
+    def __init__(self, trace: Log, name: str, values: list[float]) -> None:
+        self.trace, self.name, self.values, self.route = trace, name, values, route(trace)
+        self.plan = cache(self._plan)
+        self.safe = [-1] * len(self.route)  # each step keeps its token up to this index
+        self.broken = len(values)  # an index at which some step is known to flip
+        self.order = list(range(len(self.route)))  # the step likeliest to flip is first
+        self.passed: dict[int, tuple[tuple[Any, ...], Tensor]] = {}
+
+    def holds(self, index: int) -> bool:
+        plan = self.plan(index)
+        if plan is None:
+            return False
+        if not self._stepwise(plan):
+            return _same_text(self.trace, plan)
+        if plan.stages == self.trace.stages and plan.settings.seed == self.trace.settings.seed:
+            return True
+        for t in [t for t in self.order if self.safe[t] < index]:
+            if not self._keeps(t, index):
+                # Another last token can spell the same text, if it ends the run too.
+                return t >= self._textless_from() and _same_text(self.trace, plan)
+            # Most spans end at once, so looking ahead only pays from the second value.
+            self.safe[t] = self._reach(t, index) if index else index
+        return True
+
+    def _plan(self, index: int) -> Plan | None:
+        try:
+            return replan(self.trace, {self.name: self.values[index]})
+        except ValueError:
+            return None  # the settings refuse this value
+
+    def _stepwise(self, plan: Plan) -> bool:
+        """Whether the text stays if each step does, and the steps can be judged in any order."""
+        trace = self.trace
+        by_itself = trace.finish_reason in ("eos", "stop") or not is_finished(trace)
+        return (
+            plan.settings.num_beams == trace.settings.num_beams == 1
+            and not any(isinstance(s, Mirostat | Custom) for s in (*plan.stages, *trace.stages))
+            and (plan.max_steps == trace.plan.max_steps or by_itself)
+            and plan.max_steps >= len(self.route)
+        )
+
+    def _textless_from(self) -> int:
+        """The first step whose token may be wholly or partly absent from the text."""
+        text, shown = self.trace.text, 0
+        for step, _, _ in self.route:
+            shown += len(step.text)
+            if shown >= len(text):
+                return step.index
+        return 0
+
+    def _keeps(self, t: int, index: int) -> bool:
+        plan, (step, row, token_id) = self.plan(index), self.route[t]
+        assert plan
+        logits, names = step.stored.dense(row), [stage.name for stage in plan.stages]
+        history = History((step.prefixes[row],), (0,), plan.settings.seed, logits.device)
+        cut = names.index(self.name) + 1 if self.name in names else len(names)
+        middle = run_stages(plan.stages[:cut], logits, history)[-1]
+        # A setting often leaves a step as the last value did, and then the rest is known.
+        rest = (plan.stages[cut:], plan.settings.seed, plan.settings.sampling)
+        if (
+            t in self.passed
+            and self.passed[t][0] == rest
+            and torch.equal(self.passed[t][1], middle)
+        ):
+            return True
+        if pick(plan, t, run_stages(plan.stages[cut:], middle, history)[-1][0]) != token_id:
+            return False
+        self.passed[t] = rest, middle
+        return True
+
+    def _reach(self, t: int, index: int) -> int:
+        """The last index up to which step `t`, which holds at `index`, is sure to hold."""
+        names = self._names(index)
+        after = set(names[names.index(self.name) + 1 :]) if self.name in names else None
+        if after is None or not (
+            self.name in _SWITCHES
+            or (self.name in _CUTS and after <= _ORDERLY)
+            or (self.name in _SHIFTS and after <= {"temperature", "greedy"})
+        ):
+            return index
+        last = index
+        while last + 1 < self.broken and self._names(last + 1) == names:
+            last += 1
+        if last == index or self._keeps(t, last):
+            return last
+        between = range(index + 1, last)
+        self.broken = index + 1 + bisect_left(between, True, key=lambda i: not self._keeps(t, i))
+        self.order.insert(0, self.order.pop(self.order.index(t)))
+        return self.broken - 1
+
+    def _names(self, index: int) -> list[str]:
+        plan = self.plan(index)
+        return [stage.name for stage in plan.stages] if plan else []
