@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from os import PathLike
 from typing import Any
 
+from decodekit import storage
 from decodekit.log import Log
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
@@ -21,6 +23,15 @@ class Trace(Log):
         """A snapshot of a run. `unfinished` is the finish reason of sequences that still run."""
         sequences = run.sequences(unfinished)
         return cls(run.plan, run.prompt, tuple(run.steps), sequences, model.name, model=model)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Trace:
+        """Open a saved trace. It needs no model, except to fork or rerun: see `with_model`."""
+        return cls(**vars(storage.load(path)))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file. An existing one is replaced only by a complete new one."""
+        storage.save(self, path)
 
     def rerun(self, **changes: Any) -> Trace:
         """Generate again from the same prompt and seed, with some settings changed."""
@@ -46,6 +57,8 @@ class Trace(Log):
 
     def with_model(self, model: Model) -> Trace:
         """The same record, able to fork and rerun on this model."""
+        if not isinstance(model, Model):
+            raise ValueError(f"Expected a model from dk.load, not {type(model).__name__}.")
         if model.vocab_size != self.vocabulary.size:
             raise ValueError(
                 f"The trace has {self.vocabulary.size:,} tokens in its vocabulary, but "

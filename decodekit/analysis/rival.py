@@ -107,12 +107,11 @@ def _same_logits(a: Log, b: Log) -> bool:
         return False
     if a.model and b.model:
         return a.model is b.model
+    if a.model_name != b.model_name or not (a.steps and b.steps):
+        return False
     # One name can stand for two precisions, so the first step's logits must agree too.
-    return (
-        a.model_name == b.model_name
-        and bool(a.steps and b.steps)
-        and torch.allclose(*(log.steps[0].stored.dense(0).cpu() for log in (a, b)), 0, _FLOAT_NOISE)
-    )
+    own, other = (log.steps[0].stored.dense(0).cpu() for log in (a, b))
+    return torch.allclose(own, other, rtol=0, atol=_FLOAT_NOISE)
 
 
 def _gather(a: Log, rival: Rival) -> None:

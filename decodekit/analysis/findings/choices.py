@@ -73,8 +73,8 @@ def beam_collapse(case: Case) -> Finding | None:
         f"All {len(beams)} finished beams share their first {shared.stop} tokens, of the winner's "
         f"{len(case.ids)}, so they are one text with different endings."
     )
-    changes = {"stochastic_beams": True} if settings.engine.has("stochastic_beams") else {}
-    changes = (changes or {"num_beams": 1}) | case.sampling_on()
+    distinct = settings.engine.has("stochastic_beams")
+    changes = ({"stochastic_beams": True} if distinct else {"num_beams": 1}) | case.sampling_on()
     return Finding(
         "beam_collapse", message, tuple(shared), changes, settings.num_return_sequences > 1
     )

@@ -1,0 +1,21 @@
+"""A trace as one safetensors file. docs/trace-format.md describes the layout."""
+
+from os import PathLike
+
+from decodekit.log import Log
+from decodekit.storage import container
+from decodekit.storage.reading import unpack
+from decodekit.storage.writing import pack
+
+
+def save(log: Log, path: str | PathLike[str]) -> None:
+    container.write(container.as_path(path), *pack(log))
+
+
+def load(path: str | PathLike[str]) -> Log:
+    file = container.as_path(path)
+    document, tensors = container.read(file)
+    try:
+        return unpack(document, tensors)
+    except ValueError as error:
+        raise ValueError(f"{file} is not a valid trace: {error}") from error

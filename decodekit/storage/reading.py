@@ -1,0 +1,162 @@
+"""Rebuild a trace from its document and tensors, refusing whatever does not fit together."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from decodekit import limits
+from decodekit.log import Log
+from decodekit.pipeline import Plan
+from decodekit.prefix import Prefix
+from decodekit.rows import ExactRows, Rows, TopRows
+from decodekit.stages.base import Custom
+from decodekit.step import Candidate, Sequence, Step
+from decodekit.storage.plans import read_plan, read_prompt
+from decodekit.storage.schema import DOCUMENT, check_shape, require
+from decodekit.values import check_ids
+
+T = TypeVar("T")
+
+
+def unpack(document: Any, tensors: Mapping[str, Tensor]) -> Log:
+    check_shape(document, DOCUMENT, "trace")
+    plan = read_plan(document, tensors)
+    prompt = read_prompt(document["prompt"], plan.vocabulary.size)
+    _check_tensors(tensors, plan.vocabulary.size, document["engine"])
+    limits.check("The number of steps", len(document["steps"]), limits.STEPS)
+    tree = _Tree(plan, Prefix.root(prompt), document["steps"])
+    outcomes = [tree.outcome(stored) for stored in document["outcomes"]]
+    exact = list(tensors["logits"]) if len(tensors["logits"]) else []
+    steps = tuple(
+        _step(plan, stored, tree.rows[t], tree.candidates[t], outcomes, exact, tensors)
+        for t, stored in enumerate(document["steps"])
+    )
+    sequences = _select(outcomes, document["sequences"], "sequence")
+    beams, returned = plan.settings.num_beams, plan.settings.num_return_sequences
+    expected = range(1 if beams > 1 else returned, returned + 1)
+    require(len(sequences) in expected, f"it has {len(sequences)} sequences, not {returned}")
+    for step in steps[:1] + steps[-1:]:
+        try:
+            step.distribution()
+        except (RuntimeError, IndexError, OverflowError, ValueError) as error:
+            raise ValueError(f"its stages cannot be replayed ({error}).") from error
+    return Log(
+        plan,
+        prompt,
+        steps,
+        sequences,
+        document["model_name"],
+        document["engine"],
+        tuple(document["notes"]),
+    )
+
+
+class _Tree:
+    """Each step's rows continue the candidates that the step before it kept."""
+
+    def __init__(self, plan: Plan, root: Prefix, steps: list[dict[str, Any]]) -> None:
+        self.root, settings = root, plan.settings
+        self.rows: list[tuple[Prefix, ...]] = []
+        self.candidates: list[tuple[Candidate, ...]] = []
+        beams = settings.num_beams > 1
+        width = settings.num_beams if beams else settings.num_return_sequences
+        before = [Candidate(root, 0.0, "kept")]
+        for t, step in enumerate(steps):
+            count, samples = len(step["rows"]), step["samples"]
+            require(1 <= count <= width, f"step {t} has {count:,} rows, with room for {width:,}")
+            limits.check("Rows × vocabulary size", count * plan.vocabulary.size, limits.STEP_LOGITS)
+            require(len(set(samples)) == len(samples) == count, f"step {t} lacks a sample per row")
+            numbers = [*samples, *(entry["sample"] for entry in step["texts"])]
+            require(max(numbers) < width, f"step {t} names a sample that does not exist")
+            rows = tuple(c.prefix for c in _select(before, step["rows"], "candidate"))
+            kept = {c.prefix for c in before if c.fate == "kept"}
+            require(set(rows) == kept, f"step {t} does not continue the step before it")
+            check_ids(
+                f"step {t}", (c["token_id"] for c in step["candidates"]), plan.vocabulary.size
+            )
+            parents = _select(list(rows), [c["row"] for c in step["candidates"]], "row")
+            before = [_candidate(*pair) for pair in zip(parents, step["candidates"], strict=True)]
+            if beams:
+                whole = before and all(c.margin is not None for c in before)
+                whole = whole and (settings.stochastic_beams or step["line"] is not None)
+            else:
+                whole = [c.parent for c in before if c.fate != "pruned"] == list(range(count))
+            require(whole, f"the candidates of step {t} are incomplete")
+            self.rows.append(rows)
+            self.candidates.append(tuple(before))
+
+    def outcome(self, stored: Mapping[str, Any]) -> Sequence:
+        prefix = self.root
+        if stored["tokens"]:
+            [candidates] = _select(self.candidates, [stored["tokens"] - 1], "step")
+            prefix = _select(list(candidates), [stored["candidate"]], "candidate")[0].prefix
+        require(stored["tokens"] or not self.candidates, "a sequence has no tokens")
+        return Sequence(
+            prefix, stored["text"], stored["score"], stored["finish_reason"], stored["length"]
+        )
+
+
+def _candidate(parent: Prefix, stored: Mapping[str, Any]) -> Candidate:
+    prefix = parent.extend(stored["token_id"], stored["row"], stored["raw_logprob"], stored["sum"])
+    return Candidate(prefix, stored["logprob"], stored["fate"], stored["margin"])
+
+
+def _step(
+    plan: Plan,
+    stored: Mapping[str, Any],
+    prefixes: tuple[Prefix, ...],
+    candidates: tuple[Candidate, ...],
+    outcomes: list[Sequence],
+    exact: list[Tensor],
+    tensors: Mapping[str, Tensor],
+) -> Step:
+    t = prefixes[0].position
+
+    def rows(indices: list[int]) -> Rows:
+        require(len(indices) == len(prefixes), f"step {t} lacks logits for some rows")
+        if not stored["approximate"]:
+            return ExactRows(_select(exact, indices, "row of logits"))
+        # A slice allocates nothing, however often a file refers to it.
+        span = slice(indices[0], indices[0] + len(indices))
+        stored_rows = range(len(tensors["top_ids"]))[span]
+        require(list(stored_rows) == indices, f"step {t} refers to top logits that are missing")
+        ids, values, tail = (tensors[name][span] for name in ("top_ids", "top_values", "top_tail"))
+        return TopRows(ids, values, tail, plan.vocabulary.size)
+
+    effects = {effect["stage"]: rows(effect["scores"]) for effect in stored["effects"]}
+    custom = {place for place, stage in enumerate(plan.stages) if isinstance(stage, Custom)}
+    require(set(effects) == custom, f"the effects at step {t} do not match the custom stages")
+    pool, evicted = (_select(outcomes, stored[key], "sequence") for key in ("pool", "evicted"))
+    ended = all(s.prefix.position <= t + 1 for s in pool + evicted)
+    require(ended, f"step {t} holds a beam that finishes later")
+    return Step(
+        plan,
+        prefixes,
+        tuple(stored["samples"]),
+        rows(stored["logits"]),
+        MappingProxyType(effects),
+        candidates,
+        MappingProxyType({entry["sample"]: entry["text"] for entry in stored["texts"]}),
+        stored["line"],
+        pool,
+        evicted,
+    )
+
+
+def _check_tensors(tensors: Mapping[str, Tensor], size: int, engine: str) -> None:
+    ids, values, tail = tensors["top_ids"], tensors["top_values"], tensors["top_tail"]
+    require(tensors["logits"].shape[1] == size, "the logits are not as wide as the vocabulary")
+    aligned = ids.shape == values.shape and tail.shape == (len(ids), 1)
+    require(aligned and ids.shape[1] <= size, "the top logits do not line up")
+    require(((ids >= 0) & (ids < size)).all(), "a top logit's id is outside the vocabulary")
+    if engine == "decodekit":  # it stops at such logits, but another engine may have gone on
+        usable = all((x < torch.inf).all() for x in (tensors["logits"], values, tail))
+        require(usable, "the logits contain NaN or +inf")
+
+
+def _select(items: list[T], indices: list[int], what: str) -> tuple[T, ...]:
+    require(all(i < len(items) for i in indices), f"it refers to a {what} that is missing")
+    return tuple(items[i] for i in indices)

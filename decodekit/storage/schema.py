@@ -1,0 +1,78 @@
+"""The types in a trace's document, and a check that it has them."""
+
+from typing import Any
+
+# A shape is a type, a tuple of allowed values, [the items' shape] or {key: shape}.
+# Every int is a count, an index or an id, so none is negative.
+_CANDIDATE = {
+    "row": int,
+    "token_id": int,
+    "raw_logprob": float,
+    "logprob": float,
+    "sum": float,
+    "fate": ("kept", "pruned", "finished"),
+    "margin": float | None,
+}
+_STEP = {
+    "rows": [int],
+    "samples": [int],
+    "approximate": bool,
+    "logits": [int],
+    "effects": [{"stage": int, "scores": [int]}],
+    "candidates": [_CANDIDATE],
+    "texts": [{"sample": int, "text": str}],
+    "line": float | None,
+    "pool": [int],
+    "evicted": [int],
+}
+_OUTCOME = {
+    "tokens": int,
+    "candidate": int,
+    "text": str,
+    "score": float,
+    "finish_reason": ("eos", "length", "stop", "context", "cancelled", None),
+    "length": int,
+}
+SETTING = {"value": object, "origin": str}
+DOCUMENT = {
+    "model_name": str,
+    "engine": str,
+    "notes": [str],
+    "prompt": {"ids": [int], "source": [int], "given": str | list, "dropped": int},
+    "special_ids": [int],
+    "preset": str | None,
+    "settings": dict,
+    "stages": [{"name": str, "custom": bool, "parameters": dict}],
+    "max_steps": int,
+    "limit_reason": ("length", "context"),
+    "steps": [_STEP],
+    "sequences": [int],
+    "outcomes": [_OUTCOME],
+}
+
+
+def check_shape(value: Any, shape: Any, where: str) -> None:
+    if isinstance(shape, dict):
+        check_shape(value, dict, where)
+        for key, inner in shape.items():
+            require(key in value, f"{where} has no {key}")
+            check_shape(value[key], inner, f"{where}.{key}")
+    elif isinstance(shape, list):
+        check_shape(value, list, where)
+        for index, item in enumerate(value):
+            check_shape(item, shape[0], f"{where}[{index}]")
+    elif not _fits(value, shape):
+        raise ValueError(f"{where} cannot be {value!r:.40}.")
+
+
+def require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(f"{otherwise}.")
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, tuple):
+        return value in shape
+    if shape is int:
+        return type(value) is int and 0 <= value < 2**63
+    return isinstance(value, shape)

@@ -1,0 +1,137 @@
+"""A trace as a JSON document and tensors."""
+
+from dataclasses import fields
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodekit.log import Log
+from decodekit.options import OPTIONS
+from decodekit.rows import ExactRows, Rows, TopRows
+from decodekit.settings import Settings
+from decodekit.stages.base import Custom, Stage
+from decodekit.step import Sequence, Step
+from decodekit.storage.container import byte_tensor
+
+
+def pack(log: Log) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    tables, prompt, pieces = _Tables(log), log.prompt, log.vocabulary.pieces
+    document = {
+        "model_name": log.model_name,
+        "engine": log.engine,
+        "notes": log.notes,
+        "prompt": {f.name: getattr(prompt, f.name) for f in fields(prompt)},
+        "special_ids": sorted(log.vocabulary.special_ids),
+        "preset": log.settings.preset,
+        "settings": _settings(log.settings),
+        # As compiled, so that a later change to a preset cannot change what the file shows.
+        "stages": [_stage(stage) for stage in log.stages],
+        "max_steps": log.plan.max_steps,
+        "limit_reason": log.plan.limit_reason,
+        "steps": [tables.step(step) for step in log.steps],
+        "sequences": tables.refer(log.sequences),
+        "outcomes": tables.outcomes,
+    }
+    tensors = {
+        "piece_bytes": byte_tensor(b"".join(pieces)),
+        "piece_ends": torch.tensor(list(accumulate(map(len, pieces)))),
+        "logits": _joined([row[None] for row in tables.exact], torch.empty(0, len(pieces))),
+        "top_ids": _joined([rows.ids for rows in tables.top], torch.empty(0, 0, dtype=torch.long)),
+        "top_values": _joined([rows.values for rows in tables.top], torch.empty(0, 0)),
+        "top_tail": _joined([rows.tail for rows in tables.top], torch.empty(0, 1)),
+    }
+    return document, tensors
+
+
+def _joined(parts: list[Tensor], empty: Tensor) -> Tensor:
+    joined = torch.cat([part.detach().cpu() for part in parts]) if parts else empty
+    return joined.float() if joined.is_floating_point() else joined
+
+
+def _settings(settings: Settings) -> dict[str, Any]:
+    """Every setting, neutral ones too, because a later release may have other defaults."""
+    values = {name: getattr(settings, name) for name in OPTIONS}
+    values["stages"] = [Custom.wrap(stage).name for stage in settings.stages]
+    return {name: {"value": v, "origin": settings.origin(name)} for name, v in values.items()}
+
+
+def _stage(stage: Stage) -> dict[str, Any]:
+    custom = isinstance(stage, Custom)
+    values = {} if custom else {f.name: getattr(stage, f.name) for f in fields(stage)}
+    parameters = {name: sorted(v) if isinstance(v, frozenset) else v for name, v in values.items()}
+    return {"name": stage.name, "custom": custom, "parameters": parameters}
+
+
+class _Tables:
+    """What steps share: rows of logits, and finished sequences. Each is stored once."""
+
+    def __init__(self, log: Log) -> None:
+        self.exact: list[Tensor] = []
+        self.top: list[TopRows] = []
+        self.outcomes: list[dict[str, Any]] = []
+        self._top_count = 0
+        self._stored: dict[int, int] = {}  # an object's id -> its index in its table
+        # Two samples can share their tokens, but not the row that they came from.
+        self._candidates = {
+            (c.prefix, c.parent): index
+            for step in log.steps
+            for index, c in enumerate(step.candidates)
+        }
+
+    def step(self, step: Step) -> dict[str, Any]:
+        return {
+            "rows": [self._candidates.get((prefix, prefix.row), 0) for prefix in step.prefixes],
+            "samples": step.samples,
+            "approximate": step.approximate,
+            "logits": self._rows(step.stored),
+            "effects": [
+                {"stage": place, "scores": self._rows(rows)} for place, rows in step.effects.items()
+            ],
+            "candidates": [
+                {
+                    "row": c.parent,
+                    "token_id": c.token_id,
+                    "raw_logprob": c.prefix.raw_logprob,
+                    "logprob": c.logprob,
+                    "sum": c.sum,
+                    "fate": c.fate,
+                    "margin": c.margin,
+                }
+                for c in step.candidates
+            ],
+            "texts": [{"sample": sample, "text": text} for sample, text in step.texts.items()],
+            "line": step.line,
+            "pool": self.refer(step.pool),
+            "evicted": self.refer(step.evicted),
+        }
+
+    def refer(self, sequences: tuple[Sequence, ...]) -> list[int]:
+        for sequence in sequences:
+            if id(sequence) not in self._stored:
+                self._stored[id(sequence)] = len(self.outcomes)
+                self.outcomes.append(
+                    {
+                        "tokens": sequence.prefix.position,
+                        "candidate": self._candidates.get(
+                            (sequence.prefix, sequence.prefix.row), 0
+                        ),
+                        "text": sequence.text,
+                        "score": sequence.score,
+                        "finish_reason": sequence.finish_reason,
+                        "length": sequence.length,
+                    }
+                )
+        return [self._stored[id(sequence)] for sequence in sequences]
+
+    def _rows(self, rows: Rows) -> list[int]:
+        if not isinstance(rows, ExactRows):
+            self.top.append(rows)
+            self._top_count += len(rows.ids)
+            return list(range(self._top_count - len(rows.ids), self._top_count))
+        for row in rows.rows:
+            if id(row) not in self._stored:
+                self._stored[id(row)] = len(self.exact)
+                self.exact.append(row)
+        return [self._stored[id(row)] for row in rows.rows]
