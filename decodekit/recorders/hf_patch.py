@@ -1,0 +1,148 @@
+"""Stand in for three methods of one model while it is recorded, and put them back.
+
+No public hook shows the processors that transformers builds itself, or the scores that it draws
+from. So the two private methods that build its lists are wrapped, as well as `generate`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import wraps
+from threading import RLock
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+
+from decodekit.recorders.hf_call import Call
+
+if TYPE_CHECKING:
+    from decodekit.recorders.recording import Recording
+
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+_lock = RLock()
+_patches: dict[Any, Patch] = {}
+
+
+def attach(hf_model: Any, recording: Recording) -> None:
+    with _lock:
+        if hf_model not in _patches:
+            _patches[hf_model] = Patch(hf_model)
+        _patches[hf_model].recordings.append(recording)
+
+
+def detach(hf_model: Any, recording: Recording) -> None:
+    with _lock:
+        _patches[hf_model].recordings.remove(recording)
+        _patches[hf_model].remove_if_idle()
+
+
+class Patch:
+    """Shared by all recordings of a model, so that they can overlap and end in any order."""
+
+    def __init__(self, hf_model: Any) -> None:
+        self.hf_model = hf_model
+        self.recordings: list[Recording] = []
+        self._running = 0
+        # The calls of this thread's innermost `generate`: one for each recording.
+        self._calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+        stand_ins: dict[str, Callable[..., Any]] = {
+            "generate": self._generate,
+            "_get_logits_processor": self._processors,
+            "_get_stopping_criteria": self._criteria,
+        }
+        self._methods = {name: self._method(name, f) for name, f in stand_ins.items()}
+        self._own = {name: vars(hf_model)[name] for name in stand_ins if name in vars(hf_model)}
+        vars(hf_model).update(self._methods)
+
+    def remove_if_idle(self) -> None:
+        if self.recordings or self._running:
+            return
+        attributes = vars(_patches.pop(self.hf_model).hf_model)
+        for name, method in self._methods.items():
+            if attributes.get(name) is method:  # otherwise the user has replaced it since
+                del attributes[name]
+                attributes.update({name: self._own[name]} if name in self._own else {})
+
+    def _method(self, name: str, stand_in: Callable[..., Any]) -> MethodType:
+        original = getattr(self.hf_model, name)
+
+        @wraps(getattr(type(self.hf_model), name))
+        def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if owner is not self.hf_model:  # a deep copy, made during the recording
+                return getattr(type(owner), name)(owner, *args, **kwargs)
+            return stand_in(original, args, kwargs)
+
+        return MethodType(method, self.hf_model)
+
+    def _generate(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with _lock:
+            recordings = list(dict.fromkeys(self.recordings))
+            self._running += bool(recordings)
+        if not recordings:
+            return original(*args, **kwargs)
+        arguments = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+        calls = [Call(self.hf_model, arguments, r._current_model, r._settings) for r in recordings]
+        token, result, failure = self._calls.set(calls), None, None
+        try:
+            for recording, call in zip(recordings, calls, strict=True):
+                recording._calls.append(call)
+            result = original(*args, **kwargs)
+            return result
+        except BaseException as error:
+            failure = type(error).__name__
+            raise
+        finally:
+            self._calls.reset(token)
+            with _lock:
+                self._running -= 1
+                self.remove_if_idle()
+            for recording, call in zip(recordings, calls, strict=True):
+                for message in call.end(result, failure):
+                    recording._warn(message)
+
+    def _processors(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        processors, calls = original(*args, **kwargs), self._calls.get()
+        if calls is None:
+            for recording in list(self.recordings):
+                recording._warn(
+                    "A call was not recorded, because its `generate` was looked up before the "
+                    "recording began. Call model.generate inside the `with` block."
+                )
+        watching = [call for call in calls or () if call.begin(list(processors), kwargs)]
+        return _Processors(processors, watching) if watching else processors
+
+    def _criteria(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        criteria = original(*args, **kwargs)
+        watching = [call for call in self._calls.get() or () if call.watch(criteria)]
+        return _Criteria(criteria, watching) if watching else criteria
+
+
+class _Processors(LogitsProcessorList):
+    def __init__(self, processors: Any, calls: list[Call]) -> None:
+        super().__init__(processors)
+        self.calls = calls
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        for call in self.calls:
+            call.open_step(input_ids, scores)
+        for processor in self:
+            scores = LogitsProcessorList([processor])(input_ids, scores, **kwargs)
+            for call in self.calls:
+                call.processed(scores)
+        return scores
+
+
+class _Criteria(StoppingCriteriaList):
+    def __init__(self, criteria: Any, calls: list[Call]) -> None:
+        super().__init__(criteria)
+        self.calls = calls
+
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        stops = super().__call__(input_ids, scores, **kwargs)
+        for call in self.calls:
+            call.close_step(input_ids, stops)
+        return stops
