@@ -12,7 +12,7 @@ from torch import Tensor
 
 from decodekit.stages.base import REMOVED, History, Stage
 from decodekit.stages.ranking import entropy
-from decodekit.values import check_ids
+from decodekit.values import COUNT, Number, check_ids
 from decodekit.vocabulary import Vocabulary
 
 
@@ -113,20 +113,22 @@ class Distribution:
 
     def rank(self, token_id: int) -> int:
         """The token's place under the model alone; the most likely is 1."""
-        check_ids("token_id", [token_id], self.vocabulary.size)
+        token_id = self._checked(token_id)
         return int((self.raw.scores > self.raw.scores[token_id]).count_nonzero()) + 1
 
     def removed_by(self, token_id: int) -> str | None:
         """The stage that removed the token, "model" if its logit is -inf, or None."""
-        check_ids("token_id", [token_id], self.vocabulary.size)
-        if self.final.scores[token_id] > REMOVED:
-            return None
-        first = next(r for r in (self.raw, *self.stages) if r.scores[token_id] == REMOVED)
-        return "model" if first is self.raw else first.name
+        token_id, culprit = self._checked(token_id), None
+        # From the end, because a stage that forces a token can bring a removed one back.
+        for result in reversed((self.raw, *self.stages)):
+            if result.scores[token_id] > REMOVED:
+                break
+            culprit = "model" if result is self.raw else result.name
+        return culprit
 
     def to_frame(self, top: int = 10) -> pd.DataFrame:
         """The most likely tokens, with a column of probabilities for each stage."""
-        ids = self.raw.scores.topk(min(top, self.vocabulary.size)).indices.tolist()
+        ids = self.raw.scores.topk(min(COUNT("top", top), self.vocabulary.size)).indices.tolist()
         results = (self.raw, *self.stages)
         frame = pd.DataFrame(
             torch.stack([result.probs[ids] for result in results], 1).tolist(),
@@ -136,6 +138,11 @@ class Distribution:
         frame.insert(0, "token", [self.vocabulary.label(i) for i in ids])
         frame["removed_by"] = pd.Series(map(self.removed_by, ids), frame.index, dtype=object)
         return frame
+
+    def _checked(self, token_id: int) -> int:
+        token_id = Number(whole=True)("token_id", token_id)
+        check_ids("token_id", [token_id], self.vocabulary.size)
+        return token_id
 
     def __repr__(self) -> str:
         path = " → ".join(f"{r.name} {r.survivors:,}" for r in (self.raw, *self.stages))

@@ -9,36 +9,35 @@ from dataclasses import replace
 from threading import Lock
 from typing import Any
 
-import torch
-
+from decodekit import limits
 from decodekit.distributions import Distribution, check_scores, run_stages
 from decodekit.inert import warn, warn_inert
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
 from decodekit.pipeline import inherit, make_plan
 from decodekit.prefix import Prefix, Prompt
-from decodekit.prompts import id_list
-from decodekit.settings import Settings
+from decodekit.prompts import id_list, prompt_list
+from decodekit.settings import MODEL_CONFIG, Settings
 from decodekit.stages.base import History
 from decodekit.step import Step
 from decodekit.trace import Trace
-from decodekit.values import callables, check_ids
+from decodekit.values import callables, check_ids, logit_row
 from decodekit.vocabulary import Vocabulary
 
 Hooks = Iterable[Callable[[Step], object]]
 
 # Keys of generation_config.json that change transformers' output and have no stage here.
-_NOT_MODELLED = (
-    "encoder_no_repeat_ngram_size",
-    "encoder_repetition_penalty",
-    "exponential_decay_length_penalty",
-    "guidance_scale",
-    "num_beam_groups",
-    "penalty_alpha",
-    "renormalize_logits",
-    "sequence_bias",
-    "watermarking_config",
-)
+_NOT_MODELLED = {  # key -> the value at which it does nothing
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "renormalize_logits": False,
+    "sequence_bias": None,
+    "watermarking_config": None,
+}
 
 
 class Stream:
@@ -68,8 +67,7 @@ class Stream:
         try:
             with self._stepping:
                 _, step = next(self._steps)
-            for hook in self._hooks:
-                hook(step)
+            _observe(self._hooks, step)
         except BaseException:
             self.close()
             raise
@@ -108,6 +106,20 @@ class AsyncStream:
             raise StopAsyncIteration
         return step
 
+    async def __aenter__(self) -> AsyncStream:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._stream.close()
+
+
+def _observe(hooks: Hooks, step: Step) -> None:
+    for hook in hooks:
+        try:
+            hook(step)
+        except StopIteration as error:  # a stream's reader would take it for the end of the run
+            raise RuntimeError("A hook raised StopIteration.") from error
+
 
 def stream(
     model: Model, prompt: Any, settings: Settings | None = None, *, hooks: Hooks = (), **values: Any
@@ -139,13 +151,10 @@ def generate_batch(
     **values: Any,
 ) -> list[Trace]:
     """Decode several prompts in shared forward passes. Each comes out as it would alone."""
-    if isinstance(prompts, str) or not isinstance(prompts, Iterable):
-        raise ValueError("generate_batch takes a list of prompts. For one, use generate.")
     merged, observers = Settings.merge(settings, values), callables("hooks", hooks)
-    runs = [start(model, prompt, merged) for prompt in prompts]
+    runs = [start(model, prompt, merged) for prompt in prompt_list(prompts)]
     for _, step in drive(model, runs):
-        for hook in observers:
-            hook(step)
+        _observe(observers, step)
     return [Trace.of(run, model) for run in runs]
 
 
@@ -162,16 +171,24 @@ def distribution(
 
     `history` holds the ids generated so far, and `prompt` those before them.
     """
-    row = torch.as_tensor(logits).detach().to(torch.float32, copy=True)
+    if isinstance(history, Settings) and settings is None:
+        history, settings = (), history
+    row = logit_row("logits", logits)
     if row.ndim != 1 or len(row) == 0:
         raise ValueError(f"logits must be one non-empty row, not shaped {list(row.shape)}.")
     before, output = id_list("prompt", prompt), id_list("history", history)
     check_ids("the history", before + output, len(row))
+    limits.check("The length of the history", len(output), limits.STEPS)
+    if vocabulary and vocabulary.size != len(row):
+        raise ValueError(f"There are {len(row):,} logits for {vocabulary.size:,} tokens.")
     merged = Settings.merge(settings, values)
-    if "max_new_tokens" not in merged.given and merged.max_length is None:
+    if merged.max_new_tokens is None and merged.max_length is None:
         # Nothing is generated here, so the default length must not clash with other settings.
-        merged = merged.replace(max_new_tokens=max(merged.min_new_tokens, 1) + len(output) + 1)
-    plan = make_plan(inherit(merged, {}), vocabulary or Vocabulary(len(row)), len(before))
+        wanted = max(merged.min_new_tokens, 1) + len(output) + 1
+        merged = merged.replace(max_new_tokens=min(wanted, limits.STEPS))
+    # A trace's settings keep what they took from its model, such as the EOS id.
+    config = {name: v for name, (v, origin) in merged.inherited.items() if origin == MODEL_CONFIG}
+    plan = make_plan(inherit(merged, config), vocabulary or Vocabulary(len(row)), len(before))
     warn_inert(plan)
     # With no logits for the earlier steps, Mirostat is taken to have met its target on each.
     total = -len(output) * merged.mirostat_tau * math.log(2)
@@ -188,6 +205,6 @@ def start(model: Model, prompt: Any, settings: Settings) -> Run:
     run = Run.start(model, prompt, settings)
     warn_inert(run.plan)
     for name in _NOT_MODELLED if settings.engine.reads_model_config else ():
-        if model.generation_config.get(name):
+        if model.generation_config.get(name) not in (None, _NOT_MODELLED[name]):
             warn(f"The model's config sets {name}, which is not modelled. dk.record can show it.")
     return run

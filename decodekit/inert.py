@@ -28,6 +28,7 @@ _NEEDS = {
     "min_new_tokens": ["eos_token_id"],
     "min_length": ["eos_token_id"],
     "early_stopping": ["num_beams"],
+    "stochastic_beams": ["num_beams"],
 }
 
 
@@ -70,6 +71,16 @@ def _reason(plan: Plan, name: str) -> str | None:
         if settings.stochastic_beams:
             return "stochastic beam search does not rank by score"
         return "it needs num_beams above 1" if settings.num_beams == 1 else None
+    if name == "max_length" and settings.given.get("max_new_tokens"):
+        return "max_new_tokens overrides it"
+    if name == "min_length" and settings.min_new_tokens:
+        return "min_new_tokens overrides it"
+    if name == "min_keep" and not any(hasattr(stage, name) for stage in plan.stages):
+        return "no filter that uses it is on"
+    if name in _NEEDS["repeat_last_n"] and settings.repeat_last_n == 0:
+        return "repeat_last_n is 0"
+    if name == "dry_multiplier" and settings.dry_penalty_last_n == 0:
+        return "dry_penalty_last_n is 0"
     if name not in STAGES:
         return None
     if name not in names:

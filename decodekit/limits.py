@@ -7,6 +7,7 @@ STEP_LOGITS = 2**28  # rows × vocabulary in one step: 1 GiB of float32
 RUN_TOKENS = 2**23  # rows × steps in one run
 PROMPT_TOKENS = 2**20
 PROMPT_CHARACTERS = 2**23
+LIST_ITEMS = 2**21  # entries in one setting, such as suppress_tokens
 DRAWS = 2**28
 SWEEP_ROWS = 1_000_000
 TRACE_FILE_BYTES = 2**33

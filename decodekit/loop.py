@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
@@ -65,7 +66,8 @@ class Run:
         effects: Mapping[int, Tensor] | None = None,
     ) -> Step:
         """Take one step. A recorder also passes what its engine picked, and its stages' outputs."""
-        search, stages, prefixes = self.search, self.plan.stages, self.prefixes
+        # The step works on a copy of the search, so that an interrupt leaves no half of it.
+        search, stages, prefixes = copy(self.search), self.plan.stages, self.prefixes
         stored, samples = ExactRows(tuple(rows)), search.samples
         logits = stored.dense()
         history = History(prefixes, samples, self.plan.settings.seed, logits.device)
@@ -86,7 +88,9 @@ class Run:
             outcome.pool,
             outcome.evicted,
         )
-        self.steps.append(self._within_budget(step, logits))
+        kept = self._within_budget(step, logits)
+        self.search = search
+        self.steps.append(kept)
         return step
 
     def sequences(self, unfinished: str | None = None) -> tuple[Outcome, ...]:

@@ -36,7 +36,7 @@ def inherit(settings: Settings, generation_config: Mapping[str, Any]) -> Setting
     values = {
         name: (generation_config[name], MODEL_CONFIG)
         for name in names
-        if generation_config.get(name) is not None
+        if generation_config.get(name) is not None and settings.engine.has(name)
     }
     values |= {name: pair for name, pair in settings.inherited.items() if pair[1] != MODEL_CONFIG}
     if settings.seed is None:
@@ -127,6 +127,8 @@ def _stages(settings: Settings, vocabulary: Vocabulary, last_step: int) -> tuple
         if name == "stages":
             stages += map(Custom.wrap, settings.stages)
             continue
+        if name == "min_length" and settings.min_new_tokens:
+            continue  # as in transformers, the count of new tokens wins
         kind = STAGES[name]
         if (name in OPTIONS and not switched_on(settings, name)) or (
             kind.sampling_only and not filtering

@@ -1,7 +1,9 @@
 """Turn text, chat messages or ids into tokens that a model can start from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import pandas as pd
 
 from decodekit import limits
 from decodekit.models.base import Model
@@ -47,15 +49,43 @@ def encode_continuation(vocabulary: Vocabulary, prompt: Prompt, continuation: An
     return ids
 
 
+def prompt_list(prompts: Any) -> list[Any]:
+    """Several prompts: any collection of them, or a tokenizer's output for a batch."""
+    if _is_encoding(prompts):
+        return _unpadded(prompts)
+    # A mapping or a table would be iterated by its keys, which are texts too.
+    if isinstance(prompts, str | Mapping | pd.DataFrame) or not isinstance(prompts, Iterable):
+        kind = type(prompts).__name__
+        raise ValueError(f"Expected a list of prompts, not {kind}. For one prompt, use generate.")
+    return list(prompts)
+
+
 def id_list(name: str, value: Any) -> list[int]:
-    items = plain(value)
+    items = _unpadded(value) if _is_encoding(value) else plain(value)
     if not isinstance(items, list | tuple | range):
         raise ValueError(f"Expected token ids as {name}, not {type(value).__name__}.")
     if len(items) == 1 and isinstance(items[0], list):  # a tokenizer's [1, length] tensor
         items = items[0]
+    if items and isinstance(items[0], list):
+        raise ValueError(f"Expected one row of ids as {name}. Use generate_batch for several.")
     limits.check(f"The length of {name}", len(items), limits.PROMPT_CHARACTERS)
     whole = Number(whole=True)
     return [i if type(i) is int else whole(f"A token id in {name}", i) for i in items]
+
+
+def _is_encoding(value: Any) -> bool:
+    return isinstance(value, Mapping) and "input_ids" in value
+
+
+def _unpadded(encoding: Mapping[str, Any]) -> list[list[int]]:
+    """The rows of a tokenizer's output, without their padding."""
+    rows, masks = plain(encoding["input_ids"]), plain(encoding.get("attention_mask"))
+    if not rows or not isinstance(rows[0], list):
+        rows, masks = [rows], masks and [masks]
+    if not masks:
+        return list(rows)
+    pairs = (zip(row, mask, strict=True) for row, mask in zip(rows, masks, strict=True))
+    return [[token_id for token_id, real in row if real] for row in pairs]
 
 
 def _tokens_after(vocabulary: Vocabulary, prompt: Prompt, text: str) -> list[int]:
@@ -73,8 +103,10 @@ def _tokens_after(vocabulary: Vocabulary, prompt: Prompt, text: str) -> list[int
 def _normalised(prompt: Any) -> Any:
     if isinstance(prompt, str):
         return prompt
+    if _is_encoding(prompt) or isinstance(prompt, range):
+        return id_list("the prompt", prompt)
     items = plain(prompt)
-    if not isinstance(items, list | tuple | range):
+    if not isinstance(items, list | tuple):
         raise ValueError(f"A prompt is text, chat messages or ids, not {type(prompt).__name__}.")
     if any(isinstance(item, str) for item in items):
         raise ValueError("The prompt is a list of texts. Use generate_batch for several prompts.")
@@ -82,7 +114,9 @@ def _normalised(prompt: Any) -> Any:
         return id_list("the prompt", items)
     if not all(isinstance(item, Mapping) and {"role", "content"} <= set(item) for item in items):
         raise ValueError('Each chat message needs a "role" and a "content".')
-    return [dict(item) for item in prompt]
+    if not all(isinstance(item["content"], str | list | None) for item in items):
+        raise ValueError('The "content" of a chat message must be text.')
+    return [dict(item) for item in items]
 
 
 def _tokens(vocabulary: Vocabulary, given: Any) -> list[int]:

@@ -26,7 +26,8 @@ class SequenceGenerator:
         add_eos_when_return: bool = False,
     ) -> None:
         own = () if eos_token_id is None else token_ids("eos_token_id", eos_token_id)
-        self.eos_token_id = own + token_ids("EOS list", additional_eos_token_list or ())
+        more = () if additional_eos_token_list is None else additional_eos_token_list
+        self.eos_token_id = own + token_ids("additional_eos_token_list", more)
         self.decoder, self.pad_token_id, self.bos_token_id = decoder, pad_token_id, bos_token_id
         self.add_eos_when_return = add_eos_when_return
         self.traces: list[Trace] = []

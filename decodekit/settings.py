@@ -20,6 +20,31 @@ ARGUMENT, MODEL_CONFIG, PRESET, DEFAULT, RANDOM = (
     "random",
 )
 
+# What other engines call a setting. The nearest spelling would often be a wrong suggestion.
+_OTHER_NAMES = {
+    "beam_size": "num_beams",
+    "beam_width": "num_beams",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "n": "num_return_sequences",
+    "n_predict": "max_new_tokens",
+    "logits_processor": "stages",
+    "logits_processors": "stages",
+    "repeat_penalty": "repetition_penalty",
+    "samplers": "order",
+    "stop": "stop_strings",
+    "stop_token_ids": "eos_token_id",
+    "temp": "temperature",
+}
+_NOT_NEEDED = (
+    "attention_mask",
+    "output_logits",
+    "output_scores",
+    "pad_token_id",
+    "return_dict_in_generate",
+    "use_cache",
+)
+
 
 class Settings:
     """What to decode with. Read any setting as an attribute; `None` turns one off.
@@ -54,6 +79,8 @@ class Settings:
             for name, (value, origin) in self.inherited.items()
             if preset == self.preset or name in ("seed", "eos_token_id")
         }
+        if "seed" in changes:
+            kept.pop("seed", None)  # so that seed=None asks for a new one
         return Settings(preset, **given | changes).inherit(kept)
 
     def inherit(self, values: Mapping[str, tuple[Any, str]]) -> Settings:
@@ -76,6 +103,8 @@ class Settings:
         return bool(self.do_sample)
 
     def origin(self, name: str) -> str:
+        if name not in OPTIONS:
+            raise _unknown_setting(name)
         return self._lookup(name)[1]
 
     def effective(self) -> dict[str, Any]:
@@ -88,8 +117,9 @@ class Settings:
         return frame.set_index("setting")
 
     def _lookup(self, name: str) -> tuple[Any, str]:
-        # None switches a setting off, except the seed, which it leaves to be picked.
-        if name in self.given and (name != "seed" or self.given[name] is not None):
+        # None switches a setting off, except these two, which it leaves to be decided.
+        undecided = name in ("seed", "do_sample") and self.given.get(name) is None
+        if name in self.given and not undecided:
             return self.given[name], ARGUMENT
         if name in self.inherited:
             return self.inherited[name]
@@ -99,7 +129,7 @@ class Settings:
 
     def _checked(self, name: str, value: Any) -> Any:
         if name not in OPTIONS:
-            raise unknown("setting", name, OPTIONS)
+            raise _unknown_setting(name)
         option = OPTIONS[name]
         if value is not None:
             value = self.engine.checks.get(name, option.check)(name, value)
@@ -111,8 +141,11 @@ class Settings:
 
     def __getattr__(self, name: str) -> Any:
         if name not in OPTIONS:
-            raise AttributeError(name)
+            raise AttributeError(f"Settings has no attribute {name!r}.")
         return self._lookup(name)[0]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *OPTIONS]
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Settings are frozen. Use settings.replace(...).")
@@ -132,6 +165,15 @@ class Settings:
     def __repr__(self) -> str:
         values = ({"preset": self.preset} if self.preset else {}) | self.effective()
         return f"Settings({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
+
+def _unknown_setting(name: str) -> ValueError:
+    if name in _NOT_NEEDED:
+        reason = "Padding, caching and recording need no setting, so drop it."
+        return ValueError(f"Unknown setting {name!r}. {reason}")
+    if name in _OTHER_NAMES:
+        return ValueError(f"Unknown setting {name!r}. Did you mean {_OTHER_NAMES[name]!r}?")
+    return unknown("setting", name, OPTIONS)
 
 
 def _restore(preset: str | None, given: dict[str, Any], inherited: dict[str, Any]) -> Settings:

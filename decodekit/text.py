@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from decodekit.vocabulary import Vocabulary
 
 _INCOMPLETE = "\ufffd"
-_LONGEST_PARTIAL = 3  # bytes of a UTF-8 character that can still be completed
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,11 @@ class Text:
     def push(self, token_id: int) -> Text:
         if token_id in self.vocabulary.special_ids:
             name = self.vocabulary.piece(token_id).decode(errors="replace")
-            return replace(self, stopped=name in self.stop_strings)
+            return replace(self.flush(), stopped=True) if name in self.stop_strings else self
         window = (*self.window, token_id)
         text = self.vocabulary.decode(window)
-        end = max(len(text.rstrip(_INCOMPLETE)), len(text) - _LONGEST_PARTIAL, self.read)
+        # The whole tail is held: with byte fallback, one partial character garbles those before.
+        end = max(len(text.rstrip(_INCOMPLETE)), self.read)
         new, read, context = text[self.read : end], end, self.context
         if new and end == len(text):
             window = window[context:]

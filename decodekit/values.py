@@ -6,8 +6,13 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from numbers import Real
+from itertools import islice
 from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodekit import limits
 
 
 def plain(value: Any) -> Any:
@@ -69,31 +74,36 @@ def flag(name: str, value: Any) -> bool:
 
 def one_of(*choices: Any) -> Any:
     def check(name: str, value: Any) -> Any:
-        if plain(value) not in choices:
+        if not isinstance(plain(value), int | float | str) or plain(value) not in choices:
             raise _refuse(name, " or ".join(map(repr, choices)), value)
         return choices[choices.index(plain(value))]
 
     return check
 
 
-def _several(value: Any) -> tuple[Any, ...]:
+def _several(name: str, value: Any) -> tuple[Any, ...]:
     value = plain(value)
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        return (value,)
+    items = tuple(islice(value, limits.LIST_ITEMS + 1))
+    if len(items) > limits.LIST_ITEMS:
+        raise ValueError(f"{name} has too many entries; the limit is {limits.LIST_ITEMS:,}.")
+    return items
 
 
 def token_ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(COUNT(f"A token id in {name}", item) for item in _several(value))
+    return tuple(COUNT(f"A token id in {name}", item) for item in _several(name, value))
 
 
 def token_sequences(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
-    sequences = tuple(token_ids(name, item) for item in _several(value))
+    sequences = tuple(token_ids(name, item) for item in _several(name, value))
     if not all(sequences):
         raise _refuse(name, "lists of at least one token id", value)
     return sequences
 
 
 def strings(name: str, value: Any) -> tuple[str, ...]:
-    items = _several(value)
+    items = _several(name, value)
     if not all(isinstance(item, str) and item for item in items):
         raise _refuse(name, "non-empty strings", value)
     return items
@@ -108,17 +118,27 @@ def biases(name: str, value: Any) -> tuple[tuple[int, float], ...]:
     for key, bias in pairs:
         # JSON request bodies spell the ids as strings.
         token_id = int(key) if isinstance(key, str) and key.isdecimal() else key
-        bans = isinstance(bias, Real) and float(bias) == -math.inf
+        bans = isinstance(plain(bias), float) and plain(bias) == -math.inf
         amount = -math.inf if bans else Number()(f"A bias in {name}", bias)
         result[COUNT(f"A token id in {name}", token_id)] = amount
     return tuple(sorted(result.items()))
 
 
 def callables(name: str, value: Any) -> tuple[Any, ...]:
-    items = _several(value)
-    if isinstance(value, Mapping) or not all(map(callable, items)):
+    items = () if value is None else _several(name, value)
+    if not all(map(callable, items)):
         raise _refuse(name, "a list of callables", value)
     return items
+
+
+def logit_row(name: str, value: Any) -> Tensor:
+    """A float32 copy of a tensor, an array, a Series or a list."""
+    if isinstance(value, Tensor):
+        return value.detach().to(torch.float32, copy=True)
+    try:
+        return torch.tensor(plain(value), dtype=torch.float32)
+    except (TypeError, ValueError):
+        raise _refuse(name, "a row of numbers", value) from None
 
 
 def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:

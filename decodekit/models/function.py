@@ -9,7 +9,7 @@ from torch import Tensor
 from decodekit import limits
 from decodekit.models.base import Model
 from decodekit.prefix import Prefix
-from decodekit.values import Number, check_ids, token_ids
+from decodekit.values import COUNT, Number, check_ids, logit_row, token_ids
 from decodekit.vocabulary import Vocabulary
 
 
@@ -32,9 +32,17 @@ class FunctionModel(Model):
         context_length: int | None = None,
         name: str = "function",
     ) -> None:
+        if not callable(fn):
+            raise ValueError(f"fn must be a function from ids to logits, not {type(fn).__name__}.")
         size = Number(1, limits.STEP_LOGITS, whole=True)("vocab_size", vocab_size)
         if tokens is not None and len(tokens) != size:
             raise ValueError(f"tokens has {len(tokens)} entries, but vocab_size is {size}.")
+        if tokens is not None and not all(isinstance(token, str) for token in tokens):
+            raise ValueError("tokens must hold one string for each id.")
+        if bos_token_id is not None:
+            bos_token_id = COUNT("bos_token_id", bos_token_id)
+        if context_length is not None:
+            context_length = Number(1, whole=True)("context_length", context_length)
         eos = () if eos_token_id is None else token_ids("eos_token_id", eos_token_id)
         special = eos if bos_token_id is None else (*eos, bos_token_id)
         check_ids("eos_token_id or bos_token_id", special, size)
@@ -48,7 +56,7 @@ class FunctionModel(Model):
 
     def _along(self, ids: tuple[int, ...], keep: int) -> Tensor:
         ends = range(len(ids) - keep + 1, len(ids) + 1)
-        rows = [torch.as_tensor(self.fn(ids[:end]), dtype=torch.float32).clone() for end in ends]
+        rows = [logit_row("The function's result", self.fn(ids[:end])) for end in ends]
         for row in rows:
             if row.shape != (self.vocab_size,):
                 raise ValueError(

@@ -74,7 +74,7 @@ class TorchModel(Model):
         state, self._state = self._state, None
         with _evaluating(self.hf_model):
             reuse = state and find_reuse(state.prefixes, prefixes, keep)
-            if state and reuse and self._can_resume(state.cache, reuse):
+            if state and reuse and self._can_resume(state, reuse):
                 self._resume(state, reuse)
                 feed = reuse.feed
             else:
@@ -86,7 +86,11 @@ class TorchModel(Model):
         self._state = state if isinstance(state.cache, Cache) else None
         return output.logits[:, -keep:]
 
-    def _can_resume(self, cache: Any, reuse: Reuse) -> bool:
+    def _can_resume(self, state: _State, reuse: Reuse) -> bool:
+        # Padding for a longer row that has ended can push the others past the context.
+        cache, width = state.cache, state.width - reuse.crop + len(reuse.feed[0])
+        if self.context_length and width > self.context_length:
+            return False
         if reuse.crop == 0 and len(reuse.feed[0]) == 1:
             return True
         # Sliding windows and recurrent states have forgotten what rewinding would need.

@@ -45,6 +45,8 @@ class Outcome:
 
 
 class Search(ABC):
+    """A step replaces attributes and never changes one in place, so a shallow copy is safe."""
+
     needs_every_row = True  # whether a row that is left with no token is an error
 
     def __init__(self, plan: Plan, prompt: Prompt) -> None:

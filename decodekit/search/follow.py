@@ -38,6 +38,10 @@ def follow(log: Log, wanted: Any, complete: Callable[[list[int]], Log]) -> Follo
     ids = encode_continuation(log.vocabulary, log.prompt, wanted)
     if len(ids) > log.plan.max_steps:
         raise ValueError(f"The text has {len(ids)} tokens; the run allowed {log.plan.max_steps}.")
+    forced = list(log.settings.forced_token_ids)
+    if ids[: len(forced)] != forced[: len(ids)]:
+        message = "It cannot occur: this run was forced to start with other tokens."
+        return Followed(ids, "removed", message, removed_by="forced_token_ids")
     winner = log.sequences[0]
     if winner.token_ids[: len(ids)] == ids:
         message = "The winning beam starts with this text."
@@ -78,7 +82,9 @@ def _trail(log: Log, ids: list[int]) -> Followed:
             message = f"It cannot occur: {_removal(stage, step.index)}"
             return Followed(ids, "removed", message, step.index, removed_by=stage)
         total = step.prefixes[row].total + float(d.final.scores[token_id])
-        margin = (candidate.margin or 0.0) if candidate else total - (step.line or 0.0)
+        ends = token_id in log.settings.eos_token_id  # an ending has a line of its own
+        line = step.candidates[: log.settings.num_beams][-1].sum if ends else step.line
+        margin = (candidate.margin or 0.0) if candidate else total - (line or 0.0)
         how = f"{-margin:.3f} below the survival line" if margin <= 0 else "by not being drawn"
         message = f"Pruned at step {step.index} on “{log.vocabulary.label(token_id)}”, {how}."
         return Followed(ids, "unknown", message, step.index, margin)

@@ -45,7 +45,7 @@ class Sampling(Search):
         return [Pick(row, token_id) for row, token_id in enumerate(tokens)]
 
     def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
-        candidates, texts, grown = [], {}, []
+        candidates, texts, grown, branches = [], {}, [], list(self.branches)
         weights = self.weigh(picks, scores.log_softmax(-1), logits)
         for pick, (raw, logprob, total) in zip(picks, weights, strict=True):
             branch = self.extend(pick, raw, total)
@@ -55,7 +55,8 @@ class Sampling(Search):
             if new := branch.text.released[len(self.live[pick.row].text.released) :]:
                 texts[branch.sample] = new
             grown.append(branch)
-            self.branches[branch.sample] = branch
+            branches[branch.sample] = branch
+        self.branches = branches
         self.live = [branch for branch in grown if not branch.finish_reason]
         return Outcome(tuple(candidates), texts)
 

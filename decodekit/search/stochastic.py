@@ -25,7 +25,8 @@ class StochasticBeamSearch(Beams):
         self.proposed: list[float] = []  # the keys of the latest picks
 
     def propose(self, scores: Tensor) -> list[Pick]:
-        ids, sums = survivors(self.sums(scores.log_softmax(-1)))
+        # A row with no token left is NaN after log_softmax, which would hide the other rows.
+        ids, sums = survivors(self.sums(scores.log_softmax(-1).where(scores > REMOVED, REMOVED)))
         free = sums + gumbel(self.settings.seed, self.samples, self.position, ids)
         parent = free.new_tensor([[self.keys[branch.prefix]] for branch in self.live])
         # Shift the children so that the best of them has its parent's key, in a stable form.
