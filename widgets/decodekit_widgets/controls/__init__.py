@@ -1,0 +1,1 @@
+"""Stock ipywidgets. Each group reports changes, and is told what to show."""

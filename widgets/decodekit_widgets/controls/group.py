@@ -1,0 +1,40 @@
+"""What every group of controls shares."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any
+
+import ipywidgets as w
+
+Emit = Callable[[str, Any], None]  # a control's name, and its new value
+
+
+class Group:
+    def __init__(self, emit: Emit) -> None:
+        self.emit = emit
+        self.widgets: dict[str, w.DOMWidget] = {}
+        self._showing: int | None = None  # the thread that is writing to the widgets
+
+    def add(
+        self, name: str, widget: w.DOMWidget, handler: Callable[[Any], None] | None = None
+    ) -> w.DOMWidget:
+        def changed(value: Any) -> None:
+            if self._showing != get_ident():
+                handler(value) if handler else self.emit(name, value)
+
+        if isinstance(widget, w.Button):
+            widget.on_click(lambda _: changed(None))
+        else:
+            widget.observe(lambda change: changed(change.new), "value")
+        self.widgets[name] = widget.add_class(f"dk-c-{name}")
+        return widget
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Changes made in here come from the program, so they are not reported back."""
+        self._showing = get_ident()
+        try:
+            yield
+        finally:
+            self._showing = None

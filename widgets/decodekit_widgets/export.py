@@ -1,0 +1,46 @@
+"""One self-contained HTML page, in which a trace can be browsed with no kernel."""
+
+from os import PathLike
+from pathlib import Path
+
+from decodekit import limits
+from decodekit.analysis.compare import Comparison
+from decodekit.step import Step
+from decodekit.trace import Trace
+from decodekit_widgets.views import page
+from decodekit_widgets.views.markup import render
+from decodekit_widgets.views.scene import Focus, Spot, locate, scene_of
+
+EXPORT_TABLES = 10_000
+
+
+def export_html(trace: Trace | Comparison, path: str | PathLike[str]) -> Path:
+    """Write the page, and return its path."""
+    steps = trace.a.steps if isinstance(trace, Comparison) else getattr(trace, "steps", ())
+    limits.check("Steps × rows in an export", sum(len(s.prefixes) for s in steps), EXPORT_TABLES)
+    scene = scene_of(trace)
+    details = {
+        f"{step.index}:{sample}": page.detail(
+            scene, Focus(step.index, sample), Spot(step, row, _picked(step, row))
+        )
+        for step in steps
+        for row, sample in enumerate(step.samples)
+    }
+    html = render(
+        "export",
+        title=f"decodekit: {scene.trace.model_name}",
+        css=page.asset("views.css"),
+        script=page.asset("panel.js"),
+        summary=page.summary(scene.trace),
+        overview=page.overview(scene, Focus(), whole=True),
+        origins=page.origins(scene.trace),
+        details=details,
+        first=locate(scene.trace, Focus()).key,
+    )
+    target = Path(path).expanduser()
+    target.write_text(html, "utf-8")
+    return target
+
+
+def _picked(step: Step, row: int) -> int:
+    return next((c.token_id for c in step.candidates if c.parent == row), step.token_id)

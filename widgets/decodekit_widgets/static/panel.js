@@ -1,0 +1,221 @@
+// Mounts HTML that Python rendered, and reports clicks and keys. It knows nothing of decoding.
+//
+// The HTML speaks to it through attributes:
+//   data-pick   selectable, as "step:sample:token"    data-from  the pick that this one extends
+//   data-jump   selects another element's pick        data-act   an action for Python
+//   data-keep   keeps scroll, focus and folding       data-keys  arrow keys move the selection
+//   data-lane   a row of picks                        data-copy  copies the nearby <pre>
+
+/** @typedef {{ pick: (key: string) => void, act: (action: string) => void }} Listener */
+
+/** @type {(root: ParentNode, selector: string) => HTMLElement[]} */
+const all = (root, selector) => /** @type {HTMLElement[]} */ ([...root.querySelectorAll(selector)]);
+
+/** @type {(event: Event, selector: string) => HTMLElement | null} */
+const hit = (event, selector) => /** @type {Element} */ (event.target).closest(selector);
+
+/** @type {(root: ParentNode, name: string, value: string) => HTMLElement[]} */
+const having = (root, name, value) => all(root, `[data-${name}="${CSS.escape(value)}"]`);
+
+/** @type {(element: HTMLElement) => number} */
+const stepOf = (element) => Number.parseInt(element.dataset.pick ?? "", 10);
+
+/**
+ * Mark a pick and its ancestors in the lattice, and nothing else.
+ * @type {(root: Element, key: string | undefined, mark: string) => void}
+ */
+function light(root, key, mark) {
+  for (const element of all(root, `.${mark}`)) element.classList.remove(mark);
+  const nodes = new Map(all(root, "[data-from]").map((node) => [node.dataset.pick, node]));
+  for (let node = nodes.get(key); node; node = nodes.get(node.dataset.from)) {
+    node.classList.add(mark);
+  }
+}
+
+/**
+ * Scroll a pick into view within its own box; the notebook stays where it is.
+ * @type {(element: Element) => void}
+ */
+function reveal(element) {
+  const box = element.closest("[data-keys]");
+  if (!box) return;
+  const [inner, outer] = [element.getBoundingClientRect(), box.getBoundingClientRect()];
+  if (inner.left < outer.left || inner.right > outer.right) {
+    box.scrollLeft += inner.left - outer.left - outer.width / 2;
+  }
+  if (inner.top < outer.top || inner.bottom > outer.bottom) {
+    box.scrollTop += inner.top - outer.top - outer.height / 2;
+  }
+}
+
+/**
+ * The pick that an arrow key leads to.
+ * @type {(box: Element, from: HTMLElement, key: string) => HTMLElement | undefined}
+ */
+function neighbour(box, from, key) {
+  const lane = from.closest("[data-lane]");
+  const picks = all(lane ?? box, "[data-pick]");
+  const shift = key === "ArrowLeft" || key === "ArrowUp" ? -1 : 1;
+  if (key === "Home") return picks[0];
+  if (key === "End") return picks.find((p) => stepOf(p) === stepOf(picks.at(-1) ?? from));
+  if (key === "ArrowUp" || key === "ArrowDown") {
+    if (!lane) return picks.filter((p) => stepOf(p) === stepOf(from)).find(beside(picks, from, shift));
+    const lanes = all(box, "[data-lane]");
+    const other = lanes[lanes.indexOf(/** @type {HTMLElement} */ (lane)) + shift];
+    const there = other ? all(other, "[data-pick]") : [];
+    return there.find((p) => stepOf(p) === stepOf(from)) ?? there.at(-1);
+  }
+  const column = picks.filter((p) => stepOf(p) === stepOf(from) + shift);
+  const related = (/** @type {HTMLElement} */ p) =>
+    p.dataset.from === from.dataset.pick || p.dataset.pick === from.dataset.from;
+  return column.find(related) ?? column[0];
+}
+
+/** @type {(picks: HTMLElement[], from: HTMLElement, shift: number) => (p: HTMLElement) => boolean} */
+const beside = (picks, from, shift) => (p) => p === picks[picks.indexOf(from) + shift];
+
+/**
+ * @param {HTMLElement} root
+ * @param {Listener} listener
+ */
+export function mount(root, listener) {
+  let selected = "";
+  /** @type {HTMLElement | undefined} One token can be in several lanes; keys follow this one. */
+  let cursor;
+
+  /** @type {(key: string, scroll?: boolean) => void} */
+  function select(key, scroll = false) {
+    selected = key;
+    for (const element of all(root, ".dk-selected")) element.classList.remove("dk-selected");
+    for (const element of having(root, "pick", key)) element.classList.add("dk-selected");
+    light(root, key, "dk-ancestor");
+    if (!scroll) return;
+    for (const box of all(root, "[data-keys]")) {
+      const element = current(box);
+      if (element) reveal(element);
+    }
+  }
+
+  /** @type {(box: Element) => HTMLElement | undefined} */
+  function current(box) {
+    const marked = all(box, ".dk-selected");
+    return marked.find((element) => element === cursor) ?? marked[0];
+  }
+
+  /** @type {(key: string, element?: HTMLElement) => void} */
+  function pick(key, element) {
+    cursor = element;
+    select(key, true);
+    listener.pick(key);
+  }
+
+  /** @type {(html: string) => void} */
+  function paint(html) {
+    const kept = all(root, "[data-keep]").map((element) => ({
+      name: element.dataset.keep ?? "",
+      at: { left: element.scrollLeft, top: element.scrollTop },
+      open: element.hasAttribute("open"),
+      focused: document.activeElement?.closest("[data-keep]") === element,
+    }));
+    root.innerHTML = html;
+    for (const { name, at, open, focused } of kept) {
+      const [element] = having(root, "keep", name);
+      element?.toggleAttribute("open", open);
+      if (at.left || at.top) element?.scrollTo(at);
+      if (focused) (element?.querySelector("summary") ?? element)?.focus({ preventScroll: true });
+    }
+    select(selected);
+  }
+
+  root.addEventListener("click", async (event) => {
+    const target = hit(event, "[data-pick], [data-jump], [data-act], [data-copy]");
+    if (!target) return;
+    const { pick: key, jump, act } = target.dataset;
+    if (key ?? jump) return pick(key ?? jump ?? "", target);
+    if (act) return listener.act(act);
+    const code = /** @type {HTMLElement} */ (root.querySelector("pre"));
+    try {
+      await navigator.clipboard.writeText(code.textContent ?? "");
+      target.textContent = "Copied ✓";
+    } catch {
+      // Browsers give no clipboard to a page that is served over plain HTTP.
+      code.closest("details")?.setAttribute("open", "");
+      getSelection()?.selectAllChildren(code);
+      target.textContent = "Selected: now copy";
+    }
+  });
+  root.addEventListener("pointerover", (event) => {
+    light(root, hit(event, "[data-pick]")?.dataset.pick, "dk-lit");
+  });
+  root.addEventListener("pointerleave", () => light(root, undefined, "dk-lit"));
+  root.addEventListener("keydown", (event) => {
+    const box = hit(event, "[data-keys]");
+    if (!box || !/^(Arrow|Home|End)/.test(event.key)) return;
+    event.preventDefault();
+    event.stopPropagation();
+    const from = current(box);
+    const to = from ? neighbour(box, from, event.key) : all(box, "[data-pick]")[0];
+    if (to) pick(to.dataset.pick ?? "", to);
+  });
+  return { paint, select };
+}
+
+/**
+ * An exported page: each step's detail waits in a <template>.
+ * @type {(page: Document, first: string) => void}
+ */
+export function browse(page, first) {
+  const [overview, detail] = all(page, "#overview, #detail");
+  /** @type {(key: string) => void} */
+  const pick = (key) => {
+    detail.innerHTML = page.getElementById(key.split(":", 2).join(":"))?.innerHTML ?? "";
+  };
+  mount(overview, { pick, act: () => {} }).select(first);
+  pick(first);
+}
+
+/**
+ * @typedef {object} Model
+ * @property {(name: string) => string} get
+ * @property {(event: string, callback: () => void) => void} on
+ * @property {(message: object) => void} send
+ */
+
+/** @type {(context: { model: Model, el: HTMLElement }) => () => void} */
+function render({ model, el }) {
+  el.classList.add("dk-mounted", "mathjax_ignore");
+  el.dataset.lmSuppressShortcuts = "true"; // JupyterLab would take Enter and the arrows
+  const view = mount(el, {
+    pick: (key) => model.send({ pick: key }),
+    act: (action) => model.send({ act: action }),
+  });
+  // Replacing what is under a pressed pointer would lose the click, so painting waits.
+  let pressed = false;
+  let shown = "";
+  const paint = () => {
+    if (pressed || shown === model.get("html")) return;
+    shown = model.get("html");
+    view.paint(shown);
+  };
+  const release = () =>
+    setTimeout(() => {
+      pressed = false;
+      paint();
+    });
+  const listening = new AbortController();
+  el.addEventListener("pointerdown", () => {
+    pressed = true;
+  });
+  for (const name of ["pointerup", "pointercancel", "pointermove"]) {
+    const lifted = (/** @type {Event} */ event) =>
+      pressed && !(/** @type {PointerEvent} */ (event).buttons) && release();
+    window.addEventListener(name, lifted, { signal: listening.signal, capture: true });
+  }
+  model.on("change:html", paint);
+  model.on("change:selected", () => view.select(model.get("selected")));
+  paint();
+  view.select(model.get("selected"));
+  return () => listening.abort();
+}
+
+export default { render };

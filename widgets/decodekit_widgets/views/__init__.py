@@ -1,0 +1,1 @@
+"""Pure functions from a trace to HTML. They know nothing of Jupyter."""

@@ -1,0 +1,49 @@
+"""A sequence as chips: one per token, with the bytes of a split character grouped."""
+
+import math
+from codecs import getincrementaldecoder
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from decodekit.step import TokenSummary
+from decodekit.vocabulary import Vocabulary, visible
+
+SHADES = {
+    "raw_prob": "raw probability",
+    "prob": "final probability",
+    "entropy": "entropy",
+    "rank": "rank",
+}
+
+
+@dataclass(frozen=True)
+class Chip:
+    text: str
+    key: str = ""  # empty if it cannot be selected
+    heat: float = 0.0  # 0 to 1
+    title: str = ""
+    marks: str = ""  # CSS classes
+    part: bool = False  # the character goes on in the next chip
+
+
+def spell(vocabulary: Vocabulary, ids: Sequence[int]) -> list[tuple[str, bool]]:
+    """Each token's visible text, and whether it leaves a character unfinished."""
+    decoder, spelled = getincrementaldecoder("utf-8")("backslashreplace"), []
+    for place, token_id in enumerate(ids):
+        text = decoder.decode(vocabulary.piece(token_id), final=place == len(ids) - 1)
+        part = bool(decoder.getstate()[0])
+        spelled.append((visible(text.encode()) or ("" if part else f"<{token_id}>"), part))
+    return spelled
+
+
+def surprise(prob: float) -> float:
+    """0 for a certain token, 1 for one in a thousand."""
+    return min(-math.log10(prob) / 3, 1.0) if prob > 0 else 1.0
+
+
+def heat(summary: TokenSummary, shade: str) -> float:
+    if shade == "entropy":
+        return min(summary.entropy / 8, 1.0)
+    if shade == "rank":
+        return min(math.log10(summary.rank) / 2, 1.0)
+    return surprise(getattr(summary, shade))

@@ -1,0 +1,100 @@
+"""The cut chart: for each filter, the sorted distribution that it met and where it cut."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from markupsafe import Markup
+
+from decodekit.distributions import Distribution, StageResult
+from decodekit.stages.filters import Epsilon, Eta, Filter, MinP, TopK, TopP
+from decodekit_widgets.views.markup import percent, render, stage_label, stage_value
+
+_BARS = 56
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A filter's threshold, on the axis that the filter reasons in."""
+
+    axis: str  # "rank", "mass" or "probability"
+    at: float  # percent of the chart, from the left or from the top
+    text: str
+
+
+@dataclass(frozen=True)
+class Cut:
+    title: str
+    caption: str
+    kept: str  # SVG paths in a 100 × 100 box
+    removed: str
+    zone: str
+    cumulative: str
+    rule: Rule | None
+
+
+def cuts(d: Distribution) -> Markup:
+    pairs = [p for p in pairwise((d.raw, *d.stages)) if isinstance(p[1].stage, Filter)]
+    pairs = pairs or [(d.raw if d.final.name == "greedy" else d.final, d.final)]
+    widest = max(after.survivors for _, after in pairs)
+    # One rank axis for all, in powers of ten, so that it seldom moves with a slider.
+    ranks = min(10 ** math.ceil(math.log10(max(widest * 1.25, 100))), d.vocabulary.size)
+    ticks = [10**power for power in range(int(math.log10(ranks)) + 1)]
+    return render(
+        "cuts",
+        cuts=[_cut(before, after, ranks) for before, after in pairs if before.survivors],
+        ticks=[
+            (f"{t // 1000}k" if t > 999 else t, (_x(t - 1, ranks) + _x(t, ranks)) / 2)
+            for t in ticks
+        ],
+    )
+
+
+def _x(rank: float, ranks: int) -> float:
+    """Where the bar of a rank ends."""
+    return 100 * math.log1p(rank) / math.log1p(ranks)
+
+
+def _cut(before: StageResult, after: StageResult, ranks: int) -> Cut:
+    ranked, ids = before.probs.topk(min(ranks, before.survivors))
+    probs, keep = ranked.cpu().numpy(), after.keep[ids].cpu().numpy()
+    # Far ranks share a bar, but no bar straddles a cut.
+    flips = np.flatnonzero(keep[1:] != keep[:-1])[:_BARS] + 1
+    edges = np.unique([0, *np.geomspace(1, len(probs), _BARS).round().astype(int), *flips])
+    bars, zone, curve, mass = {True: "", False: ""}, "", "M0 100", probs.cumsum()
+    for start, end in pairwise(edges.tolist()):
+        left, right = _x(start, ranks), _x(end, ranks)
+        gap = 0.5 if right - left > 2 else 0
+        top = 100 - 100 * probs[start] / probs[0]
+        bars[bool(keep[start])] += f"M{left:.1f} 100V{top:.0f}H{right - gap:.1f}V100"
+        zone += f"M{left:.1f} 0H{right:.1f}V100H{left:.1f}" if keep[start] else ""
+        curve += f"L{right:.1f} {100 - 100 * mass[end - 1]:.1f}"
+    share = float(before.probs[after.keep].sum()) if after.survivors < before.survivors else 1.0
+    name = "no filter" if before is after else stage_label(after.name)
+    return Cut(
+        f"{name} {'' if before is after else stage_value(after.stage)}",
+        f"{before.survivors:,} → {after.survivors:,} · {percent(share)} of mass",
+        bars[True],
+        bars[False],
+        zone,
+        curve,
+        _rule(before, after, float(probs[0]), ranks),
+    )
+
+
+def _rule(before: StageResult, after: StageResult, best: float, ranks: int) -> Rule | None:
+    match after.stage:
+        case TopK(top_k=k) if k <= ranks:
+            return Rule("rank", _x(k, ranks), f"rank {k:,}")
+        case TopP(top_p=p):
+            return Rule("mass", 100 - 100 * p, f"mass {p:g}")
+        case MinP(min_p=m):
+            return Rule("probability", 100 - 100 * m, f"{m:g} × best = {percent(m * best)}")
+        case Epsilon(epsilon_cutoff=floor):
+            pass
+        case Eta(eta_cutoff=eta):
+            floor = min(eta, math.sqrt(eta) * math.exp(-before.entropy))
+        case _:
+            return None
+    return Rule("probability", max(100 - 100 * floor / best, 0), f"p ≥ {floor:.2g}")

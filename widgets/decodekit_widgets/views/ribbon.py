@@ -1,0 +1,105 @@
+"""The sampled text, the text before it, and how open each step was."""
+
+import math
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from decodekit.step import TokenSummary
+from decodekit.trace import Trace
+from decodekit_widgets.views.chips import Chip, heat, spell
+from decodekit_widgets.views.markup import percent, render
+from decodekit_widgets.views.scene import Focus, Scene, key_of
+from decodekit_widgets.views.strip import Series, strip
+
+_PROMPT_TAIL = 120  # characters
+_LISTED_SAMPLES = 64
+
+
+def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
+    trace = scene.trace
+    sample = min(focus.sample, len(trace.sequences) - 1)
+    old = _previous_ids(scene, sample)
+    pairs = zip(trace.sequences[sample].token_ids, old or (), strict=False)
+    change = next((t for t, (new, was) in enumerate(pairs) if new != was), None)
+    listed = len(trace.sequences) if every_sample else _LISTED_SAMPLES
+    lines = [
+        {
+            "sequence": sequence,
+            "key": key_of(trace, sequence.prefix.path()[0]),
+            "chips": (every_sample or i == sample) and _chips(trace, i, focus.shade, change),
+        }
+        for i, sequence in enumerate(trace.sequences[:listed])
+    ]
+    before = [
+        Chip(text, part=part, marks=_relative(t, change))
+        for t, (text, part) in enumerate(spell(trace.vocabulary, old or ()))
+    ]
+    return render(
+        "ribbon",
+        prompt=prompt_tail(trace),
+        lines=lines,
+        unlisted=len(trace.sequences) - len(lines),
+        before=before,
+        change=change,
+        same=old == trace.sequences[sample].token_ids,
+        editable=scene.editable,
+        strip=_openness(trace, sample),
+    )
+
+
+def prompt_tail(trace: Trace) -> str:
+    ids, vocabulary = trace.prompt_ids, trace.vocabulary
+    text = b"".join(map(vocabulary.piece, ids[-_PROMPT_TAIL:])).decode(errors="replace")
+    cut = len(text) > _PROMPT_TAIL or len(ids) > _PROMPT_TAIL
+    text = text[-_PROMPT_TAIL:].replace("\n", "↵")
+    return f"{'…' if cut else ''}{text}{' ⇒' if trace.prompt.source else ''}"
+
+
+def _previous_ids(scene: Scene, sample: int) -> list[int] | None:
+    old = scene.previous
+    if old is None or old.vocabulary is not scene.trace.vocabulary or sample >= len(old.sequences):
+        return None
+    return old.sequences[sample].token_ids
+
+
+def _relative(step: int, change: int | None) -> str:
+    return "dk-shared" if change is None or step < change else "dk-change" * (step == change)
+
+
+def _chips(trace: Trace, sample: int, shade: str, change: int | None) -> list[Chip]:
+    sequence, forced = trace.sequences[sample], len(trace.settings.forced_token_ids)
+    spelled = spell(trace.vocabulary, sequence.token_ids)
+    tokens = zip(sequence.prefix.path(), trace.summaries(sample), spelled, strict=True)
+    return [
+        Chip(
+            text,
+            key_of(trace, node),
+            heat(summary, shade),
+            _describe(t, summary),
+            "dk-change " * (t == change) + "dk-forced" * (t == forced - 1),
+            part,
+        )
+        for t, (node, summary, (text, part)) in enumerate(tokens)
+    ]
+
+
+def _describe(step: int, s: TokenSummary) -> str:
+    return (
+        f"step {step}: {percent(s.raw_prob)} → {percent(s.prob)}, rank {s.rank:,}, "
+        f"entropy {s.entropy:.2f}, {s.survivors:,} left"
+    )
+
+
+def _openness(trace: Trace, sample: int) -> Markup:
+    summaries: Sequence[TokenSummary] = trace.summaries(sample)
+    entropies, left = [s.entropy for s in summaries], [s.survivors for s in summaries]
+    top, most = max(*entropies, 1e-9), max(*left, 2)
+    return strip(
+        [key_of(trace, node) for node in trace.sequences[sample].prefix.path()],
+        [_describe(t, s) for t, s in enumerate(summaries)],
+        Series("entropy", f"to {top:.1f} nats", [e / top for e in entropies]),
+        Series("survivors", f"{min(left):,} to {max(left):,}", [math.log(n, most) for n in left]),
+        # A running text grows into its final width.
+        slots=len(summaries) if trace.finish_reason else min(trace.plan.max_steps, 256),
+    )
