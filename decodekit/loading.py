@@ -9,7 +9,7 @@ import torch
 
 from decodekit import extras
 from decodekit.models.base import CACHE_BYTES, Model
-from decodekit.values import COUNT, unknown
+from decodekit.values import COUNT, flag, unknown
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 BACKENDS = ("torch", "onnx")
@@ -31,6 +31,7 @@ def load(
     """Load a model by hub name or folder, or wrap a transformers model without altering it.
 
     The default is float32 on the CPU, and the checkpoint's own dtype on another device.
+    `backend="onnx"` runs it in ONNX Runtime, after exporting it once into a cache folder.
     `progress` is given a message and the fraction done, or None where that is unknown.
     """
     # transformers takes seconds to import, so it waits until a model is wanted.
@@ -40,10 +41,13 @@ def load(
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
     cache_bytes = COUNT("cache_bytes", cache_bytes)
+    tune, trust_remote_code = flag("tune", tune), flag("trust_remote_code", trust_remote_code)
+    if not (progress is None or callable(progress)):
+        raise ValueError(f"progress must be a function, not {type(progress).__name__}.")
+    if not (tokenizer is None or hasattr(tokenizer, "convert_ids_to_tokens")):
+        raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
     report = progress or (lambda message, fraction: None)
     loaded: Model
-    if isinstance(model, Model):
-        return model
     if isinstance(model, str | PathLike):
         name, place = _name(model), _device(device)
         precision = _dtype(dtype or ("float32" if place.type == "cpu" else "auto"))
@@ -65,13 +69,15 @@ def load(
                 report("Preparing the weights", None)
                 tuning.tune(hf_model)
             loaded = TorchModel(hf_model, tokenizer, name)
-    elif not hasattr(model, "can_generate"):
+    elif not (isinstance(model, Model) or hasattr(model, "can_generate")):
         kind = type(model).__name__
         raise ValueError(f"Expected a hub name, a folder or a transformers model, not {kind}.")
     elif device is not None or dtype is not None or backend != "torch":
         raise ValueError(
             "device, dtype and backend apply to a name or a folder. Your own model is used as is."
         )
+    elif isinstance(model, Model):
+        return model
     else:
         loaded = TorchModel(model, tokenizer)
     loaded.cache.max_bytes = cache_bytes
@@ -81,7 +87,7 @@ def load(
 def _check_onnx(device: torch.device, dtype: str | torch.dtype) -> None:
     if device.type != "cpu" or dtype != torch.float32:
         raise ValueError(f"The ONNX backend runs float32 on the CPU, not {dtype} on {device}.")
-    extras.require("onnx", "onnxruntime")
+    extras.require("onnx", "onnxruntime", "onnx", "onnxscript")
 
 
 def _name(model: str | PathLike[str]) -> str:

@@ -8,6 +8,7 @@ from threading import RLock
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 from tqdm import tqdm
 from transformers.utils import logging
 
@@ -18,7 +19,12 @@ _logging_lock = RLock()
 
 
 def fetch_config(name: str, trust_remote_code: bool = False) -> Any:
+    folder = Path(name)
     with _explained(name):
+        if folder.is_dir() and not any(folder.glob("*config.json")):
+            raise ValueError("The folder has no config.json.")
+        if not folder.is_dir() and (folder.is_absolute() or name.startswith(".")):
+            raise ValueError("There is no such folder.")
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
 
 
@@ -51,11 +57,15 @@ def fetch_weights(
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, with the name of the weight
             **({"tqdm_class": _download_bar(progress)} if progress else {}),
         )
     if report["missing_keys"]:
         missing = min(report["missing_keys"])
         raise ValueError(f"{name!r} is not a text generator: it has no weights for {missing}.")
+    if report["mismatched_keys"]:
+        weight = min(report["mismatched_keys"])[0]
+        raise ValueError(f"The weights of {name!r} do not fit its config: see {weight}.")
     return hf_model
 
 
@@ -68,13 +78,15 @@ def _explained(name: str) -> Iterator[None]:
         hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, disable=True))
         try:
             yield
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
             reason = str(error).strip().partition("\n")[0]
             if "trust_remote_code" in str(error):
                 reason = (
                     "It needs code from its repository. To run that, pass trust_remote_code=True."
                 )
-            elif isinstance(error, OSError):
+            elif isinstance(error, KeyError | SafetensorError):
+                reason = f"One of its files is damaged. ({reason})"
+            elif isinstance(error, OSError) and not Path(name).is_dir():
                 reason = f"Check the spelling, your connection and your access to it. ({reason})"
             raise ValueError(f"Could not load the model {name!r}. {reason}") from error
         finally:

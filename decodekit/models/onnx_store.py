@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from decodekit import extras
 from decodekit.models.hub import Progress
 
 _EXPORTER = Path(__file__).with_name("onnx_export.py")
@@ -24,7 +23,6 @@ _FILE = "model.onnx"
 
 def exported(hf_model: Any, name: str, progress: Progress) -> Path:
     """The model's ONNX file, which is exported first unless the cache has it."""
-    extras.require("onnx", "onnx", "onnxscript")
     label = re.sub(r"[^A-Za-z0-9_-]", "-", Path(name).name)[:40]
     root = os.environ.get("DECODEKIT_CACHE") or Path.home() / ".cache" / "decodekit"
     entry = Path(root).expanduser().absolute() / "onnx" / f"{label}-{_fingerprint(hf_model)}"
