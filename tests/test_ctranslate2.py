@@ -127,7 +127,7 @@ def test_a_banned_token_is_put_down_to_its_ban_and_the_notes_say_what_is_lost(re
 
 def test_bad_words_reach_into_the_prompt_only_with_penalize_prompt(record):
     first = record(**LONG).token_ids[0]
-    values = {"bad_words_ids": [[PROMPT[-1], first]], **LONG}
+    values = {"bad_words_ids": [[PROMPT[-1], first]], "no_repeat_ngram_size": 9, **LONG}
     trace = record(**values)
     assert trace.token_ids[0] == first != record(penalize_prompt=True, **values).token_ids[0]
     disagrees = trace.steps[0].distribution().removed_by(first) is not None
@@ -278,7 +278,7 @@ def test_compare_follows_int8_along_float32s_tokens_past_the_first_flip(
     full, small = record(**values), dk.record_ctranslate2(generator, tokenizer, PROMPT, **values)
     comparison = dk.compare(full, small)
     flips = (t for t in range(30) if full.token_ids[t] != small.token_ids[t])
-    assert (len(comparison.steps), comparison.first_flip) == (30, next(flips))
+    assert (len(comparison.steps), comparison.first_flip) == (30, next(flips, None))
     assert comparison.steps[-1].raw_divergence > 0
 
 
