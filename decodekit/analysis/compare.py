@@ -108,7 +108,7 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
         kept = {
             place: ExactRows((result.scores,))
             for place, result in enumerate(other.stages)
-            if isinstance(result.stage, Custom)
+            if place in effects or isinstance(result.stage, Custom)
         }
         seen.append(
             ((step, row), Step(plan, (prefix,), (0,), ExactRows((logits[0],)), kept, (), {}))
@@ -148,8 +148,8 @@ def _outputs(a: Trace, rival: Rival, notes: list[str]) -> tuple[list[int], list[
         return own, []
     if rival.trace and not rival.plan.settings.sampling:
         return own, rival.trace.token_ids
-    if rival.shares_logits and (run := replay(a, rival.plan)):
-        return own, run.sequences()[0].token_ids
+    if rival.shares_logits and (search := replay(a, rival.plan)):
+        return own, search.sequences()[0].token_ids
     notes.append(
         "b's beam search needs logits that were not recorded, so the picks are each step's own "
         "choice, not the winning beam's. Compare with a trace of b to see its winner."

@@ -1,6 +1,6 @@
 """Say what is wrong with a run, on what evidence, and which settings to try."""
 
-from decodekit.analysis.findings import choices, configuration, course
+from decodekit.analysis.findings import choices, configuration, endings, loops
 from decodekit.analysis.findings.base import Case, Finding
 from decodekit.log import Log
 
@@ -9,14 +9,14 @@ __all__ = ["Finding", "diagnose"]
 # A cause comes before its symptoms.
 _CHECKS = (
     configuration.no_variation,
-    course.eos_suppressed,
-    course.loop,
+    endings.eos_suppressed,
+    loops.loop,
     configuration.inert_setting,
     configuration.hidden_default,
     choices.tail_draw,
     choices.beam_collapse,
     choices.near_tie,
-    course.truncated,
+    endings.truncated,
 )
 
 

@@ -14,9 +14,11 @@ from decodekit.log import Log
 from decodekit.loop import Run
 from decodekit.pipeline import Plan, inherit, make_plan
 from decodekit.prefix import Prefix
+from decodekit.search.base import Pick, Search
+from decodekit.search.beam import BeamSearch
 from decodekit.search.sampling import draw
 from decodekit.settings import Settings
-from decodekit.stages.base import REMOVED, History
+from decodekit.stages.base import REMOVED, Custom, History
 from decodekit.step import Step
 
 Place = tuple[Step, int]  # a step, and one of its rows
@@ -60,7 +62,7 @@ def is_foreign_draw(log: Log) -> bool:
     return log.engine != "decodekit" and log.settings.sampling
 
 
-def replay(log: Log, plan: Plan) -> Run | None:
+def replay(log: Log, plan: Plan) -> Search | None:
     """The search under another plan, or None if it asks for logits that were not recorded."""
     known = places(log)
     plan = replace(plan, settings=plan.settings.replace(max_trace_bytes=2**62))
@@ -72,10 +74,29 @@ def replay(log: Log, plan: Plan) -> Run | None:
             return None
         found = [known[prefix] for prefix in prefixes]
         held = [step.effects_under(plan, row) for step, row in found]
-        effects = {place: torch.cat([row[place] for row in held]) for place in held[0]}
+        # Another engine's scores for a built-in stage are not what running it again would give.
+        custom = (place for place in held[0] if isinstance(plan.stages[place], Custom))
+        effects = {place: torch.cat([row[place] for row in held]) for place in custom}
         run.advance([step.stored.dense(row)[0] for step, row in found], effects=effects)
         run.steps[-1] = found[0][0]  # only the count matters, and this frees the copied rows
-    return run
+    return run.search
+
+
+def rerank(log: Log, plan: Plan) -> Search | None:
+    """`replay` for a beam search that differs only in how finished beams are scored."""
+    search, unused = _Reranking(plan, log.prompt), torch.empty(0)
+    for step in log.steps:
+        if search.live:
+            search.weights = [[c.prefix.raw_logprob, c.logprob, c.sum] for c in step.candidates]
+            search.settle([Pick(c.parent, c.token_id) for c in step.candidates], unused, unused)
+    return None if search.live and is_finished(log) else search
+
+
+class _Reranking(BeamSearch):
+    weights: list[list[float]]
+
+    def weigh(self, picks: list[Pick], logprobs: Tensor, logits: Tensor) -> list[list[float]]:
+        return self.weights
 
 
 def evaluate(

@@ -11,7 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodekit.analysis.replay import is_finished, is_foreign_draw, pick, replan, replay, route
+from decodekit.analysis.replay import (
+    is_finished,
+    is_foreign_draw,
+    pick,
+    replan,
+    replay,
+    rerank,
+    route,
+)
 from decodekit.distributions import run_stages
 from decodekit.log import Log
 from decodekit.options import OPTIONS
@@ -94,16 +102,28 @@ def _check_knowable(trace: Log) -> None:
         raise ValueError(f"Replaying these settings does not give the text of {trace.engine}.")
 
 
+def _choices(plan: Plan) -> tuple[Any, ...]:
+    """What decides the candidates of every step. Of the numbers, only the length penalty is not."""
+    settings = plan.settings
+    seed = settings.seed if settings.sampling else None
+    return plan.stages, plan.max_steps, settings.num_beams, seed
+
+
+def _only_reranks(trace: Log, plan: Plan) -> bool:
+    ranked = plan.settings.num_beams > 1 and not plan.settings.stochastic_beams
+    return ranked and trace.engine == "decodekit" and _choices(plan) == _choices(trace.plan)
+
+
 def _same_text(trace: Log, plan: Plan) -> bool:
     try:
-        run = replay(trace, plan)
+        search = (rerank if _only_reranks(trace, plan) else replay)(trace, plan)
     except ValueError:
         if any(isinstance(stage, Custom) and not stage.function for stage in plan.stages):
             raise
         return False  # generating would fail too, with no token left
-    if run is None:
+    if search is None:
         return False
-    best = run.sequences()[0]
+    best = search.sequences()[0]
     # A loaded vocabulary can spell the same tokens with another leading space.
     return best.text == trace.text or best.token_ids == trace.token_ids
 
@@ -123,10 +143,10 @@ class _Side:
         plan = self.plan(index)
         if plan is None:
             return False
+        if self.name != "length_penalty" and _choices(plan) == _choices(self.trace.plan):
+            return True
         if not self._stepwise(plan):
             return _same_text(self.trace, plan)
-        if plan.stages == self.trace.stages and plan.settings.seed == self.trace.settings.seed:
-            return True
         for t in [t for t in self.order if self.safe[t] < index]:
             if not self._keeps(t, index):
                 # Another last token can spell the same text, if it ends the run too.

@@ -13,7 +13,7 @@ from decodekit.prefix import Prompt
 from decodekit.settings import ARGUMENT, DEFAULT, PRESET, Settings
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, Stage
-from decodekit.storage.schema import SETTING, check_shape, require
+from decodekit.storage.schema import SETTING, STAGE, check_shape, require
 from decodekit.values import COUNT, Number, check_ids, flag, one_of, token_ids
 from decodekit.vocabulary import Vocabulary
 
@@ -60,9 +60,9 @@ def _settings(preset: str | None, stored: Mapping[str, Any]) -> Settings:
         check_shape(entry, SETTING, f"the setting {name}")
     values = {name: (entry["value"], entry["origin"]) for name, entry in stored.items()}
     require(values.get("seed", [None])[0] is not None, "the seed is missing")
-    names, origin = values.get("stages", ([], DEFAULT))
-    check_shape(names, [str], "the setting stages")
-    values["stages"] = [Custom(name) for name in names], origin
+    stages, origin = values.get("stages", ([], DEFAULT))
+    check_shape(stages, [STAGE], "the setting stages")
+    values["stages"] = [_custom(stage) for stage in stages], origin
     given = {name: value for name, (value, origin) in values.items() if origin == ARGUMENT}
     require("preset" not in given and "self" not in given, "a setting has a reserved name")
     bare = Settings(preset, **given)
@@ -78,10 +78,15 @@ def _settings(preset: str | None, stored: Mapping[str, Any]) -> Settings:
     )
 
 
+def _custom(stored: Mapping[str, Any]) -> Custom:
+    from_step = COUNT("from_step", stored["parameters"].get("from_step"))
+    return Custom(stored["name"], from_step=from_step)
+
+
 def _stage(stored: Mapping[str, Any], vocab_size: int) -> Stage:
     name = stored["name"]
     if stored["custom"]:
-        return Custom(name)
+        return _custom(stored)
     require(name in STAGES, f"there is no stage called {name!r:.40}")
     parameters = {}
     for key, value in stored["parameters"].items():

@@ -80,8 +80,7 @@ class _Tree:
             parents = _select(list(rows), [c["row"] for c in step["candidates"]], "row")
             before = [_candidate(*pair) for pair in zip(parents, step["candidates"], strict=True)]
             if beams:
-                whole = before and all(c.margin is not None for c in before)
-                whole = whole and (settings.stochastic_beams or step["line"] is not None)
+                whole = before and (settings.stochastic_beams or step["line"] is not None)
             else:
                 whole = [c.parent for c in before if c.fate != "pruned"] == list(range(count))
             require(whole, f"the candidates of step {t} are incomplete")
@@ -128,7 +127,8 @@ def _step(
 
     effects = {effect["stage"]: rows(effect["scores"]) for effect in stored["effects"]}
     custom = {place for place, stage in enumerate(plan.stages) if isinstance(stage, Custom)}
-    require(set(effects) == custom, f"the effects at step {t} do not match the custom stages")
+    matched = custom <= set(effects) <= set(range(len(plan.stages)))
+    require(matched, f"the effects at step {t} do not match the stages")
     pool, evicted = (_select(outcomes, stored[key], "sequence") for key in ("pool", "evicted"))
     ended = all(s.prefix.position <= t + 1 for s in pool + evicted)
     require(ended, f"step {t} holds a beam that finishes later")

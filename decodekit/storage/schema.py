@@ -33,6 +33,7 @@ _OUTCOME = {
     "finish_reason": ("eos", "length", "stop", "context", "cancelled", None),
     "length": int,
 }
+STAGE = {"name": str, "custom": bool, "parameters": dict}
 SETTING = {"value": object, "origin": str}
 DOCUMENT = {
     "model_name": str,
@@ -42,7 +43,7 @@ DOCUMENT = {
     "special_ids": [int],
     "preset": str | None,
     "settings": dict,
-    "stages": [{"name": str, "custom": bool, "parameters": dict}],
+    "stages": [STAGE],
     "max_steps": int,
     "limit_reason": ("length", "context"),
     "steps": [_STEP],

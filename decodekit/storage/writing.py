@@ -53,13 +53,14 @@ def _joined(parts: list[Tensor], empty: Tensor) -> Tensor:
 def _settings(settings: Settings) -> dict[str, Any]:
     """Every setting, neutral ones too, because a later release may have other defaults."""
     values = {name: getattr(settings, name) for name in OPTIONS}
-    values["stages"] = [Custom.wrap(stage).name for stage in settings.stages]
+    values["stages"] = [_stage(Custom.wrap(stage)) for stage in settings.stages]
     return {name: {"value": v, "origin": settings.origin(name)} for name, v in values.items()}
 
 
 def _stage(stage: Stage) -> dict[str, Any]:
     custom = isinstance(stage, Custom)
-    values = {} if custom else {f.name: getattr(stage, f.name) for f in fields(stage)}
+    names = ["from_step"] if custom else [f.name for f in fields(stage)]
+    values = {name: getattr(stage, name) for name in names}
     parameters = {name: sorted(v) if isinstance(v, frozenset) else v for name, v in values.items()}
     return {"name": stage.name, "custom": custom, "parameters": parameters}
 

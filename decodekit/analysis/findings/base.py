@@ -67,10 +67,13 @@ class Case:
     def token(self, token_id: int) -> str:
         return f"“{self.trace.vocabulary.label(token_id)}”"
 
+    def assignment(self, name: str) -> str:
+        value = getattr(self.settings, name)
+        return name if isinstance(value, tuple) else f"{name}={value}"
+
     def setting(self, name: str) -> str:
         """A setting with its value and, unless it was passed, its origin."""
-        value, origin = getattr(self.settings, name), self.settings.origin(name)
-        text = name if isinstance(value, tuple) else f"{name}={value}"
+        text, origin = self.assignment(name), self.settings.origin(name)
         source = f"{self.settings.preset} default" if origin == PRESET else origin
         return text if origin == ARGUMENT else f"{text} ({source})"
 

@@ -29,7 +29,7 @@ def tail_draw(case: Case) -> Finding | None:
     changes |= {"min_p": 0.05} if settings.engine.has("min_p") else {"top_p": 0.9}
     changes |= {name: 0 for name in ("min_keep", "mirostat") if getattr(settings, name)}
     # Plain sampling lands there once in a hundred draws, so only many more are a fault.
-    alarm = len(steps) >= 3 and len(steps) > 10 * _TAIL_MASS * len(case.free)
+    alarm = len(steps) >= 3 and len(steps) > 5 * _TAIL_MASS * len(case.free)
     return Finding("tail_draw", message, tuple(steps), changes, alarm)
 
 

@@ -13,6 +13,7 @@ from decodekit.stages.base import Custom, Stage
 
 _CERTAIN = 0.99  # the share of seeds that give one text, from which it "never varies"
 _VARIED = 0.5  # the share that a suggestion aims to get below
+_IMPLAUSIBLE = 1e-3  # for a text this unlikely under the model, `_VARIED` is already too many
 _NOTICEABLE = 0.01  # total variation
 _USUAL_TOP_K, _USUAL_TOP_P = 50, 0.95
 
@@ -23,7 +24,7 @@ def no_variation(case: Case) -> Finding | None:
         return None
     final = math.prod(case.summaries[t].prob for t in steps)
     raw = math.prod(case.summaries[t].raw_prob for t in steps)
-    if final < _CERTAIN or raw >= _CERTAIN:
+    if raw >= _CERTAIN or final < (_VARIED if raw < _IMPLAUSIBLE else _CERTAIN):
         return None
 
     def culprit(plan: Plan) -> Stage | None:
@@ -43,8 +44,8 @@ def no_variation(case: Case) -> Finding | None:
         if stage is None:
             return None
         single = all(case.summaries[t].survivors == 1 for t in steps)
-        effect = "only one token" if single else "almost no chance for a second token"
-        cause = f"Sampling is on, but {case.cause(stage)} leaves {effect} at every step"
+        effect = "only one token at every step" if single else "other tokens hardly a chance"
+        cause = f"Sampling is on, but {case.cause(stage)} leaves {effect}"
         # A filter that trims a confident model down to its one answer is doing its job.
         alarm = raw < _VARIED or settings.top_k == 1
     else:
@@ -53,9 +54,9 @@ def no_variation(case: Case) -> Finding | None:
         wished = ("temperature", "top_k", "top_p", "min_p", "typical_p")
         inert = inert_settings(case.trace.plan)
         alarm = any(name in inert and settings.origin(name) == ARGUMENT for name in wished)
+    seeds = "every seed gives" if final > 0.995 else f"{percent(final)} of seeds give"
     message = (
-        f"{cause}, so another seed gives the same text. The model alone would give it "
-        f"{percent(raw)} of the time."
+        f"{cause}, so {seeds} this text. The model alone would give it {percent(raw)} of the time."
     )
     return Finding("no_variation", message, tuple(steps), case.repair(culprit, gentler), alarm)
 
@@ -95,7 +96,13 @@ def inert_setting(case: Case) -> Finding | None:
     changes: Changes = {}
     while inert:  # dropping one setting can strand another that depends on it
         changes |= {name: OPTIONS[name].default for name in inert}
-        inert = inert_settings(replan(case.trace, changes))
+        if "max_length" in changes:  # changing it alone would drop the limit that does act
+            changes["max_new_tokens"] = case.settings.max_new_tokens
+        inert = {
+            name: reason
+            for name, reason in inert_settings(replan(case.trace, changes)).items()
+            if name not in changes
+        }
     return Finding("inert_setting", " ".join(sentences), (), changes, alarm)
 
 
@@ -118,16 +125,23 @@ def hidden_default(case: Case) -> Finding | None:
         for measure in ("removed_mass", "entropy", "rank")
     }
     changes = {stage.name: OPTIONS[stage.name].default for stage in hidden}
-    names = listing([case.setting(stage.name) for stage in hidden])
-    start = f"{names} {'acts' if len(hidden) == 1 else 'act'} on this run without being passed"
+    sources = {
+        PRESET: f"The defaults of {settings.preset} add",
+        MODEL_CONFIG: "The model's config adds",
+    }
+    start = " ".join(
+        f"{source} {listing(names)}."
+        for origin, source in sources.items()
+        if (names := [case.assignment(name) for name in changes if settings.origin(name) == origin])
+    )
     try:
         shift, t = max(
             (total_variation(case.distribution(t).probs, case.distribution(t, without).probs), t)
             for t in probes
         )
     except ValueError:  # a recorded stage cannot run on other input
-        return Finding("hidden_default", f"{start}.", (), changes, False)
+        return Finding("hidden_default", start, (), changes, False)
     if shift < _NOTICEABLE:
         return None
-    message = f"{start}, moving {percent(shift)} of the probability at step {t}."
+    message = f"{start} That moves {percent(shift)} of the probability at step {t}."
     return Finding("hidden_default", message, (t,), changes, False)

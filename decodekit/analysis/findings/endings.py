@@ -1,85 +1,14 @@
-"""Findings about how a text goes on and ends: it loops, may not stop, or is cut off."""
-
-import numpy as np
+"""Findings about how a text ends: it was not allowed to stop, or was cut off."""
 
 from decodekit import limits
 from decodekit.analysis.findings.base import Case, Changes, Finding, percent
-from decodekit.analysis.replay import context_of, pick, replan
+from decodekit.analysis.replay import context_of
 from decodekit.distributions import Distribution
 from decodekit.pipeline import Plan
 from decodekit.settings import ARGUMENT
 from decodekit.stages.base import Stage
-from decodekit.vocabulary import visible
 
-_LONGEST_PERIOD = 256
-_SHORT_LOOP, _LONG_LOOP = 8, 16  # tokens
-_BREAK_WITHIN = 6  # repeated tokens; no loop is reported with fewer
 _AMPLE_TOKENS = 256
-
-
-def loop(case: Case) -> Finding | None:
-    found = _longest_loop(case.ids[case.free.start :], case.trace.finish_reason != "eos")
-    if not found:
-        return None
-    length, period, start = found
-    start += case.free.start
-    phrase = visible(b"".join(map(case.trace.vocabulary.piece, case.ids[start : start + period])))
-    phrase = phrase if len(phrase) <= 60 else f"{phrase[:59]}…"
-    steps = range(start, start + length)
-    belief = np.mean([case.summaries[t].raw_prob for t in steps[-period:]])
-    message = (
-        f"“{phrase}” comes {length // period} times in a row from step {start}. In the last "
-        f"round, the model gives its tokens {percent(float(belief))} on average."
-    )
-    repeats = steps[period : period + _BREAK_WITHIN]
-    return Finding("loop", message, tuple(steps), _loop_breaker(case, repeats))
-
-
-def _longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | None:
-    """(length, period, start). A loop that the text gets out of needs more evidence."""
-    tokens, found = np.array(ids), []
-    for period in range(1, min(len(ids) // 2, _LONGEST_PERIOD) + 1):
-        same = np.concatenate([[False], tokens[period:] == tokens[:-period], [False]])
-        runs = np.flatnonzero(np.diff(same)).reshape(-1, 2)
-        for start, stop in runs[runs[:, 1] - runs[:, 0] >= _BREAK_WITHIN].tolist():
-            length = stop - start + period
-            thrice, long = length >= 3 * period, length >= _LONG_LOOP
-            if (thrice and long) or (
-                open_ended
-                and start + length == len(ids)
-                and ((thrice and length >= _SHORT_LOOP) or (long and length >= 2 * period))
-            ):
-                found.append((length, period, start))
-    return max(found, key=lambda item: (item[0], -item[1]), default=None)
-
-
-def _loop_breaker(case: Case, repeats: range) -> Changes:
-    """The mildest remedy of this engine that breaks the recorded loop early."""
-    settings = case.settings
-    if settings.engine.has("no_repeat_ngram_size"):
-        return {"no_repeat_ngram_size": 4}
-    ladder: list[Changes]
-    if settings.engine.has("dry_multiplier"):
-        # A newline is a sequence breaker, and Mirostat replaces the penalties.
-        base = {"dry_sequence_breakers": ()} | ({"mirostat": 0} if settings.mirostat else {})
-        ladder = [{"dry_multiplier": x} | base for x in (2, 8, 32) if x > settings.dry_multiplier]
-    else:
-        ladder = [{"repetition_penalty": settings.repetition_penalty * x} for x in (1.3, 2, 4)]
-        if settings.engine.has("frequency_penalty"):
-            # It grows with each repeat, so it also breaks a loop that starts later.
-            ladder = [rung | {"frequency_penalty": 2.0} for rung in ladder]
-            ladder[:0] = [
-                {"frequency_penalty": x} for x in (1.0, 2.0) if x > settings.frequency_penalty
-            ]
-    for changes in ladder:
-        plan = replan(case.trace, changes)
-        try:
-            picks = (pick(plan, t, case.distribution(t, plan).final.scores) for t in repeats)
-            if any(token_id != case.ids[t] for t, token_id in zip(repeats, picks, strict=True)):
-                return changes
-        except ValueError:  # a recorded stage cannot run on other input
-            return changes
-    return ladder[-1] if ladder else {"dry_multiplier": 4 * settings.dry_multiplier} | base
 
 
 def eos_suppressed(case: Case) -> Finding | None:
@@ -148,10 +77,12 @@ def truncated(case: Case) -> Finding | None:
     if not settings.eos_token_id and not settings.stop_strings:
         return None  # nothing else could have ended it
     given, prompt_length = trace.prompt.given, len(trace.prompt.ids)
-    pieces = map(trace.vocabulary.special_ids.__contains__, trace.prompt.ids[1:])
+    # A reply is meant to end. Special tokens inside a prompt are the mark of a chat template.
+    templated = not trace.vocabulary.special_ids.isdisjoint(trace.prompt.ids[1:])
     chat = not isinstance(given, str) and any(isinstance(item, dict) for item in given)
-    answers = chat or bool(trace.prompt.source) or any(pieces)
+    answers = chat or bool(trace.prompt.source) or templated
     changes: Changes = {"max_new_tokens": min(max(4 * count, _AMPLE_TOKENS), limits.STEPS)}
+    changes |= {"max_length": None} if settings.max_length else {}
     if trace.finish_reason == "context":
         limit, alarm = f"the end of the model's context ({context_of(trace):,} tokens)", True
         if prompt_length > 1 and not trace.prompt.source:
