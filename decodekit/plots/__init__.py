@@ -1,0 +1,9 @@
+"""matplotlib figures for papers. Each function returns a `Figure` that pyplot does not hold."""
+
+from decodekit.plots.bars import stages
+from decodekit.plots.beams import lattice
+from decodekit.plots.cut_chart import cuts
+from decodekit.plots.run import steps
+from decodekit.plots.sweeps import tradeoff
+
+__all__ = ["cuts", "lattice", "stages", "steps", "tradeoff"]

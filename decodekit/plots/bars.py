@@ -1,0 +1,93 @@
+"""What each stage did to the leading tokens of one distribution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from decodekit.distributions import Distribution, StageResult
+from decodekit.plots import style
+from decodekit.plots.lettering import SANS, columns, font, legible, write
+from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, RED, SKY, Figure
+from decodekit.stages.temperature import LogSoftmax
+from decodekit.values import Number, check_ids, token_ids
+
+WANTED = "a Distribution, such as trace.steps[0].distribution()"
+
+
+def stages(distribution: Distribution, top: int = 10, tokens: Iterable[int] = ()) -> Figure:
+    """A panel of bars per stage, for the `top` tokens of the model and the ids in `tokens`."""
+    style.expect(distribution, Distribution, WANTED)
+    d, top = distribution, Number(1, 100, whole=True)("top", top)
+    ids = _shown(d, top, token_ids("tokens", tokens))
+    results = [d.raw, *(r for r in d.stages if not isinstance(r.stage, LogSoftmax))]
+    labels = [legible(d.vocabulary.label(i), 20) for i in ids]
+    bars = [result.probs[ids].tolist() for result in results]
+    alive = [result.keep[ids].tolist() for result in results]
+    if others := d.vocabulary.size - len(ids):
+        labels.append(style.count(others, "other"))
+        for result, probs, keep in zip(results, bars, alive, strict=True):
+            keep.append(result.survivors > sum(keep))
+            probs.append(max(1 - sum(probs), 1e-12) * keep[-1])
+    width = 0.3 + 0.075 * max(map(columns, labels)) + 1.7 * max(len(results), 2)
+    with style.styled():
+        page, grid = style.panels(width, 0.85 + 0.24 * len(labels), 1, len(results), sharey=True)
+        longest = max(map(max, bars)) or 1
+        for place, axes in enumerate(grid[0]):
+            before = max(place - 1, 0)
+            _bars(axes, bars[place], bars[before], alive[place], alive[before], longest)
+            if others:
+                axes.axhline(len(ids) - 0.5, color=FAINT, linewidth=1)
+            title = (
+                f"{stage_title(results[place])}\n{style.count(results[place].survivors, 'token')}"
+            )
+            axes.set_title(title, fontsize=8.5, **font(title, SANS))
+        grid[0, 0].set_yticks(range(len(labels)), labels, color=INK, **font("".join(labels)))
+        grid[0, 0].set_ylim(len(labels) - 0.5, -0.6)
+        if len(results) > 1:
+            gained, lost, _ = grid[0, 1].containers
+            names = ["gained at this stage", "lost at this stage"]
+            page.legend([gained, lost], names, loc="outside lower right", ncols=2, labelcolor=MUTED)
+    return page
+
+
+def _shown(d: Distribution, top: int, wanted: tuple[int, ...]) -> list[int]:
+    check_ids("tokens", wanted, d.vocabulary.size)
+    Number(0, 100)("The number of tokens", len(wanted))
+    best = d.raw.scores.topk(min(top, d.vocabulary.size)).indices.tolist()
+    # A bias or a penalty can promote a token from far down.
+    promoted = d.final.scores.topk(min(3, top, d.final.survivors)).indices.tolist()
+    return sorted({*best, *promoted, *wanted}, key=lambda i: (-float(d.raw.scores[i]), i))
+
+
+def stage_title(result: StageResult) -> str:
+    if result.stage is None:
+        return "model"
+    value = result.stage.parameters.get(result.name)
+    suffix = f" {value:g}" if isinstance(value, int | float) else ""
+    return legible(result.name, 22) + suffix
+
+
+def _bars(
+    axes: Axes,
+    probs: list[float],
+    previous: list[float],
+    alive: list[bool],
+    was_alive: list[bool],
+    longest: float,
+) -> None:
+    rows = range(len(probs))
+    axes.barh(rows, probs, 0.66, color=SKY)
+    axes.barh(rows, previous, 0.66, fc="none", ec=GREY, linewidth=0.7)
+    axes.barh(rows, np.minimum(probs, previous), 0.66, color=BLUE)
+    for row in rows:
+        x = max(probs[row], previous[row]) + 0.03 * longest
+        if alive[row]:
+            write(axes, x, row, style.percent(probs[row]), SANS, fontsize=7.5, color=MUTED)
+        elif was_alive[row]:
+            write(axes, x, row, "× cut", SANS, fontsize=7.5, color=RED)
+    axes.set(xlim=(0, 1.38 * longest), xticks=[])
+    axes.spines["bottom"].set_visible(False)
+    axes.tick_params(length=0)

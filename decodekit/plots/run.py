@@ -1,0 +1,62 @@
+"""One sequence, step by step."""
+
+from __future__ import annotations
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from decodekit.log import Log
+from decodekit.plots import style
+from decodekit.plots.lettering import font, legible
+from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, Figure
+from decodekit.values import Number
+
+_LABELLED = 80  # more tokens than this do not fit along the axis
+
+
+def steps(trace: Log, sequence: int = 0) -> Figure:
+    """Each token's probability, and each step's entropy and number of surviving tokens."""
+    style.expect(trace, Log, "a Trace")
+    which = Number(0, len(trace.sequences) - 1, whole=True)("sequence", sequence)
+    path = trace.sequences[which].prefix.path()
+    if not path:
+        raise ValueError("The trace has no steps to plot.")
+    facts = []
+    for step, node in zip(trace.steps, path, strict=False):
+        d = step.distribution(node.row)
+        chances = float(d.raw.probs[node.token_id]), float(d.probs[node.token_id])
+        facts.append((*chances, d.raw.entropy, d.final.entropy, d.final.survivors))
+    raw_prob, prob, raw_entropy, entropy, survivors = np.array(facts).T
+    x, labelled = np.arange(len(path)), len(path) <= _LABELLED
+    size = 3.5 if labelled else 0
+
+    with style.styled():
+        width = float(np.clip(1.2 + 0.17 * len(path), 5.5, 11))
+        page, grid = style.panels(width, 5.2, 3, 1, sharex=True)
+        chance, spread, left = grid[:, 0]
+        for axes, raw, final in ((chance, raw_prob, prob), (spread, raw_entropy, entropy)):
+            axes.bar(x, raw, 0.72 if labelled else 1, color=GREY, alpha=0.6, label="model")
+            axes.plot(x, final, "o-", color=BLUE, ms=size, lw=1, label="after the stages")
+        chance.set(ylim=(-0.04, 1.06), ylabel="probability\nof the token")
+        chance.yaxis.set_major_formatter(PercentFormatter(1))
+        spread.set_ylabel("entropy\n(nats)")
+        left.plot(x, survivors, "o-", color=BLUE, ms=size, lw=1)
+        left.set(yscale="log", ylim=(0.7, max(2 * survivors.max(), 12)), ylabel="surviving\ntokens")
+        style.count_ticks(left.yaxis, survivors.max())
+        page.align_ylabels()
+        left.set_xlim(-0.7, len(path) - 0.3)
+        for axes in grid[:, 0]:
+            axes.grid(axis="y")
+        if rough := [t for t in trace.approximate_steps if t < len(path)]:
+            shade = {"color": FAINT, "zorder": 0, "label": "approximate"}
+            for axes in (spread, left):
+                axes.bar(rough, 1, 1, transform=axes.get_xaxis_transform(), **shade)
+        handles, names = spread.get_legend_handles_labels()
+        page.legend(handles, names, loc="outside upper right", ncols=3, labelcolor=MUTED)
+        if labelled:
+            labels = [legible(trace.vocabulary.label(node.token_id), 14) for node in path]
+            left.set_xticks(x, labels, rotation=90, color=INK, **font("".join(labels)))
+        else:
+            left.xaxis.set_major_locator(MaxNLocator(integer=True))
+            left.set_xlabel("step")
+    return page

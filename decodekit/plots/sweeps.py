@@ -1,0 +1,60 @@
+"""The cells of a sweep, as one measure against another."""
+
+from __future__ import annotations
+
+from itertools import cycle
+
+import pandas as pd
+
+from decodekit import limits
+from decodekit.analysis.sweep_summary import summarize
+from decodekit.plots import style
+from decodekit.plots.lettering import SANS, columns, font, legible
+from decodekit.plots.style import SERIES, Figure
+from decodekit.values import unknown
+
+_MARKERS = "osD^vPX*"
+_CELLS = len(SERIES) * len(_MARKERS)  # past this, two cells would look the same
+_AXES = {
+    "logprob_per_token": "log-probability per token (higher is more likely)",
+    "self_bleu": "self-BLEU (lower is more diverse)",
+    "ends_in_loop": "share of samples that end in a loop",
+    **{f"distinct_{n}": f"distinct-{n} (higher is more diverse)" for n in (1, 2, 3)},
+}
+
+
+def tradeoff(table: pd.DataFrame, x: str = "distinct_2", y: str = "logprob_per_token") -> Figure:
+    """Likelihood against diversity, with intervals, from a sweep's rows or their summary."""
+    style.expect(table, pd.DataFrame, "the DataFrame from dk.sweep, or its summary")
+    summary = table if "samples" in table.columns else summarize(table)
+    limits.check("The number of cells in one plot", len(summary), _CELLS)
+    measures = [name for name in summary.columns if f"{name}_low" in summary.columns]
+    for name in (x, y):
+        if name not in measures:
+            raise unknown("measure", name, measures)
+        if summary[name].isna().all():
+            raise ValueError(f"{name} has no value in any cell. It needs more or longer samples.")
+    keys = summary.index.to_frame().astype(str)
+    labels = [
+        legible(", ".join(v if k == "cell" else f"{k}={v}" for k, v in cell.items()), 60)
+        for _, cell in keys.iterrows()
+    ]
+    with style.styled():
+        size = 5.6 + 0.062 * max(map(columns, labels)), max(3.9, 0.5 + 0.2 * len(labels))
+        page, grid = style.panels(*size, 1, 1)
+        axes, points = grid[0, 0], []
+        for (_, cell), colour, marker in zip(summary.iterrows(), cycle(SERIES), cycle(_MARKERS)):
+            bar = {"color": colour, "alpha": 0.45, "linewidth": 1.3}
+            axes.plot([cell[f"{x}_low"], cell[f"{x}_high"]], [cell[y]] * 2, **bar)
+            axes.plot([cell[x]] * 2, [cell[f"{y}_low"], cell[f"{y}_high"]], **bar)
+            look = {"color": colour, "ms": 8, "mec": "white", "mew": 0.7, "zorder": 3}
+            points += axes.plot(cell[x], cell[y], marker, **look)
+        axes.grid()
+        for name, axis in ((x, axes.xaxis), (y, axes.yaxis)):
+            text = legible(_AXES.get(name, str(name)), 60)
+            axis.set_label_text(text, **font(text, SANS))
+        # Filled in afterwards, because a legend drops labels that start with an underscore.
+        legend = page.legend(points, ["-"] * len(points), loc="outside right upper")
+        for entry, label in zip(legend.get_texts(), labels, strict=True):
+            entry.set(text=label, **font(label, SANS))
+    return page
