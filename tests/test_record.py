@@ -276,3 +276,14 @@ def test_a_real_encoder_decoder_batch_is_recorded_and_runs_again(real):
     assert [trace.text for trace in traces] == texts
     assert [trace.prompt.given for trace in traces] == prompts
     assert traces[1].rerun().text == texts[1]
+
+
+def test_recorded_effects_survive_a_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(tf.TemperatureLogitsWarper, "__call__", lambda self, ids, x: x * 3)
+    options = {"temperature": 0.9, "logits_processor": [BanInPlace(5)], "renormalize_logits": True}
+    with pytest.warns(UserWarning, match="temperature differs"):
+        (trace,), output = run(tiny("gpt2"), do_sample=True, num_beams=2, **options)
+    trace.save(tmp_path / "trace.safetensors")
+    opened = dk.Trace.load(tmp_path / "trace.safetensors")
+    assert_matches([opened], output)
+    assert (opened.engine, opened.notes) == ("transformers", trace.notes)

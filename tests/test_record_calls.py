@@ -338,3 +338,10 @@ def test_bad_arguments_are_refused_by_name(hf_model):
         dk.record(hf_model, "gpt2")
     with pytest.raises(ValueError, match="max_trace_bytes"):
         dk.record(hf_model, max_trace_bytes=-1)
+
+
+def test_a_generate_with_a_loop_of_its_own_is_reported(hf_model):
+    hf_model.generate = lambda ids: ids + 1
+    with pytest.warns(UserWarning, match="loop of its own"), dk.record(hf_model) as recording:
+        assert torch.equal(hf_model.generate(IDS), IDS + 1)
+    assert recording.traces == []
