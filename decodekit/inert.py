@@ -24,6 +24,7 @@ _NEEDS = {
         "presence_penalty",
         "dry_multiplier",
         "no_repeat_ngram_size",
+        "bad_words_ids",
     ],
     "min_new_tokens": ["eos_token_id"],
     "min_length": ["eos_token_id"],

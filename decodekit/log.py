@@ -12,6 +12,7 @@ from decodekit.prefix import Prompt
 from decodekit.settings import Settings
 from decodekit.stages.base import Stage
 from decodekit.step import Sequence, Step, TokenSummary
+from decodekit.values import Number
 from decodekit.vocabulary import Vocabulary
 
 
@@ -60,7 +61,9 @@ class Log:
 
     def summaries(self, sequence: int = 0) -> list[TokenSummary]:
         """How likely each token of a sequence was, before and after the stages."""
-        path = self.sequences[sequence].prefix.path()
+        count = len(self.sequences)
+        which = Number(-count, count - 1, whole=True)("sequence", sequence)
+        path = self.sequences[which].prefix.path()
         return [self.steps[t].summary(node.row, node.token_id) for t, node in enumerate(path)]
 
     def require_model(self, purpose: str) -> Model:

@@ -96,7 +96,7 @@ OPTIONS: dict[str, Option] = {
     "presence_penalty": Option(0.0, Number(), "Subtracted once from every token that was used."),
     "repeat_last_n": Option(-1, _WINDOW, "How far back those three penalties look. -1 is all."),
     "penalize_prompt": Option(
-        None, flag, "Whether penalties and the n-gram ban see the prompt. Unset, each has its rule."
+        None, flag, "Whether penalties and phrase bans see the prompt. Unset, each has its rule."
     ),
     "dry_multiplier": Option(0.0, Number(0), "DRY's penalty on extending a repeated phrase."),
     "dry_base": Option(1.75, Number(1), "How fast DRY's penalty grows with the phrase's length."),

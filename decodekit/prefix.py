@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import Any
 
 PromptLike = str | Sequence[Mapping[str, str]] | Sequence[int]
 
@@ -73,6 +74,18 @@ class Prefix:
 
     def __hash__(self) -> int:
         return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Flat, because pickle and deepcopy would recurse once per parent.
+        links = [(n.token_id, n.row, n.raw_logprob, n.total) for n in self.path()]
+        return _relink, (self.prompt, links)
+
+
+def _relink(prompt: Prompt, links: list[tuple[int, int, float, float]]) -> Prefix:
+    prefix = Prefix.root(prompt)
+    for link in links:
+        prefix = prefix.extend(*link)
+    return prefix
 
 
 def _digest(data: bytes) -> bytes:

@@ -125,6 +125,7 @@ PRESETS: dict[str | None, Preset] = {
             "top_p": _DESCENDING,
             "repetition_penalty": {"skip": 1},
             "no_repeat_ngram_size": {"skip": 1},
+            "bad_words_ids": {"skip": 1},
         },
         new_tokens=512,
     ),

@@ -105,6 +105,8 @@ def _normalised(prompt: Any) -> Any:
         return prompt
     if _is_encoding(prompt) or isinstance(prompt, range):
         return id_list("the prompt", prompt)
+    if isinstance(prompt, Mapping):
+        raise ValueError("The prompt is one mapping. A chat is a list of messages.")
     items = plain(prompt)
     if not isinstance(items, list | tuple):
         raise ValueError(f"A prompt is text, chat messages or ids, not {type(prompt).__name__}.")

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
+from decodekit.prompts import id_list
 from decodekit.settings import Settings
 from decodekit.trace import Trace
-from decodekit.values import Number, token_ids
+from decodekit.values import Number, plain, token_ids
 
 
 class SequenceGenerator:
@@ -28,7 +29,8 @@ class SequenceGenerator:
         own = () if eos_token_id is None else token_ids("eos_token_id", eos_token_id)
         more = () if additional_eos_token_list is None else additional_eos_token_list
         self.eos_token_id = own + token_ids("additional_eos_token_list", more)
-        self.decoder, self.pad_token_id, self.bos_token_id = decoder, pad_token_id, bos_token_id
+        self.decoder, self.bos_token_id = decoder, plain(bos_token_id)
+        self.pad_token_id = Number(whole=True)("pad_token_id", pad_token_id)
         self.add_eos_when_return = add_eos_when_return
         self.traces: list[Trace] = []
 
@@ -55,15 +57,15 @@ class SequenceGenerator:
         self.traces = [Trace.of(run, self.decoder) for run in runs]
         if num_beams == 1:
             return self._padded(self._rows(prompts, runs), self._closing)[:, None]
-        rows = []
+        rows, count = [], self.traces[0].settings.num_return_sequences
         for prompt, trace in zip(prompts, self.traces, strict=True):
             for sequence in trace.sequences:
                 ids = sequence.token_ids
                 # The original spends its last step on EOS, even where there is no EOS id.
                 ended = sequence.finish_reason == "eos" or len(ids) > 1
                 rows.append(prompt + (ids[:-1] if ended else ids) + self._closing)
-            rows += [[]] * (num_return_sequences - len(trace.sequences))
-        return self._padded(rows).unflatten(0, (len(prompts), num_return_sequences))
+            rows += [[]] * (count - len(trace.sequences))
+        return self._padded(rows).unflatten(0, (len(prompts), count))
 
     def streaming_generate(
         self,
@@ -96,10 +98,12 @@ class SequenceGenerator:
     def _start(
         self, tokens: Any, max_length: int, seed: int | None, **values: Any
     ) -> tuple[list[list[int]], list[Run]]:
-        batch = torch.as_tensor(tokens)
-        if batch.ndim != 2 or batch.numel() == 0:
-            raise ValueError(f"tokens must be shaped [batch, length], not {list(batch.shape)}.")
-        width, prompts = batch.shape[1], batch.tolist()
+        batch = plain(tokens)
+        rows = list(map(plain, batch)) if isinstance(batch, list | tuple) else []
+        widths = {len(row) if isinstance(row, list | tuple) else 0 for row in rows}
+        if len(widths) != 1 or 0 in widths:
+            raise ValueError("tokens must be ids shaped [batch, length], with rows of one length.")
+        width, prompts = widths.pop(), [id_list("tokens", row) for row in rows]
         Number(width + 1, whole=True)("max_length, which counts the prompt,", max_length)
         settings = Settings("internlm", eos_token_id=self.eos_token_id, seed=seed, **values)
         if settings.num_return_sequences > settings.num_beams:

@@ -13,6 +13,7 @@ from decodekit.pipeline import Plan
 from decodekit.prefix import Prefix
 from decodekit.rows import Rows, TopRows
 from decodekit.stages.base import History
+from decodekit.values import Number
 
 Fate = Literal["kept", "pruned", "finished"]
 
@@ -148,6 +149,7 @@ class Step:
 
     def distribution(self, row: int = 0, plan: Plan | None = None) -> Distribution:
         """Replay one row through the run's stages, or through those of another plan."""
+        row = Number(whole=True)("row", row)
         if not -len(self.prefixes) <= row < len(self.prefixes):
             raise ValueError(f"Step {self.index} has {len(self.prefixes)} rows, so no row {row}.")
         plan = plan or self.plan

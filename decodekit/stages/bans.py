@@ -54,14 +54,15 @@ class BadWords(Stage):
     name = "bad_words_ids"
     bad_words_ids: tuple[tuple[int, ...], ...]
     eos_token_id: tuple[int, ...] = ()
+    penalize_prompt: bool = True
+    skip: int = 0
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         result = scores.clone()
-        for row, prefix in enumerate(history.prefixes):
-            ids = prefix.ids()
+        for row, ids in enumerate(history.recent(self.penalize_prompt, skip=self.skip).tolist()):
             for *start, last in self.bad_words_ids:
                 # As in transformers, EOS on its own is not a word that can be banned.
-                if ids[-len(start) :] == tuple(start) if start else last not in self.eos_token_id:
+                if ids[-len(start) :] == start if start else last not in self.eos_token_id:
                     result[row, last] = REMOVED
         return result
 
