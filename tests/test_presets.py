@@ -79,6 +79,19 @@ def test_sequence_generator_avoids_the_faults_of_the_original():
     assert endless.generate([[1]], 1, 5, 2, do_sample=False).tolist() == [[[1, 2, 2, 2]]]
 
 
+@pytest.mark.parametrize("tokens", ["abc", [1, 3], [], [[]], [[1, 3], [1]], torch.ones(1, 2, 2)])
+def test_sequence_generator_refuses_tokens_of_another_shape(tokens):
+    with pytest.raises(ValueError, match="tokens"):
+        dk.SequenceGenerator(toy(), 2, 0, 1).generate(tokens)
+
+
+def test_sequence_generator_takes_tensors_for_its_ids_and_numbers():
+    two, three = torch.tensor(2), torch.tensor(3)
+    generator = dk.SequenceGenerator(toy(), two, torch.tensor(0), 1, torch.tensor([4, 5]))
+    expected = dk.SequenceGenerator(toy(), 2, 0, 1, [4, 5]).generate([[1, 3]], 2, 8, 3, seed=0)
+    assert torch.equal(generator.generate([torch.tensor([1, 3])], two, 8, three, seed=0), expected)
+
+
 def test_internlm_beam_sampling_draws_one_more_than_the_width_per_beam():
     trace = dk.generate(toy(eos=None), [1], preset="internlm", num_beams=3, max_length=6, seed=0)
     assert len(trace.steps[0].beams) == 3
@@ -126,6 +139,13 @@ def test_penalty_scope(preset, setting, scores):
     assert d.stages[0].scores.tolist() == scores
 
 
+def test_ctranslate2_bad_words_see_the_prompt_only_on_request_and_never_its_first_token():
+    settings = dk.Settings("ctranslate2", top_k=0, bad_words_ids=[[1, 2], [0, 1, 0]])
+    assert kept(dk.distribution([0, 0, 0], settings, prompt=[0, 1])) == [0, 1, 2]
+    assert kept(dk.distribution([0, 0, 0], settings, prompt=[0, 1], penalize_prompt=True)) == [0, 1]
+    assert kept(dk.distribution([0, 0, 0], [0, 1], settings, prompt=[0])) == [1]
+
+
 def test_llama_cpp_at_temperature_zero_takes_the_best_survivor():
     logits = [math.log(p) for p in (0.5, 0.3, 0.2)]
     assert kept(dk.distribution(logits, preset="llama.cpp", temperature=0, xtc_probability=1)) == [
@@ -144,6 +164,7 @@ def test_vllm_raises_a_tiny_temperature():
     assert d.probs[0].item() == pytest.approx(1 / (1 + math.exp(-1)))
 
 
+@pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
 @pytest.mark.parametrize(
     ("preset", "name", "value"),
     [
