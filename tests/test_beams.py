@@ -178,7 +178,9 @@ def test_beam_sampling_draws_candidates_from_the_softmax_of_the_sums():
 def test_beam_sampling_equals_transformers_when_the_filters_leave_no_choice(temperature):
     hf = tiny("llama")
     settings = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 6, "top_k": 2}
-    settings |= {"do_sample": True, "temperature": temperature, "min_new_tokens": 6}
+    settings |= {"do_sample": True, "temperature": temperature, "min_new_tokens": 5}
+    # One ending per beam, because transformers 5.17 picks among more in the order of its draws.
+    settings |= {"forced_eos_token_id": 2}
     trace = dk.generate(dk.load(hf), [1, 7], **settings)
     with torch.random.fork_rng():
         ids, output = reference(hf, [1, 7], **settings)
