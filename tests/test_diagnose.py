@@ -58,7 +58,8 @@ def ends_after(count, **options):
         ({"top_k": 1}, "top_k=1 leaves only one token", True),
         ({"top_k": 1, "top_p": 0.01, "temperature": 0.001}, "top_k=1", True),
         ({"top_k": 1, "do_sample": False}, "greedy", True),
-        ({"preset": "ctranslate2"}, "top_k=1 (ctranslate2 default)", True),
+        ({"preset": "ctranslate2"}, "top_k=1 (ctranslate2 default)", False),
+        ({"preset": "ctranslate2", "temperature": 0.7}, "top_k=1 (ctranslate2 default)", True),
         ({"preset": "llama.cpp", "temperature": -1, "min_p": 1}, "greedy", False),
         ({"top_p": 0.01}, "top_p=0.01", True),
         ({"min_p": 1}, "min_p=1.0", True),
@@ -228,7 +229,8 @@ def test_one_unlucky_draw_is_a_note():
     assert not finding.alarm
 
 
-def test_a_rare_token_that_a_ban_left_is_not_a_tail_draw():
+def test_a_rare_token_that_a_ban_left_or_a_stage_forced_is_not_a_tail_draw():
+    assert find(run(constant([20.0, 0, -99], eos=2), preset="internlm"), "tail_draw") is None
     assert find(run(constant([20.0, 0, 0]), suppress_tokens=0), "tail_draw") is None
 
 

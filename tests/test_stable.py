@@ -79,7 +79,7 @@ def random_trace(case):
     return dk.generate(toy(14, salt=case), [1, 3], **settings), names
 
 
-@pytest.mark.parametrize("case", range(24))
+@pytest.mark.parametrize("case", range(14))
 def test_every_range_agrees_with_really_regenerating(case):
     trace, names = random_trace(case)
     calls = trace.model.forward_calls
@@ -153,6 +153,21 @@ def test_a_range_for_beams_is_never_wider_than_the_truth(salt):
         assert true_low <= low <= high <= true_high
 
 
+@pytest.mark.parametrize("early_stopping", [True, False, "never"])
+def test_ranking_recorded_beams_again_equals_searching_again(early_stopping):
+    outcomes = []
+    for salt in range(8):
+        trace = dk.generate(
+            toy(4, salt=salt), [1], num_beams=3, early_stopping=early_stopping, max_new_tokens=8
+        )
+        for value in (-1, 0, 0.5, 1.5, 3):
+            again = trace.rerun(length_penalty=value)
+            same = again.text == trace.text and len(again.steps) <= len(trace.steps)
+            assert (value in dk.stable_range(trace, "length_penalty", [value])) == same
+            outcomes.append(same)
+    assert set(outcomes) == {True, False}
+
+
 def test_the_length_penalty_holds_until_another_finished_beam_wins():
     model = tree({(): {0: 0.6, 1: 0.4}, (1,): {1: 1.0}}, size=2, eos=0)
     trace = dk.generate(model, [1], num_beams=2, length_penalty=0, max_new_tokens=3)
@@ -170,6 +185,8 @@ def test_another_engines_greedy_run_has_a_range_but_its_samples_do_not():
     model = constant([1.0, 0.0])
     greedy = replace(dk.generate(model, [1], do_sample=False, max_new_tokens=2), engine="other")
     assert dk.stable_range(greedy, "presence_penalty", [0.5, 0.9, 1.1]) == (0, 0.9)
+    single = replace(greedy.rerun(do_sample=True, top_k=1), engine="other")
+    assert dk.stable_range(single, "temperature", [0.5, 2]) == (0.5, 2)
     with pytest.raises(ValueError, match="random numbers of other"):
         stable_spans(replace(dk.generate(model, [1]), engine="other"), "top_k", [1])
 

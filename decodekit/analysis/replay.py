@@ -59,7 +59,7 @@ def is_finished(log: Log) -> bool:
 
 def is_foreign_draw(log: Log) -> bool:
     """Whether the tokens came from another engine's random numbers."""
-    return log.engine != "decodekit" and log.settings.sampling
+    return log.engine != "decodekit" and log.settings.sampling and log.settings.top_k != 1
 
 
 def replay(log: Log, plan: Plan) -> Search | None:
@@ -82,7 +82,7 @@ def replay(log: Log, plan: Plan) -> Search | None:
     return run.search
 
 
-def rerank(log: Log, plan: Plan) -> Search | None:
+def _rerank(log: Log, plan: Plan) -> Search | None:
     """`replay` for a beam search that differs only in how finished beams are scored."""
     search, unused = _Reranking(plan, log.prompt), torch.empty(0)
     for step in log.steps:
@@ -97,6 +97,33 @@ class _Reranking(BeamSearch):
 
     def weigh(self, picks: list[Pick], logprobs: Tensor, logits: Tensor) -> list[list[float]]:
         return self.weights
+
+
+def choices(plan: Plan) -> tuple[Any, ...]:
+    """Every number that decides a step's candidates. The length penalty only ranks them later."""
+    settings = plan.settings
+    seed = settings.seed if settings.sampling else None
+    return plan.stages, plan.max_steps, settings.num_beams, seed
+
+
+def _only_reranks(log: Log, plan: Plan) -> bool:
+    ranked = plan.settings.num_beams > 1 and not plan.settings.stochastic_beams
+    return ranked and log.engine == "decodekit" and choices(plan) == choices(log.plan)
+
+
+def same_text(log: Log, plan: Plan) -> bool:
+    """Whether the record shows that this plan gives the same first text."""
+    try:
+        search = (_rerank if _only_reranks(log, plan) else replay)(log, plan)
+    except ValueError:
+        if any(isinstance(stage, Custom) and not stage.function for stage in plan.stages):
+            raise
+        return False  # generating would fail too, with no token left
+    if search is None:
+        return False
+    best = search.sequences()[0]
+    # A loaded vocabulary can spell the same tokens with another leading space.
+    return best.text == log.text or best.token_ids == log.token_ids
 
 
 def evaluate(

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from decodekit.analysis.replay import (
+    choices,
     is_finished,
     is_foreign_draw,
     pick,
     replan,
-    replay,
-    rerank,
     route,
+    same_text,
 )
 from decodekit.distributions import run_stages
 from decodekit.log import Log
@@ -98,34 +98,8 @@ def _check_knowable(trace: Log) -> None:
             f"These tokens were sampled with the random numbers of {trace.engine}, which cannot be "
             "replayed. Use trace.rerun() to sample them here."
         )
-    if trace.engine != "decodekit" and not _same_text(trace, replan(trace, {})):
+    if trace.engine != "decodekit" and not same_text(trace, replan(trace, {})):
         raise ValueError(f"Replaying these settings does not give the text of {trace.engine}.")
-
-
-def _choices(plan: Plan) -> tuple[Any, ...]:
-    """What decides the candidates of every step. Of the numbers, only the length penalty is not."""
-    settings = plan.settings
-    seed = settings.seed if settings.sampling else None
-    return plan.stages, plan.max_steps, settings.num_beams, seed
-
-
-def _only_reranks(trace: Log, plan: Plan) -> bool:
-    ranked = plan.settings.num_beams > 1 and not plan.settings.stochastic_beams
-    return ranked and trace.engine == "decodekit" and _choices(plan) == _choices(trace.plan)
-
-
-def _same_text(trace: Log, plan: Plan) -> bool:
-    try:
-        search = (rerank if _only_reranks(trace, plan) else replay)(trace, plan)
-    except ValueError:
-        if any(isinstance(stage, Custom) and not stage.function for stage in plan.stages):
-            raise
-        return False  # generating would fail too, with no token left
-    if search is None:
-        return False
-    best = search.sequences()[0]
-    # A loaded vocabulary can spell the same tokens with another leading space.
-    return best.text == trace.text or best.token_ids == trace.token_ids
 
 
 class _Side:
@@ -143,14 +117,14 @@ class _Side:
         plan = self.plan(index)
         if plan is None:
             return False
-        if self.name != "length_penalty" and _choices(plan) == _choices(self.trace.plan):
+        if self.name != "length_penalty" and choices(plan) == choices(self.trace.plan):
             return True
         if not self._stepwise(plan):
-            return _same_text(self.trace, plan)
+            return same_text(self.trace, plan)
         for t in [t for t in self.order if self.safe[t] < index]:
             if not self._keeps(t, index):
                 # Another last token can spell the same text, if it ends the run too.
-                return t >= self._textless_from() and _same_text(self.trace, plan)
+                return t >= self._textless_from() and same_text(self.trace, plan)
             # Most spans end at once, so looking ahead only pays from the second value.
             self.safe[t] = self._reach(t, index) if index else index
         return True

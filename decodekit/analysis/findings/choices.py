@@ -14,7 +14,7 @@ def tail_draw(case: Case) -> Finding | None:
     settings = case.settings
     if settings.num_beams > 1 or not settings.sampling:
         return None
-    steps = [t for t in case.free if case.summaries[t].raw_prob <= _TAIL_MASS and _in_tail(case, t)]
+    steps = [t for t in case.free if _in_tail(case, t)]
     if not steps:
         return None
     t = min(steps, key=lambda t: case.summaries[t].raw_prob)
@@ -26,7 +26,12 @@ def tail_draw(case: Case) -> Finding | None:
     if len(steps) > 1:
         message += f" {len(steps)} of {len(case.free)} tokens came from the last 1% of probability."
     changes: Changes = {"temperature": 1.0} if settings.temperature > 1 else {}
-    changes |= {"min_p": 0.05} if settings.engine.has("min_p") else {"top_p": 0.9}
+    if settings.engine.has("min_p"):
+        changes["min_p"] = max(settings.min_p, 0.05)
+    elif settings.top_p > 0.9:
+        changes["top_p"] = 0.9
+    elif not changes:  # this engine's filters keep a few tokens, however unlikely
+        changes["temperature"] = settings.temperature / 2
     changes |= {name: 0 for name in ("min_keep", "mirostat") if getattr(settings, name)}
     # Plain sampling lands there once in a hundred draws, so only many more are a fault.
     alarm = len(steps) >= 3 and len(steps) > 5 * _TAIL_MASS * len(case.free)
@@ -34,6 +39,8 @@ def tail_draw(case: Case) -> Finding | None:
 
 
 def _in_tail(case: Case, t: int) -> bool:
+    if case.summaries[t].raw_prob > _TAIL_MASS or case.summaries[t].survivors == 1:
+        return False
     # Judged after the penalties: a token that they promote was not drawn by luck.
     probs = case.unfiltered(t).softmax(-1)
     own = probs[case.ids[t]]

@@ -16,6 +16,7 @@ _VARIED = 0.5  # the share that a suggestion aims to get below
 _IMPLAUSIBLE = 1e-3  # for a text this unlikely under the model, `_VARIED` is already too many
 _NOTICEABLE = 0.01  # total variation
 _USUAL_TOP_K, _USUAL_TOP_P = 50, 0.95
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # whoever passes one wants it
 
 
 def no_variation(case: Case) -> Finding | None:
@@ -39,6 +40,8 @@ def no_variation(case: Case) -> Finding | None:
             return [{"top_p": _USUAL_TOP_P}]
         return []
 
+    inert = inert_settings(case.trace.plan)
+    alarm = any(name in inert and settings.origin(name) == ARGUMENT for name in _SAMPLING)
     if settings.sampling:
         stage = culprit(case.trace.plan)
         if stage is None:
@@ -47,13 +50,12 @@ def no_variation(case: Case) -> Finding | None:
         effect = "only one token at every step" if single else "other tokens hardly a chance"
         cause = f"Sampling is on, but {case.cause(stage)} leaves {effect}"
         # A filter that trims a confident model down to its one answer is doing its job.
-        alarm = raw < _VARIED or settings.top_k == 1
+        narrow = raw < _VARIED or settings.top_k == 1
+        by_default = stage.name == "top_k" and settings.origin("top_k") == PRESET
+        alarm = alarm or (narrow and not by_default)
     else:
         switch = "temperature" if settings.temperature <= 0 else "do_sample"
         cause = f"Decoding is greedy because of {case.setting(switch)}"
-        wished = ("temperature", "top_k", "top_p", "min_p", "typical_p")
-        inert = inert_settings(case.trace.plan)
-        alarm = any(name in inert and settings.origin(name) == ARGUMENT for name in wished)
     seeds = "every seed gives" if final > 0.995 else f"{percent(final)} of seeds give"
     message = (
         f"{cause}, so {seeds} this text. The model alone would give it {percent(raw)} of the time."

@@ -81,7 +81,9 @@ def truncated(case: Case) -> Finding | None:
     templated = not trace.vocabulary.special_ids.isdisjoint(trace.prompt.ids[1:])
     chat = not isinstance(given, str) and any(isinstance(item, dict) for item in given)
     answers = chat or bool(trace.prompt.source) or templated
-    changes: Changes = {"max_new_tokens": min(max(4 * count, _AMPLE_TOKENS), limits.STEPS)}
+    rows = max(settings.num_beams, settings.num_return_sequences)
+    most = min(limits.STEPS, limits.RUN_TOKENS // rows)
+    changes: Changes = {"max_new_tokens": min(max(4 * count, _AMPLE_TOKENS), most)}
     changes |= {"max_length": None} if settings.max_length else {}
     if trace.finish_reason == "context":
         limit, alarm = f"the end of the model's context ({context_of(trace):,} tokens)", True
