@@ -181,7 +181,7 @@ def test_the_lattice_shows_sums_margins_and_the_arithmetic_of_scores():
 def test_a_stochastic_lattice_lists_sums_without_a_length_penalty():
     trace = dk.generate(toy(), [1], num_beams=3, stochastic_beams=True, seed=0, max_new_tokens=4)
     text = drawn(plots.lattice(trace))
-    assert "Finished: sums, in the order drawn" in text
+    assert any(line.startswith("Finished: sums, in the order drawn") for line in text)
     assert not any("÷" in line for line in text)
 
 

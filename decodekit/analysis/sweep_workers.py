@@ -19,8 +19,6 @@ from decodekit.prefix import Prefix, Prompt
 
 IN_FLIGHT = 512  # batches submitted at a time
 
-# A model holds one KV state, which threads that alternated step by step would rebuild each time.
-_turn = Lock()
 _held: dict[str, Model] = {}  # in a worker process, the model that it used last
 
 
@@ -44,7 +42,8 @@ def run_on(
 
 
 def _work(source: _Handle | _Recipe, batch: list[Task]) -> list[Finished]:
-    with _turn:
+    # A model holds one KV state, which threads that alternated step by step would keep rebuilding.
+    with source.turn:
         return [] if source.abandoned else list(run_batch(source.model, batch))
 
 
@@ -53,6 +52,7 @@ class _Recipe:
     key: str
     build: Callable[[], Model]
     abandoned = False
+    turn = Lock()  # one for the process, like the model
 
     @property
     def model(self) -> Model:
@@ -66,7 +66,7 @@ class _Handle:
     """The model itself for a thread. Pickled for another process, it turns into a recipe."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.abandoned = model, False
+        self.model, self.abandoned, self.turn = model, False, Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Recipe, self._recipe

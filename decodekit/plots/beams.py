@@ -144,7 +144,8 @@ def _outcomes(
     axes.plot([_LEFT, width - _GAP], [top + 0.12] * 2, color=FAINT, linewidth=1)
     by_length = any(outcome.length for outcome in listed)
     title = "sum ÷ length^length_penalty = score" if by_length else "sums, in the order drawn"
-    title += f" (the first {_POOLED} of {len(ranks):,})" if len(ranks) > _POOLED else ""
+    total = len(ranks) + sum(len(step.evicted) for step in trace.steps)
+    title += f" ({len(listed)} of {total:,} shown)" if len(listed) < total else ""
     write(axes, _LEFT, top + 0.27, f"Finished: {title}", SANS, fontsize=7.5, color=MUTED)
     sums = [_arithmetic(outcome, trace.settings.length_penalty) for outcome in listed]
     wide = max(map(len, sums))

@@ -28,7 +28,7 @@ def steps(trace: Log, sequence: int = 0) -> Figure:
         facts.append((*chances, d.raw.entropy, d.final.entropy, d.final.survivors))
     raw_prob, prob, raw_entropy, entropy, survivors = np.array(facts).T
     x, labelled = np.arange(len(path)), len(path) <= _LABELLED
-    size = 3.5 if labelled else 0
+    line = {"color": BLUE, "ms": 3.5 if labelled else 0, "lw": 1, "clip_on": False}
 
     with style.styled():
         width = float(np.clip(1.2 + 0.17 * len(path), 5.5, 11))
@@ -36,11 +36,11 @@ def steps(trace: Log, sequence: int = 0) -> Figure:
         chance, spread, left = grid[:, 0]
         for axes, raw, final in ((chance, raw_prob, prob), (spread, raw_entropy, entropy)):
             axes.bar(x, raw, 0.72 if labelled else 1, color=GREY, alpha=0.6, label="model")
-            axes.plot(x, final, "o-", color=BLUE, ms=size, lw=1, label="after the stages")
+            axes.plot(x, final, "o-", label="after the stages", **line)
         chance.set(ylim=(-0.04, 1.06), ylabel="probability\nof the token")
         chance.yaxis.set_major_formatter(PercentFormatter(1))
         spread.set_ylabel("entropy\n(nats)")
-        left.plot(x, survivors, "o-", color=BLUE, ms=size, lw=1)
+        left.plot(x, survivors, "o-", **line)
         left.set(yscale="log", ylim=(0.7, max(2 * survivors.max(), 12)), ylabel="surviving\ntokens")
         style.count_ticks(left.yaxis, survivors.max())
         page.align_ylabels()
