@@ -18,7 +18,7 @@ def encode_prompt(model: Model, prompt: Any, max_input_length: int | None = None
     if isinstance(prompt, Prompt):
         given, ids, dropped = prompt.given, list(prompt.source or prompt.ids), prompt.dropped
     else:
-        given = _normalised(prompt)
+        given = normalise_prompt(prompt)
         ids = _tokens(model.vocabulary, given)
     if not ids:
         if model.generation_config.get("bos_token_id") is None:
@@ -100,7 +100,7 @@ def _tokens_after(vocabulary: Vocabulary, prompt: Prompt, text: str) -> list[int
     return alone
 
 
-def _normalised(prompt: Any) -> Any:
+def normalise_prompt(prompt: Any) -> Any:
     if isinstance(prompt, str):
         return prompt
     if _is_encoding(prompt) or isinstance(prompt, range):

@@ -74,9 +74,9 @@ def decodekit_call(trace: Trace, values: Mapping[str, Any]) -> str:
         options += f", dtype={dtype!r}" * (dtype != "float32")
         options += f", device={device!r}" * (device != "cpu")
     loads = f"model = dk.load({call.model}{options})\n" if backend in ("torch", "onnx") else ""
+    prompt = literal(trace.prompt.given or trace.prompt_ids)
     return (
-        f"import decodekit as dk\n\n{loads}"
-        f"trace = dk.generate(\n    model,\n    {literal(trace.prompt.given or trace.prompt_ids)},\n"
+        f"import decodekit as dk\n\n{loads}trace = dk.generate(\n    model,\n    {prompt},\n"
         f"{call.lines()})\nprint(trace.text)\n"
     )
 

@@ -1,6 +1,7 @@
 """`explore` and `show`."""
 
 import sys
+from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any
 
@@ -8,16 +9,15 @@ from decodekit.analysis.compare import Comparison
 from decodekit.draw.noise import new_seed
 from decodekit.loading import DEFAULT_MODEL
 from decodekit.models.base import Model
-from decodekit.prompts import _normalised as normalise_prompt
 from decodekit.settings import Settings
 from decodekit.trace import Trace
 from decodekit_widgets.explorer import Explorer
 from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.request import NEW_TOKENS, Request
+from decodekit_widgets.results import Result
 from decodekit_widgets.shelf import Source
 from decodekit_widgets.viewer import Viewer
-from decodekit_widgets.views.page import summary
-from decodekit_widgets.views.scene import checked, scene_of
+from decodekit_widgets.views.scene import Scene, checked, scene_of
 
 DEFAULT_PROMPT = "The lighthouse keeper opened the door and saw"
 
@@ -37,29 +37,28 @@ def explore(
     """
     recorded, own = None, None
     if isinstance(model, Trace):
-        recorded, own = checked(model), model.model
+        own = checked(model).model
         source = Source.of(own) if own else Source(model.model_name)
         request = Request(source, model.prompt, model.settings)
-    elif isinstance(model, Model | str | PathLike):
-        own = model if isinstance(model, Model) else None
-        source = Source.of(model) if isinstance(model, Model) else Source(fspath(model))
-        request = Request(source, DEFAULT_PROMPT, Settings(max_new_tokens=NEW_TOKENS))
+        recorded = Result(request, Scene(model))
+    elif isinstance(model, Model):
+        own, request = model, Request(Source.of(model), DEFAULT_PROMPT, Settings())
+    elif isinstance(model, str | PathLike):
+        request = Request(Source(fspath(model)), DEFAULT_PROMPT, Settings())
     else:
         raise ValueError(
             f"explore takes a model, its name or a Trace, not {type(model).__name__}. "
             "Wrap a transformers model with dk.load(hf_model, tokenizer)."
         )
-    known = recorded and (request, recorded)
+    if prompt is not None:
+        request = request.with_prompt(prompt)
     merged = Settings.merge(settings or request.settings, values)
-    if merged.max_new_tokens is None and merged.max_length is None and not recorded:
+    if merged.max_new_tokens is None and "max_length" not in merged.given and not recorded:
         merged = merged.replace(max_new_tokens=NEW_TOKENS)
-    request = Request(
-        source,
-        request.prompt if prompt is None else normalise_prompt(prompt),
-        merged.replace(seed=new_seed()) if merged.seed is None else merged,
-    )
+    if merged.seed is None:
+        merged = merged.replace(seed=new_seed())
     threaded = "google.colab" not in sys.modules if threads is None else threads
-    explorer = Explorer(request, own, known, threaded)
+    explorer = Explorer(replace(request, settings=merged), own, recorded, threaded)
     explorer.close_earlier_runs()
     return explorer
 
@@ -67,7 +66,7 @@ def explore(
 def show(trace: Trace | Comparison) -> Viewer:
     """Inspect a trace or a comparison step by step. No model is needed."""
     scene, inspector = scene_of(trace), Inspector()
-    inspector.present(scene, summary(scene.trace))
+    inspector.present(scene)
     viewer = Viewer(inspector)
     viewer.close_earlier_runs()
     return viewer

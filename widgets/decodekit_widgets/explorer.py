@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from threading import Event
 from time import perf_counter
@@ -10,67 +11,59 @@ from typing import Any
 
 import ipywidgets as w
 
-from decodekit.analysis.stable import stable_spans
-from decodekit.draw.noise import new_seed
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.pipeline import inherit
-from decodekit.prompts import _normalised as normalise_prompt
-from decodekit.trace import Trace
 from decodekit_widgets import runner
 from decodekit_widgets.controls.code import CodeBar
+from decodekit_widgets.controls.group import Change
 from decodekit_widgets.controls.header import Header
 from decodekit_widgets.controls.sidebar import Sidebar
 from decodekit_widgets.inspector import Inspector, explain
 from decodekit_widgets.panel import styled
-from decodekit_widgets.request import BEAMS, COMPARE, SAMPLING, Request
+from decodekit_widgets.request import Request
+from decodekit_widgets.results import Result, Results
 from decodekit_widgets.shelf import Shelf, Source
 from decodekit_widgets.viewer import Viewer
 from decodekit_widgets.views.markup import plural
-from decodekit_widgets.views.page import summary
 from decodekit_widgets.views.scene import Scene
 from decodekit_widgets.worker import Worker
 
-_BRANCHES = 12
 _FIRST_RUN_SECONDS = 30  # how long displaying waits, so that the snapshot has a result
 
 
 class Explorer(Viewer):
-    """Made by `explore`. `controls` holds its widgets by name, and `bands` the stable ranges."""
+    """Made by `explore`. `error` is the message on show, if there is one."""
 
     def __init__(
-        self,
-        request: Request,
-        model: Model | None,
-        recorded: tuple[Request, Trace] | None,
-        threads: bool,
+        self, request: Request, model: Model | None, recorded: Result | None, threads: bool
     ) -> None:
         super().__init__(Inspector(self._act))
         self.error: str | None = None
-        self.bands: dict[str, tuple[float, float]] = {}
         self._lock, self._settled = self._inspector.lock, Event()
-        self._worker, self._shelf = Worker(threads), Shelf(model)
-        self._request, self._turn = request, 0
-        self._recorded = recorded
-        self._good: tuple[Request, Scene, str] | None = None  # the last result, and its status
-        self._header = Header(self._control, threads)
-        self._sidebar = Sidebar(self._control, threads, self._tag)
-        self._code = CodeBar()
+        self._worker, self._shelf, self._results = Worker(threads), Shelf(model), Results(recorded)
+        self._request = request
+        self._turn = 0  # counts requests; the worker publishes only for the current one
+        self._header = Header(self._change, self.stop, live=threads)
+        self._sidebar = Sidebar(self._change, self._tag, live=threads)
+        self._code = CodeBar(self._change)
         self._inspector.box.children += (self._code.box,)
         body = styled(w.Box([self._sidebar.box, self._inspector.box]), "dk-body")
         self.widget.children = (self._header.box, body)
-        groups = (self._header, self._sidebar, self._sidebar.sliders, self._code)
-        self.controls |= {name: c for group in groups for name, c in group.widgets.items()}
+        for group in (self._header, self._sidebar, self._sidebar.sliders, self._code):
+            self.controls |= group.widgets
         self._submit(request)
+
+    @property
+    def bands(self) -> dict[str, tuple[float, float]]:
+        """The stable range that is drawn on each slider."""
+        return dict(self._sidebar.bands)
 
     def set(self, *, model: str | None = None, prompt: Any = None, **settings: Any) -> None:
         """Change the model's name, the prompt or any settings, as the controls would."""
         with self._lock:
-            request = self._request
-            if model is not None:
-                request = request.with_input(source=Source(model))
-            if prompt is not None:
-                request = request.with_input(prompt=normalise_prompt(prompt))
+            request = self._request if model is None else self._request.with_model(Source(model))
+            request = request if prompt is None else request.with_prompt(prompt)
             self._submit(request.with_settings(settings))
 
     def wait(self, timeout: float | None = None, *, bands: bool = False) -> bool:
@@ -80,12 +73,12 @@ class Explorer(Viewer):
     def stop(self) -> None:
         """Stop generating, and keep the text so far."""
         with self._lock:
-            scene, running = self._inspector.scene, not self._settled.is_set()
+            if self._settled.is_set():
+                return
             self._cancel()
-            if scene and running:
-                trace = runner.cancelled(scene.trace)
-                self._inspector.present(replace(scene, trace=trace), summary(trace))
-            elif running:
+            if scene := self._inspector.scene:
+                self._inspector.present(replace(scene, trace=runner.cancelled(scene.trace)))
+            else:
                 self._inspector.report("Stopped.")
             self._settle()
 
@@ -97,188 +90,116 @@ class Explorer(Viewer):
         with self._lock:
             self._cancel()
             self._settled.set()
-            self._good = self._recorded = None
-            self._shelf = Shelf()
-            self._code.forget()
+            self._shelf, self._results, self._code.trace = Shelf(), Results(), None
             super().close()
 
     def _await_snapshot(self) -> None:
         self.wait(_FIRST_RUN_SECONDS)
 
-    # From the controls to a request
-
-    def _control(self, name: str, value: Any) -> None:
+    def _change(self, change: Change) -> None:
         with self._lock:
-            if name == "stop":
-                return self.stop()
             try:
-                request = self._changed(self._request, name, value)
+                request = change(self._request)
             except ValueError as error:
-                self._show_controls(self._request)
-                return self._show_error(error)
-            self._submit(request)
-
-    def _changed(self, request: Request, name: str, value: Any) -> Request:
-        match name:
-            case "settings":
-                return request.with_settings(value)
-            case "typed":
-                return request.with_settings(value())
-            case "seed" | "new_seed":
-                return request.with_settings({"seed": new_seed() if value is None else value})
-            case "prompt":
-                return request.with_input(prompt=value)
-            case "model":
-                return request.with_input(source=self._shelf.source(value, request.source.backend))
-            case "backend":
-                return replace(request, source=Source(request.source.name, value))
-            case "preset":
-                return request.with_preset(value or None, self.controls["max_new_tokens"].value)
-            case "tab":
-                return request.with_tab(value, self._in_beams)
-        return replace(request, **{name: value})
+                self._show_controls()
+                self._show_error(error)
+            else:
+                self._submit(request)
 
     def _act(self, action: str, number: int) -> None:
         with self._lock:
-            scene = self._inspector.scene
-            if action == "fork":
-                self._control("settings", {"forced_token_ids": self._inspector.fork_at(number)})
-            elif scene and action == "branch" and number < len(scene.branches):
-                self._control("settings", {"forced_token_ids": list(scene.branches)[number]})
-            elif scene and action == "try" and number < len(scene.findings or ()):
-                self._control("settings", (scene.findings or ())[number].suggestion)
+            if changes := self._inspector.settings_for(action, number):
+                self._change(lambda request: request.with_settings(changes))
 
     def _submit(self, request: Request) -> None:
-        with self._lock:
-            if self.closed:
-                raise ValueError("This explorer is closed. Call explore again.")
-            self._cancel()
-            self._request, self.error = request, None
-            self._settled.clear()
-            self._header.widgets["stop"].disabled = False
-            if run := self._show_controls(request):
-                self._inspector.preview(run.plan)
-            job = self._answer(request, run, self._turn)
-            self._worker.submit(job)
+        if self.closed:
+            raise ValueError("This explorer is closed. Call explore again.")
+        self._cancel()
+        self._request, self.error = request, None
+        self._settled.clear()
+        self.controls["stop"].disabled = False
+        run = self._show_controls()
+        if run and not self._results.known(request):
+            self._inspector.preview(run.plan)
+        self._worker.submit(self._answer(request, run, self._turn))
 
-    def _show_controls(self, request: Request) -> Run | None:
-        model, run = self._shelf.ready(request.source), None
-        settings, known = request.settings, model or (self._recorded and self._recorded[1])
-        try:
-            if model:
+    def _show_controls(self) -> Run | None:
+        request, recorded, run = self._request, self._results.recorded, None
+        settings, vocabulary = request.settings, recorded and recorded.scene.trace.vocabulary
+        if model := self._shelf.ready(request.source):
+            vocabulary = model.vocabulary
+            with suppress(ValueError):  # the worker meets the same error, and reports it
                 settings = inherit(settings, model.generation_config)
                 run = request.start(model)
-        except ValueError:
-            pass  # the worker meets the same error, and reports it
-        self._in_beams = settings.num_beams > 1
-        tab = BEAMS if self._in_beams else COMPARE if request.comparing else SAMPLING
-        self._header.show(request, tab, known.vocabulary if known else None)
+        self._header.show(request, settings.num_beams > 1, vocabulary or None)
         self._sidebar.show(request, settings, run.plan if run else None)
         return run
 
-    # From a request to a scene. This part runs in the worker.
-
     def _answer(self, request: Request, run: Run | None, turn: int) -> Iterator[None]:
-        def fetch(source: Source, role: str = "A") -> Model:
-            return self._shelf.fetch(source, lambda *p: self._progress(turn, source, *p), role)
+        """The worker's job."""
+        results, shelf = self._results, self._shelf
+
+        def fetch(source: Source, role: str) -> Model:
+            return shelf.fetch(source, lambda *news: self._progress(source, *news), role)
 
         try:
-            scene, timing = self._scene_for(request), ""
-            trace = self._known(request)
-            if trace is None:
-                model = fetch(request.source)
+            if known := results.known(request):
+                trace, timing = known.scene.trace, known.timing
+            else:
+                model = fetch(request.source, "A")
+                yield
                 with self._lock:
-                    if run is None and turn == self._turn:
-                        self._show_controls(request)
+                    if run is None and turn == self._turn:  # the model has only just come
+                        self._show_controls()
                 started, calls = perf_counter(), model.forward_calls
                 trace = yield from runner.stream(
-                    model, run or request.start(model), lambda t: self._publish(turn, scene(t))
+                    model,
+                    run or request.start(model),
+                    lambda partial: self._publish(turn, results.scene(request, partial)),
                 )
-                passes = plural(model.forward_calls - calls, "model call")
-                timing = f"{perf_counter() - started:.2f} s, {passes}"
+                calls = model.forward_calls - calls
+                timing = f"{perf_counter() - started:.2f} s, {plural(calls, 'model call')}"
             yield from runner.warm(trace, self._inspector.focus.sample)
-            result = yield from runner.explain_run(scene(trace), request, fetch)
-            self._publish(turn, result, summary(trace, timing), request)
+            scene = yield from runner.explain_run(results.scene(request, trace), request, fetch)
+            self._publish(turn, scene, Result(request, scene, timing))
         except Exception as error:
-            return self._fail(turn, request, error)
-        yield from self._find_bands(turn, trace)
+            self._fail(turn, error)
+            return
+        for name, values in self._sidebar.sliders.notches().items():
+            span = yield from runner.band(trace, name, values)
+            with self._lock:
+                if span and turn == self._turn:
+                    self._sidebar.show_bands(self.bands | {name: span})
 
-    def _known(self, request: Request) -> Trace | None:
-        """A recorded run keeps its own tokens, and a change of view needs no new ones."""
-        last = self._good and (self._good[0], self._good[1].trace)
-        pairs = filter(None, (self._recorded, last))
-        return next((trace for old, trace in pairs if old.same_run(request)), None)
-
-    def _scene_for(self, request: Request) -> Any:
-        old, last = self._good[:2] if self._good else (None, None)
-
-        def scene(trace: Trace) -> Scene:
-            if last and trace is last.trace:
-                return replace(last, comparison=None, followed=None)
-            related = last and old and old.source.name == request.source.name
-            related = related and last and last.beams == (trace.settings.num_beams > 1)
-            forks = related and last and last.trace.prompt == trace.prompt
-            branches = {(): ""} | (dict(last.branches) if last and forks else {})
-            branches[trace.settings.forced_token_ids] = trace.text
-            if len(branches) > _BRANCHES:
-                del branches[list(branches)[1]]
-            previous = replace(last.trace, steps=(), model=None) if last and related else None
-            return Scene(trace, previous, branches=branches, editable=True)
-
-        return scene
-
-    def _publish(
-        self, turn: int, scene: Scene, status: str = "", finished: Request | None = None
-    ) -> None:
-        for _ in runner.warm(scene.trace, self._inspector.focus.sample):
-            pass
+    def _publish(self, turn: int, scene: Scene, result: Result | None = None) -> None:
+        list(runner.warm(scene.trace, self._inspector.focus.sample))
         with self._lock:
             if turn != self._turn:
                 return
-            if not self._good or scene.trace.text != self._good[1].trace.text:
-                self._show_bands({})
-            self._inspector.present(scene, status or summary(scene.trace))
-            if finished:
-                self._good = finished, scene, status
+            if self.trace is None or scene.trace.text != self.trace.text:
+                self._sidebar.show_bands({})
+            self._inspector.present(scene, result.timing if result else "")
+            if result:
+                self._results = replace(self._results, last=result)
                 self._code.show(scene.trace)
                 self._settle()
 
-    def _progress(self, turn: int, source: Source, message: str, fraction: float | None) -> None:
+    def _progress(self, source: Source, message: str, fraction: float | None) -> None:
         with self._lock:
-            if source.name == self._request.source.name or turn == self._turn:
+            if not self._settled.is_set():  # a newer request waits for this load too
                 self._inspector.report(f"{source.name}: {message}…", fraction)
 
-    def _fail(self, turn: int, request: Request, error: Exception) -> None:
+    def _fail(self, turn: int, error: Exception) -> None:
         with self._lock:
             if turn != self._turn:
                 return
-            if self._good:
-                good, scene, status = self._good
-                self._inspector.present(scene, status)
-                if not self._shelf.ready(request.source):  # so that the sliders go on working
-                    self._request = request.with_input(source=good.source)
-                    self._show_controls(self._request)
+            if last := self._results.last:
+                self._inspector.present(last.scene)
+                if not self._shelf.ready(self._request.source):  # so that the sliders still work
+                    self._request = self._request.with_model(last.request.source)
+                    self._show_controls()
             self._show_error(error)
             self._settle()
-
-    def _find_bands(self, turn: int, trace: Trace) -> Iterator[None]:
-        with self._lock:
-            notches = self._sidebar.sliders.notches()
-        bands = {name: span for name, span in self.bands.items() if name in notches}
-        for name, values in notches.items():
-            try:
-                for bands[name] in stable_spans(trace, name, values):
-                    yield
-            except Exception:  # the range cannot be known, as for another engine's samples
-                bands.pop(name, None)
-            with self._lock:
-                if turn == self._turn:
-                    self._show_bands(dict(bands))
-
-    def _show_bands(self, bands: dict[str, tuple[float, float]]) -> None:
-        if bands != self.bands:
-            self.bands = bands
-            self._sidebar.show_bands(bands)
 
     def _show_error(self, error: Exception) -> None:
         self.error = explain(error)
@@ -289,5 +210,5 @@ class Explorer(Viewer):
         self._worker.submit(None)
 
     def _settle(self) -> None:
-        self._header.widgets["stop"].disabled = True
+        self.controls["stop"].disabled = True
         self._settled.set()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from threading import RLock
 from typing import Any
@@ -60,9 +60,11 @@ class Inspector:
             w.VBox([self.status, self.overview, self.detail, tools, self.origins]), "dk-main"
         )
 
-    def present(self, scene: Scene, status: str) -> None:
+    def present(self, scene: Scene, timing: str = "") -> None:
         with self.lock:
-            self.scene, self.status.html = scene, status
+            if self.scene and self.scene.beams != scene.beams:
+                self.focus = replace(self.focus, sample=0, token_id=None)
+            self.scene, self.status.html = scene, page.summary(scene.trace, timing)
             steps = len(scene.trace.steps)
             # Until a run gets as far as the selected step, the table keeps the old text's.
             if self._source is None or scene.trace.finish_reason or steps > self.focus.step:
@@ -94,11 +96,16 @@ class Inspector:
             "status", message=message, progress=progress, error=error, busy=busy
         )
 
-    def fork_at(self, token_id: int) -> tuple[int, ...]:
-        """The tokens that lead to the table's step, and then this one."""
-        with self.lock:
-            before = self.spot.step.prefixes[self.spot.row].output() if self.spot else ()
-            return (*before, token_id)
+    def settings_for(self, action: str, number: int) -> Mapping[str, Any]:
+        """What a click on a table row, a branch or a finding asks for. Nothing, if it is stale."""
+        scene, spot = self.scene, self.spot
+        if spot and action == "fork":
+            return {"forced_token_ids": (*spot.step.prefixes[spot.row].output(), number)}
+        if scene and action == "branch" and number < len(scene.branches):
+            return {"forced_token_ids": list(scene.branches)[number]}
+        if scene and scene.findings and action == "try" and number < len(scene.findings):
+            return scene.findings[number].suggestion
+        return {}
 
     def forget(self) -> None:
         with self.lock:
@@ -119,7 +126,7 @@ class Inspector:
             return
         view = page_of(scene.trace, focus) if scene.beams else (focus.sample, focus.shade)
         spot = locate(source.trace, focus, self._plan)
-        table = (spot.step, spot.row, id(spot.plan), source.comparison, focus.find, focus.draws)
+        table = (spot.step, spot.row, spot.plan, source.comparison, focus.find, focus.draws)
         try:
             with self.overview.hold_sync():
                 if self._drawn[:2] != (scene, view):

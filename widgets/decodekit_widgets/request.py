@@ -9,6 +9,8 @@ from typing import Any
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.pipeline import inherit
+from decodekit.prefix import Prompt
+from decodekit.prompts import normalise_prompt
 from decodekit.settings import Settings
 from decodekit.stages import STAGES
 from decodekit_widgets.shelf import Source
@@ -23,7 +25,7 @@ _PER_SEARCH = frozenset(
     | {"early_stopping", "forced_token_ids"}
     | {name for name, stage in STAGES.items() if stage.sampling_only}
 )
-_ACROSS_PRESETS = ("seed", "eos_token_id", "stop_strings", "max_input_length", "max_trace_bytes")
+_ACROSS_PRESETS = ("eos_token_id", "stop_strings", "max_input_length", "max_trace_bytes")
 
 
 @dataclass(frozen=True)
@@ -55,19 +57,24 @@ class Request:
         kept = Settings(old.preset, **given).inherit(old.inherited)
         return replace(self, settings=kept.replace(**changes))
 
-    def with_input(self, **changes: Any) -> Request:
-        """Another model or prompt, for which forks no longer make sense."""
-        parked = self.parked and {**self.parked, "forced_token_ids": None}
-        request = replace(self, parked=parked, **changes)
-        other_model = request.source.name != self.source.name
-        return request.with_settings({}, ["forced_token_ids", *["eos_token_id"] * other_model])
+    def with_prompt(self, prompt: Any) -> Request:
+        return replace(self._unforked(), prompt=normalise_prompt(prompt))
 
-    def with_preset(self, preset: str | None, steps: int) -> Request:
+    def with_model(self, source: Source) -> Request:
+        if source.name == self.source.name:
+            return replace(self, source=source)
+        # Ids mean something else to another model, so a recorded prompt goes back to its text.
+        prompt = self.prompt.given if isinstance(self.prompt, Prompt) else self.prompt
+        request = self._unforked().with_settings({}, unset=["eos_token_id"])
+        return replace(request, source=source, prompt=prompt)
+
+    def with_preset(self, preset: str | None) -> Request:
         """The engine's own defaults, with the seed, length and beam width kept."""
         old = self.settings
         values = {name: getattr(old, name) for name in _ACROSS_PRESETS if name in old.given}
-        values |= {"seed": old.seed, "max_new_tokens": steps, "num_beams": old.num_beams}
-        return replace(self, settings=Settings(preset, **values), parked=None)
+        values |= {"seed": old.seed, "max_new_tokens": old.max_new_tokens or NEW_TOKENS}
+        settings = Settings(preset, num_beams=old.num_beams, **values)
+        return replace(self, settings=settings, parked=None)
 
     def with_tab(self, tab: str, in_beams: bool) -> Request:
         request = replace(self, comparing=tab == COMPARE)
@@ -86,3 +93,7 @@ class Request:
             if most < settings.num_return_sequences:
                 settings = settings.replace(num_return_sequences=most)
         return Run.start(model, self.prompt, settings)
+
+    def _unforked(self) -> Request:
+        parked = self.parked and {**self.parked, "forced_token_ids": None}
+        return replace(self, parked=parked).with_settings({}, unset=["forced_token_ids"])

@@ -7,6 +7,7 @@ from typing import Any
 
 from decodekit.analysis.compare import Comparison, compare
 from decodekit.analysis.diagnose import diagnose
+from decodekit.analysis.stable import Span, stable_spans
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
 from decodekit.settings import Settings
@@ -41,7 +42,9 @@ def explain_run(scene: Scene, request: Request, fetch: Fetch) -> Generator[None,
     trace = scene.trace
     if request.comparing:
         return replace(scene, comparison=(yield from _comparison(trace, request, fetch)))
-    scene = replace(scene, findings=tuple(diagnose(trace)))
+    # The status line already says that a run met its length limit.
+    findings = (f for f in diagnose(trace) if f.alarm or f.kind != "truncated")
+    scene = replace(scene, findings=tuple(findings))
     if scene.beams and trace.model and not scene.greedy:
         plain = replace(request, parked=None).with_tab(SAMPLING, in_beams=True)
         forced = trace.settings.forced_token_ids
@@ -50,6 +53,17 @@ def explain_run(scene: Scene, request: Request, fetch: Fetch) -> Generator[None,
     if scene.beams and request.follow:
         scene = replace(scene, followed=trace.follow(request.follow))
     return scene
+
+
+def band(trace: Trace, name: str, values: list[float]) -> Generator[None, None, Span | None]:
+    """None where the stable range cannot be known, as for another engine's samples."""
+    span = None
+    try:
+        for span in stable_spans(trace, name, values):  # noqa: B007
+            yield
+    except Exception:  # a user's stage may fail at values that nobody asked for
+        return None
+    return span
 
 
 def cancelled(trace: Trace) -> Trace:

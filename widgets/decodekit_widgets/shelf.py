@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
-from decodekit.loading import BACKENDS, load
+from decodekit.loading import load
 from decodekit.models.base import Model
 
 Progress = Callable[[str, float | None], None]
@@ -31,11 +31,6 @@ class Shelf:
     def __init__(self, own: Model | None = None) -> None:
         self._own = {Source.of(own): own} if own else {}
         self._held: dict[str, Model] = {}
-
-    def source(self, name: str, backend: str) -> Source:
-        """Another model keeps the backend, unless it is the user's own or that backend is."""
-        own = next((source for source in self._own if source.name == name), None)
-        return own or Source(name, backend if backend in BACKENDS else "torch")
 
     def ready(self, source: Source, role: str = "A") -> Model | None:
         model = self._own.get(source) or _shared.get(source)

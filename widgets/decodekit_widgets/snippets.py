@@ -78,7 +78,7 @@ def _carry(trace: Trace, engine: str, dialect: Dialect) -> tuple[dict[str, Any],
     values["max_new_tokens"] = trace.plan.max_steps
     if dialect.greedy is None:
         return {"do_sample": settings.sampling} | values, lost
-    return values | ({} if settings.sampling else dialect.greedy), lost
+    return values | ({} if settings.sampling else dict(dialect.greedy)), lost
 
 
 def _differences(

@@ -7,7 +7,10 @@ from typing import Any
 
 import ipywidgets as w
 
-Emit = Callable[[str, Any], None]  # a control's name, and its new value
+from decodekit_widgets.request import Request
+
+Change = Callable[[Request], Request]
+Emit = Callable[[Change], None]
 
 
 class Group:
@@ -16,12 +19,12 @@ class Group:
         self.widgets: dict[str, w.DOMWidget] = {}
         self._showing: int | None = None  # the thread that is writing to the widgets
 
-    def add(
-        self, name: str, widget: w.DOMWidget, handler: Callable[[Any], None] | None = None
-    ) -> w.DOMWidget:
+    def add(self, name: str, widget: w.DOMWidget, handler: Callable[[Any], None]) -> w.DOMWidget:
+        """`handler` is given the widget's new value, or None for a click."""
+
         def changed(value: Any) -> None:
             if self._showing != get_ident():
-                handler(value) if handler else self.emit(name, value)
+                handler(value)
 
         if isinstance(widget, w.Button):
             widget.on_click(lambda _: changed(None))
@@ -29,6 +32,9 @@ class Group:
             widget.observe(lambda change: changed(change.new), "value")
         self.widgets[name] = widget.add_class(f"dk-c-{name}")
         return widget
+
+    def set(self, **settings: Any) -> None:
+        self.emit(lambda request: request.with_settings(settings))
 
     @contextmanager
     def showing(self) -> Iterator[None]:

@@ -1,17 +1,20 @@
 """The model, preset, prompt, seed and tabs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as w
 
+from decodekit.draw.noise import new_seed
 from decodekit.loading import BACKENDS, DEFAULT_MODEL
 from decodekit.options import OPTIONS
-from decodekit.prefix import Prompt
 from decodekit.presets import PRESETS
 from decodekit.vocabulary import Vocabulary
 from decodekit_widgets.controls.group import Emit, Group
+from decodekit_widgets.controls.prompt import PromptBox
 from decodekit_widgets.panel import set_class, styled
 from decodekit_widgets.request import BEAMS, COMPARE, SAMPLING, Request
+from decodekit_widgets.shelf import Source
 
 MODELS = (
     DEFAULT_MODEL,
@@ -25,66 +28,51 @@ _OTHER = "another model…"
 
 
 class Header(Group):
-    def __init__(self, emit: Emit, live: bool) -> None:
+    def __init__(self, emit: Emit, stop: Callable[[], None], live: bool) -> None:
         super().__init__(emit)
-        self._turns: list[dict[str, str]] = []  # a chat's messages between the first and the last
-        self._role = "user"  # of the last message
-        self._shown: Any = None
+        self._prompt, self._in_beams = PromptBox(emit, live), False
+        self._backends: dict[str, str] = {}  # of the models that have been shown
+        self.widgets |= self._prompt.widgets
 
-        def menu(name: str, options: Any, tooltip: str, handler: Any = None) -> w.Dropdown:
+        def menu(name: str, options: Any, tip: str, handler: Callable[[str], None]) -> w.Dropdown:
             return self.add(
-                name, w.Dropdown(description=name, options=options, tooltip=tooltip), handler
+                name, w.Dropdown(description=name, options=options, tooltip=tip), handler
             )
 
-        def text(name: str, rows: int, tooltip: str) -> w.Textarea:
-            area = w.Textarea(
-                rows=rows, placeholder=tooltip, tooltip=tooltip, continuous_update=live
-            )
-            return styled(self.add(name, area, self._edit), "dk-grow dk-prompt-box")
-
-        def button(name: str, label: str, tooltip: str) -> w.Button:
-            return self.add(name, w.Button(description=label, tooltip=tooltip))
+        def button(name: str, label: str, tip: str, handler: Callable[[], None]) -> w.Button:
+            return self.add(name, w.Button(description=label, tooltip=tip), lambda _: handler())
 
         other = w.Text(
             placeholder="hub name or folder, then Enter",
             tooltip="Any text generator on the Hugging Face Hub, or in a folder.",
             continuous_update=False,
         )
-        chat = w.Checkbox(
-            description="chat",
-            indent=False,
-            tooltip="Send the prompt as a user's message, through the model's chat template.",
-        )
         tabs = w.ToggleButtons(
             options=[SAMPLING, BEAMS, COMPARE],
             tooltips=["Why this token?", "Why this beam?", "What would another setting do?"],
         )
+        seed = w.IntText(description="seed", tooltip=OPTIONS["seed"].help)
         first = [
-            menu("model", [*MODELS, _OTHER], "Downloaded on first use.", self._choose),
-            styled(self.add("other_model", other, self._choose), "dk-grow dk-hidden"),
-            menu("backend", BACKENDS, "What runs the model. ONNX is exported once, then faster."),
-            menu("preset", PRESET_OPTIONS, "Take an engine's defaults, stage order and tie rules."),
-        ]
-        prompt = [
-            text("prompt", 2, "The prompt"),
-            styled(self.add("chat", chat, self._edit), "dk-top"),
+            menu("model", [*MODELS, _OTHER], "Downloaded on first use.", self._model),
+            styled(self.add("other_model", other, self._model), "dk-grow dk-hidden"),
+            menu(
+                "backend", BACKENDS, "ONNX is exported once, and then runs faster.", self._backend
+            ),
+            menu("preset", PRESET_OPTIONS, "An engine's defaults, order and rules.", self._preset),
         ]
         last = [
-            styled(self.add("tab", tabs), "dk-tabs"),
-            styled(
-                self.add("seed", w.IntText(description="seed", tooltip=OPTIONS["seed"].help)),
-                "dk-push",
-            ),
-            button("new_seed", "New seed", "Draw again with other noise."),
-            button("stop", "Stop", "Keep the text so far, and stop generating."),
+            styled(self.add("tab", tabs, self._tab), "dk-tabs"),
+            styled(self.add("seed", seed, lambda value: self.set(seed=value)), "dk-push"),
+            button("new_seed", "New seed", "Draw again.", lambda: self.set(seed=new_seed())),
+            button("stop", "Stop", "Stop generating, and keep the text so far.", stop),
         ]
-        system = [styled(text("system", 1, "A system message (optional)"), "dk-hidden")]
-        rows = [styled(w.HBox(row), "dk-row") for row in (first, system, prompt, last)]
-        styled(rows[-1], "dk-tab-row")
-        self.box = w.VBox(rows)
+        top, bottom = styled(w.HBox(first), "dk-row"), styled(w.HBox(last), "dk-row dk-tab-row")
+        self.box = w.VBox([top, *self._prompt.rows, bottom])
 
-    def show(self, request: Request, tab: str, vocabulary: Vocabulary | None) -> None:
+    def show(self, request: Request, in_beams: bool, vocabulary: Vocabulary | None) -> None:
         source, ui = request.source, self.widgets
+        self._in_beams, self._backends[source.name] = in_beams, source.backend
+        self._prompt.show(request.prompt, vocabulary)
         with self.showing():
             for name, value in (("model", source.name), ("backend", source.backend)):
                 if value not in ui[name].options:
@@ -93,40 +81,22 @@ class Header(Group):
             set_class(ui["other_model"], "dk-hidden", True)
             ui["preset"].value = request.settings.preset or ""
             ui["seed"].value = request.settings.seed
-            ui["tab"].value = tab
-            if request.prompt is not self._shown:
-                self._show_prompt(request.prompt, vocabulary)
+            ui["tab"].value = COMPARE if request.comparing else BEAMS if in_beams else SAMPLING
 
-    def _show_prompt(self, prompt: Any, vocabulary: Vocabulary | None) -> None:
-        given, ui = prompt.given if isinstance(prompt, Prompt) else prompt, self.widgets
-        messages = [dict(m) for m in given if isinstance(m, dict)]
-        system = messages.pop(0) if messages[1:] and messages[0]["role"] == "system" else {}
-        if messages:
-            *self._turns, last = messages
-            text, self._role = str(last["content"]), last["role"]
-        elif isinstance(given, str):
-            text = given
-        elif vocabulary:
-            ids = (prompt.source or prompt.ids) if isinstance(prompt, Prompt) else given
-            text = vocabulary.decode([i for i in ids if 0 <= i < vocabulary.size])
-        else:
-            return  # ids cannot be read until the model is there
-        ui["prompt"].value, ui["system"].value = text, str(system.get("content", ""))
-        ui["chat"].value, self._shown = bool(messages), prompt
-        set_class(ui["system"], "dk-hidden", not messages)
-
-    def _edit(self, _: Any) -> None:
-        text, system, chat = (self.widgets[name].value for name in ("prompt", "system", "chat"))
-        set_class(self.widgets["system"], "dk-hidden", not chat)
-        opening = [{"role": "system", "content": system}] if system else []
-        messages = [*opening, *self._turns, {"role": self._role, "content": text}]
-        self._shown = messages if chat else text
-        self.emit("prompt", self._shown)
-
-    def _choose(self, name: str) -> None:
+    def _model(self, name: str) -> None:
         if name == _OTHER:
             with self.showing():
                 self.widgets["other_model"].value = ""
             set_class(self.widgets["other_model"], "dk-hidden", False)
-        elif name.strip():
-            self.emit("model", name.strip())
+        elif name := name.strip():
+            source = Source(name, self._backends.get(name, "torch"))
+            self.emit(lambda request: request.with_model(source))
+
+    def _backend(self, backend: str) -> None:
+        self.emit(lambda request: request.with_model(Source(request.source.name, backend)))
+
+    def _preset(self, preset: str) -> None:
+        self.emit(lambda request: request.with_preset(preset or None))
+
+    def _tab(self, tab: str) -> None:
+        self.emit(lambda request: request.with_tab(tab, self._in_beams))

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import ipywidgets as w
 
+from decodekit.analysis.stable import Span
 from decodekit.options import OPTIONS
 from decodekit.pipeline import Plan
 from decodekit.settings import Settings
@@ -13,24 +16,23 @@ from decodekit_widgets.controls.header import MODELS, PRESET_OPTIONS
 from decodekit_widgets.controls.sliders import CONTROLS, Sliders
 from decodekit_widgets.keywords import write_keywords
 from decodekit_widgets.panel import Panel, set_class, styled
-from decodekit_widgets.request import LOW_PRECISION, SAME, Request, Rival
+from decodekit_widgets.request import LOW_PRECISION, SAME, Request
 from decodekit_widgets.views.markup import render, stage_label
-
-Span = tuple[float, float]
 
 
 class Sidebar(Group):
-    def __init__(self, emit: Emit, live: bool, tag: str) -> None:
+    def __init__(self, emit: Emit, tag: str, live: bool) -> None:
         super().__init__(emit)
         self.sliders, self.legend, self._tag = Sliders(emit, live), Panel(), tag
-        self._rival, self._settings = Rival(), Settings()
+        self._settings = Settings()
+        self.bands: Mapping[str, Span] = {}
         follow = w.Text(
             description="follow",
             placeholder="a continuation",
             tooltip="Where did the search lose this text? Mind its leading space. Press Enter.",
             continuous_update=False,
         )
-        self.sliders.beam.children += (self.add("follow", follow),)
+        self.sliders.beam.children += (self.add("follow", follow, self._follow),)
         more = w.ToggleButton(description="More settings ▾", tooltip="Show the other stages.")
         self.add("more", styled(more, "dk-more"), self._fold)
         styled(self.sliders.more, "dk-hidden")
@@ -41,7 +43,7 @@ class Sidebar(Group):
 
     def show(self, request: Request, settings: Settings, plan: Plan | None) -> None:
         self.sliders.show(settings, plan)
-        self._rival, self._settings, order = request.rival, settings, self.widgets["order"]
+        self._settings, order = settings, self.widgets["order"]
         with self.showing():
             set_class(self._versus, "dk-hidden", not request.comparing)
             self.widgets["follow"].value = request.follow
@@ -54,7 +56,7 @@ class Sidebar(Group):
                     order.value = chosen if chosen in names else next(iter(names), None)
 
     def show_bands(self, spans: Mapping[str, Span]) -> None:
-        bands = []
+        self.bands, bands = spans, []
         for name, (low, high) in spans.items():
             slider = self.sliders.widgets[name]
             size = (slider.max - slider.min) / 100
@@ -62,18 +64,19 @@ class Sidebar(Group):
         helps = {name: OPTIONS[name].help for name in CONTROLS}
         self.legend.html = render("legend", tag=self._tag, bands=bands, spans=spans, helps=helps)
 
+    def _follow(self, text: str) -> None:
+        self.emit(lambda request: replace(request, follow=text))
+
     def _fold(self, shown: bool) -> None:
         set_class(self.sliders.more, "dk-hidden", not shown)
         self.widgets["more"].description = "Fewer settings ▴" if shown else "More settings ▾"
-        self.emit("settings", {})  # the sliders that appeared want their bands
+        self.set()  # the sliders that appeared want their bands
 
     def _order(self) -> w.Box:
         order = w.Select(description="stage order", rows=4, tooltip="The active stages, in order.")
         self.add("order", order, lambda _: None)
         buttons = [
-            self.add(
-                name, w.Button(description=label, tooltip=tip), lambda _, s=shift: self._move(s)
-            )
+            self.add(name, w.Button(description=label, tooltip=tip), partial(self._move, shift))
             for name, label, tip, shift in (
                 ("earlier", "↑", "Run the selected stage earlier.", -1),
                 ("later", "↓", "Run the selected stage later.", 1),
@@ -83,18 +86,18 @@ class Sidebar(Group):
         row = styled(w.HBox([order, w.VBox(buttons)]), "dk-order")
         return styled(w.Box([row]), "dk-group")
 
-    def _move(self, shift: int) -> None:
+    def _move(self, shift: int, _: None) -> None:
         order = self.widgets["order"]
         names, at = [name for _, name in order.options], order.index
         if not shift:
-            self.emit("settings", {"order": None})
+            self.set(order=None)
         elif at is not None and 0 <= at + shift < len(names):
             names.insert(at + shift, names.pop(at))
-            self.emit("settings", {"order": names})
+            self.set(order=names)
 
     def _side_b(self) -> w.Box:
-        def change(**values: str | None) -> None:
-            self.emit("rival", replace(self._rival, **values))
+        def change(**values: Any) -> None:
+            self.emit(lambda request: replace(request, rival=replace(request.rival, **values)))
 
         def pin(_: None) -> None:
             names = [name for name in CONTROLS if name in self._settings.effective()]

@@ -31,7 +31,7 @@ Menu = tuple[str, dict[str, dict[str, Any]]]  # a label, and the settings behind
 
 _BEAM: dict[str, Slider | Menu] = {
     "num_beams": Slider("width", 2, 12, 1),
-    "length_penalty": Slider("length pen.", -2, 3, 0.1, 1),
+    "length_penalty": Slider("length penalty", -2, 3, 0.1, 1),
     "early_stopping": (
         "stop early",
         {
@@ -55,16 +55,16 @@ _MAIN: dict[str, Slider | Menu] = {
     "top_k": Slider("top-k", 0, 100, 1),
     "top_p": Slider("top-p", 0.01, 1, 0.01),
     "min_p": Slider("min-p", 0, 0.5, 0.01),
-    "repetition_penalty": Slider("repetition", 1, 2, 0.02),
-    "no_repeat_ngram_size": Slider("n-gram ban", 0, 8, 1),
-    "max_new_tokens": Slider("tokens", 1, 200, 1),
+    "repetition_penalty": Slider("repetition penalty", 1, 2, 0.02),
+    "no_repeat_ngram_size": Slider("no-repeat n-gram", 0, 8, 1),
+    "max_new_tokens": Slider("new tokens", 1, 200, 1),
 }
 _MORE: dict[str, Slider | Menu] = {
     "num_return_sequences": Slider("samples", 1, 16, 1),
-    "min_new_tokens": Slider("min tokens", 0, 64, 1),
-    "frequency_penalty": Slider("frequency", -1, 2, 0.05),
-    "presence_penalty": Slider("presence", -1, 2, 0.05),
-    "repeat_last_n": Slider("window", -1, 128, 1),
+    "min_new_tokens": Slider("min new tokens", 0, 64, 1),
+    "frequency_penalty": Slider("frequency penalty", -1, 2, 0.05),
+    "presence_penalty": Slider("presence penalty", -1, 2, 0.05),
+    "repeat_last_n": Slider("penalty window", -1, 128, 1),
     "penalize_prompt": (
         "penalise",
         {
@@ -78,11 +78,11 @@ _MORE: dict[str, Slider | Menu] = {
     "eta_cutoff": Slider("eta", 0, 0.02, 0.0005, 4),
     "top_h": Slider("top-h", 0, 1, 0.02),
     "top_n_sigma": Slider("top-n-sigma", 0, 4, 0.1, 1),
-    "xtc_probability": Slider("XTC chance", 0, 1, 0.05),
-    "xtc_threshold": Slider("XTC above", 0, 0.5, 0.01),
-    "dry_multiplier": Slider("DRY", 0, 3, 0.1, 1),
+    "xtc_probability": Slider("XTC probability", 0, 1, 0.05),
+    "xtc_threshold": Slider("XTC threshold", 0, 0.5, 0.01),
+    "dry_multiplier": Slider("DRY multiplier", 0, 3, 0.1, 1),
     "dry_base": Slider("DRY base", 1, 4, 0.05),
-    "dry_allowed_length": Slider("DRY length", 1, 10, 1),
+    "dry_allowed_length": Slider("DRY allowed length", 1, 10, 1),
     "dry_penalty_last_n": Slider("DRY window", -1, 128, 1),
     "mirostat": ("Mirostat", {"off": {"mirostat": 0}, "v2": {"mirostat": 2}}),
     "mirostat_tau": Slider("Mirostat τ", 0, 10, 0.25),
@@ -153,7 +153,7 @@ class Sliders(Group):
         tooltip = OPTIONS[name].help
         if not isinstance(spec, Slider):
             menu = w.Dropdown(description=spec[0], options=list(spec[1]), tooltip=tooltip)
-            return self.add(name, menu, lambda choice: self.emit("settings", spec[1][choice]))
+            return self.add(name, menu, lambda choice: self.set(**spec[1][choice]))
         whole = isinstance(spec.step, int)
         slider = (w.IntSlider if whole else w.FloatSlider)(
             description=spec.label,
@@ -168,10 +168,10 @@ class Sliders(Group):
 
     def _slide(self, name: str, value: float) -> None:
         off = name == "top_h" and value == 0  # its slider has no other place for None
-        self.emit("settings", {name: None if off else round(value, 10)})
+        self.set(**{name: None if off else round(value, 10)})
 
     def _type(self, text: str) -> None:
-        self.emit("typed", lambda: dict.fromkeys(self._typed) | read_keywords(text))
+        self.emit(lambda request: request.with_settings(read_keywords(text), unset=self._typed))
 
 
 def _set_slider(widget: w.DOMWidget, spec: Slider, value: float) -> None:

@@ -59,7 +59,8 @@ function neighbour(box, from, key) {
   if (key === "Home") return picks[0];
   if (key === "End") return picks.find((p) => stepOf(p) === stepOf(picks.at(-1) ?? from));
   if (key === "ArrowUp" || key === "ArrowDown") {
-    if (!lane) return picks.filter((p) => stepOf(p) === stepOf(from)).find(beside(picks, from, shift));
+    if (!lane)
+      return picks.filter((p) => stepOf(p) === stepOf(from)).find(beside(picks, from, shift));
     const lanes = all(box, "[data-lane]");
     const other = lanes[lanes.indexOf(/** @type {HTMLElement} */ (lane)) + shift];
     const there = other ? all(other, "[data-pick]") : [];

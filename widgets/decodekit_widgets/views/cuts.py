@@ -71,10 +71,11 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> Cut:
         zone += f"M{left:.1f} 0H{right:.1f}V100H{left:.1f}" if keep[start] else ""
         curve += f"L{right:.1f} {100 - 100 * mass[end - 1]:.1f}"
     share = float(before.probs[after.keep].sum()) if after.survivors < before.survivors else 1.0
+    counts = f"{before.survivors:,} → {after.survivors:,}"
     name = "no filter" if before is after else stage_label(after.name)
     return Cut(
         f"{name} {'' if before is after else stage_value(after.stage)}",
-        f"{before.survivors:,} → {after.survivors:,} · {percent(share)} of mass",
+        f"{after.survivors:,} tokens" if before is after else f"{counts}, {percent(share)} of mass",
         bars[True],
         bars[False],
         zone,

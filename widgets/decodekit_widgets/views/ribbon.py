@@ -19,8 +19,8 @@ _LISTED_SAMPLES = 64
 def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
     trace = scene.trace
     sample = min(focus.sample, len(trace.sequences) - 1)
-    old = _previous_ids(scene, sample)
-    pairs = zip(trace.sequences[sample].token_ids, old or (), strict=False)
+    old = list(scene.previous[sample].output()) if scene.previous[sample:] else []
+    pairs = zip(trace.sequences[sample].token_ids, old, strict=False)
     change = next((t for t, (new, was) in enumerate(pairs) if new != was), None)
     listed = len(trace.sequences) if every_sample else _LISTED_SAMPLES
     lines = [
@@ -33,7 +33,7 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
     ]
     before = [
         Chip(text, part=part, marks=_relative(t, change))
-        for t, (text, part) in enumerate(spell(trace.vocabulary, old or ()))
+        for t, (text, part) in enumerate(spell(trace.vocabulary, old))
     ]
     return render(
         "ribbon",
@@ -54,13 +54,6 @@ def prompt_tail(trace: Trace) -> str:
     cut = len(text) > _PROMPT_TAIL or len(ids) > _PROMPT_TAIL
     text = text[-_PROMPT_TAIL:].replace("\n", "↵")
     return f"{'…' if cut else ''}{text}{' ⇒' if trace.prompt.source else ''}"
-
-
-def _previous_ids(scene: Scene, sample: int) -> list[int] | None:
-    old = scene.previous
-    if old is None or old.vocabulary is not scene.trace.vocabulary or sample >= len(old.sequences):
-        return None
-    return old.sequences[sample].token_ids
 
 
 def _relative(step: int, change: int | None) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from decodekit.analysis.compare import Comparison
@@ -17,7 +17,7 @@ from decodekit.trace import Trace
 @dataclass(frozen=True, eq=False)
 class Scene:
     trace: Trace
-    previous: Trace | None = None  # the result before the last change
+    previous: Sequence[Prefix] = ()  # each sample before the last change
     findings: tuple[Finding, ...] | None = None  # None until the run has ended
     greedy: Trace | None = None
     followed: Followed | None = None
@@ -81,6 +81,10 @@ def locate(trace: Trace, focus: Focus, plan: Plan | None = None) -> Spot:
         node = path[min(focus.step, len(path) - 1)]
         return Spot(trace.steps[node.position - 1], node.row, node.token_id, plan)
     step = trace.steps[min(focus.step, len(trace.steps) - 1)]
+    if focus.token_id is None and not focus.sample:  # nothing was picked, so follow the winner
+        path = trace.sequences[0].prefix.path()
+        node = path[min(step.index, len(path) - 1)]
+        return Spot(trace.steps[node.position - 1], node.row, node.token_id, plan)
     best = max(
         step.candidates, key=lambda c: (c.parent == focus.sample, c.token_id == focus.token_id)
     )

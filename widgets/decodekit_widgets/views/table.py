@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from markupsafe import Markup
 
-from decodekit.distributions import Distribution
+from decodekit.distributions import Distribution, StageResult
 from decodekit.draw.multinomial import multinomial
 from decodekit.search.sampling import draw
 from decodekit.stages.base import REMOVED
@@ -32,7 +32,7 @@ class Row:
 
 
 def table(spot: Spot, d: Distribution, focus: Focus, editable: bool) -> Markup:
-    results, notes = (d.raw, *d.stages), _notes(spot, d)
+    results, notes = _columns(d), _notes(spot, d)
     found = find_tokens(d.vocabulary, focus.find)
     ids = _listed(d, [*notes, *found])
     probs = torch.stack([result.probs[ids] for result in results], 1)  # [tokens, columns]
@@ -53,7 +53,8 @@ def table(spot: Spot, d: Distribution, focus: Focus, editable: bool) -> Markup:
         columns=[(r.name, stage_value(r.stage), r.survivors) for r in results],
         rows=rows,
         others=others,
-        longest=max(max(row.probs[0], row.probs[-1]) for row in (*rows, others)) or 1.0,
+        unlisted=d.vocabulary.size - len(ids),
+        longest=max(max(row.probs[0], row.probs[-1]) for row in rows) or 1.0,
         draws=DRAWS if focus.draws else 0,
         missing=focus.find if focus.find and not found else "",
         editable=editable,
@@ -71,6 +72,11 @@ def find_tokens(vocabulary: Vocabulary, query: str) -> list[int]:
         heads = (vocabulary.find(text[:end]) for end in range(min(len(text), 32), 0, -1))
         found += next(filter(None, heads), [])
     return found[:_FOUND]
+
+
+def _columns(d: Distribution) -> list[StageResult]:
+    # Taking logarithms changes no probability.
+    return [result for result in (d.raw, *d.stages) if result.name != "log_softmax"]
 
 
 def _notes(spot: Spot, d: Distribution) -> dict[int, str]:
@@ -103,12 +109,11 @@ def _listed(d: Distribution, required: list[int]) -> list[int]:
 
 
 def _others(d: Distribution, ids: list[int], listed_alive: list[int], count: int) -> Row:
-    results, index = (d.raw, *d.stages), torch.tensor(ids, device=d.probs.device)
+    results, index = _columns(d), torch.tensor(ids, device=d.probs.device)
     left = [result.survivors - n for result, n in zip(results, listed_alive, strict=True)]
     mass = [float(result.probs.index_fill(0, index, 0.0).sum()) for result in results]
-    label = f"{d.vocabulary.size - len(ids):,} others"
     at = None if left[-1] else left.index(0)
-    return Row(None, label, None, mass, at, f"{left[-1]:,} kept", "dk-others", count)
+    return Row(None, "", None, mass, at, f"{left[-1]:,} kept", "dk-others", count)
 
 
 def _counts(spot: Spot, d: Distribution) -> Counter[int]:

@@ -23,11 +23,11 @@ def versus(comparison: Comparison) -> Markup:
         f"step {s.index}: {percent(s.divergence)} apart; B picks {label(s.pick_b)}" for s in steps
     ]
     spelled = spell(a.vocabulary, a.token_ids)
+    top = max((s.divergence for s in steps), default=0.0)
     chips = [
-        Chip(text, key, s.divergence**0.5, title, _marks(comparison, s.index), part)
+        Chip(text, key, s.divergence / max(top, 0.25), title, _marks(comparison, s.index), part)
         for s, key, title, (text, part) in zip(steps, keys, titles, spelled, strict=False)
     ]
-    top = max((s.divergence for s in steps), default=0.0)
     alone = [s.only_a + s.only_b for s in steps]
     most, flip = max(alone, default=0), comparison.first_flip
     return render(
@@ -88,7 +88,7 @@ def _differences(comparison: Comparison) -> list[tuple[str, object, object]]:
     a, b = comparison.a.settings, comparison.settings_b
     pairs = [
         ("model", comparison.a.model_name, comparison.name_b),
-        ("preset", a.preset, b.preset),
+        ("preset", a.preset or "none", b.preset or "none"),
         *((name, getattr(a, name), getattr(b, name)) for name in OPTIONS),
     ]
     return [(name, left, right) for name, left, right in pairs if left != right]

@@ -1,0 +1,44 @@
+"""Takes the pictures in the README and the docs: python screenshots.py FOLDER [WIDTH]."""
+
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from lab import Notebook, chromium, serve
+from playwright.sync_api import expect
+
+
+def capture(lab, path):
+    lab.execute("explorer.wait(bands=True)")
+    lab.settled()
+    lab.page.mouse.move(0, 0)
+    lab.page.wait_for_timeout(1000)
+    lab.view.screenshot(path=path)
+
+
+def main(folder, width="1400"):
+    folder = Path(folder)
+    with TemporaryDirectory() as home, serve(Path(home)) as server, chromium() as browser:
+        lab = Notebook(browser, server, "01-explore.ipynb", width=int(width)).run_all()
+        lab.execute("explorer.set(temperature=0.95, min_p=0.02)")
+        expect(lab.view.locator(".dk-change").first).to_be_visible()
+        lab.settled()
+        lab.view.locator(".dk-ribbon .dk-change").click()
+        capture(lab, folder / "sampling.png")
+
+        lab.tab("Compare")
+        lab.control("preset_b").locator("select").select_option("llama.cpp")
+        capture(lab, folder / "compare.png")
+
+        lab.page.emulate_media(color_scheme="dark")
+        lab.tab("Beams")
+        expect(lab.view.locator(".dk-lattice")).to_be_visible()
+        lab.execute("explorer.set(eos_token_id=13, max_new_tokens=14, no_repeat_ngram_size=2)")
+        lab.control("follow").locator("input").fill(" a large man")
+        lab.page.keyboard.press("Enter")
+        expect(lab.view.locator(".dk-follow .dk-badge")).to_be_visible()
+        capture(lab, folder / "beams.png")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

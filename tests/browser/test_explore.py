@@ -1,0 +1,177 @@
+"""The first notebook, used as a person would use it."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+
+@pytest.fixture(scope="module")
+def running(notebook):
+    opened = notebook("01-explore.ipynb").run_all()
+    yield opened
+    assert opened.problems == []
+    opened.page.close()
+
+
+@pytest.fixture
+def lab(running):
+    running.execute("explorer.controls['tab'].value = 'Sampling'")
+    running.execute(
+        "explorer.set(prompt=prompt, temperature=0.8, top_k=50, top_p=0.9, seed=3, "
+        "max_new_tokens=32, forced_token_ids=None, no_repeat_ngram_size=0); "
+        "explorer.select(0); explorer.wait()"
+    )
+    running.settled()
+    return running
+
+
+def chips(lab):
+    return lab.view.locator(".dk-ribbon .dk-chip")
+
+
+def test_a_slider_resamples_and_a_click_forks(lab):
+    expect(chips(lab)).to_have_count(32)
+    before, height = chips(lab).all_inner_texts(), lab.view.bounding_box()["height"]
+    assert before[:3] == ["·a", "·white", "·man"]
+
+    lab.slide("temperature", 0.5)
+    expect(lab.control("temperature").locator(".widget-readout")).to_have_text("1.00")
+    expect(chips(lab).nth(2)).to_have_text("·whale")
+    expect(lab.view.locator("th[data-stage=temperature]")).to_have_count(0)
+    lab.settled()
+    lab.type_value("temperature", 0.8)
+    expect(chips(lab)).to_have_text(before)
+    expect(lab.view.locator(".dk-ribbon .dk-change")).to_have_text("·man")
+    expect(lab.view.locator(".dk-before .dk-change")).to_have_text("·whale")
+    assert lab.view.bounding_box()["height"] == height
+
+    chips(lab).nth(2).click()
+    expect(lab.view.locator(".dk-heading")).to_contain_text("Step 2")
+    expect(lab.view.locator("tr.dk-chosen")).to_contain_text("·man")
+    cut = lab.view.locator("tr.dk-removed").first
+    expect(cut).to_contain_text("cut by top-p")
+    token = cut.locator(".dk-token").inner_text()
+    cut.click()
+    expect(lab.view.locator(".dk-ribbon .dk-forced")).to_have_text(token)
+    lab.settled()
+    lab.view.get_by_role("button", name="original").click()
+    expect(chips(lab)).to_have_text(before)
+
+
+def test_the_keyboard_alone_moves_a_slider_selects_a_step_and_forks(lab):
+    keyboard = lab.page.keyboard
+    lab.control("top_k").locator(".noUi-handle").focus()
+    keyboard.press("ArrowLeft")
+    expect(lab.view.locator("th[data-stage=top_k] small")).to_have_text("49")
+    lab.settled()
+    lab.view.locator(".dk-ribbon").focus()
+    keyboard.press("ArrowRight")
+    expect(lab.view.locator(".dk-heading")).to_contain_text("Step 1")
+    for _ in range(12):
+        keyboard.press("Tab")
+        if (focused := lab.view.locator("tr:not(.dk-chosen) button:focus")).count():
+            break
+    token = focused.inner_text()
+    keyboard.press("Enter")
+    expect(lab.view.locator(".dk-ribbon .dk-forced")).to_have_text(token)
+
+
+def test_the_band_on_a_track_spans_the_values_that_keep_the_text(lab):
+    low, high = map(
+        int, lab.execute("explorer.wait(bands=True); print(*explorer.bands['top_k'])").split()
+    )
+    assert low < 50 < high
+    lab.control("top_k").hover()
+    expect(lab.view.locator("[data-for=top_k]")).to_be_visible()
+    expect(lab.view.locator("[data-for=top_k]")).to_contain_text(f"Same text: {low} to {high}.")
+    track = lab.control("top_k").locator(".noUi-target")
+    share = track.evaluate(
+        "t => (parseFloat(getComputedStyle(t, '::before').width) - 10) / t.clientWidth"
+    )
+    assert share == pytest.approx((high - low) / 100, abs=0.01)
+    lab.type_value("top_k", low)
+    expect(lab.view.locator(".dk-before")).to_contain_text("The same text")
+    lab.type_value("top_k", low - 1)
+    expect(lab.view.locator(".dk-before .dk-change")).to_be_attached()
+
+
+def test_a_finding_names_the_cause_and_its_button_cures_it(lab):
+    lab.type_value("top_k", 1)
+    finding = lab.view.locator("[data-kind=no_variation]")
+    expect(finding).to_contain_text("top_k")
+    finding.get_by_role("button").click()
+    expect(lab.control("top_k").locator(".widget-readout")).not_to_have_text("1")
+    lab.settled()
+    expect(finding).to_have_count(0)
+
+
+def test_the_compare_tab_shows_the_first_flip_and_what_one_side_keeps(lab):
+    lab.tab("Compare")
+    lab.control("changes_b").locator("input").fill("top_k=2")
+    lab.page.keyboard.press("Enter")
+    expect(lab.view.locator(".dk-difference")).to_have_text("top_k 50 → 2")
+    lab.view.locator(".dk-verdict .dk-jump").click()
+    expect(lab.view.locator("tr", has_text="A picks")).to_contain_text("cut by top-k")
+    expect(lab.view.locator(".dk-only")).to_contain_text(re.compile(r"Only A keeps\s+\d+ tokens"))
+
+
+def test_width_and_length_penalty_change_the_lattice_and_the_ranking(lab):
+    lab.tab("Beams")
+    lab.execute("explorer.set(eos_token_id=13, max_new_tokens=16, no_repeat_ngram_size=2)")
+    outcomes, first_column = lab.view.locator(".dk-outcome"), '.dk-kept[data-pick^="0:"]'
+    expect(lab.view.locator(first_column)).to_have_count(4)
+    lab.type_value("num_beams", 6)
+    expect(lab.view.locator(first_column)).to_have_count(6)
+    lab.type_value("length_penalty", -1)
+    expect(outcomes.first).to_contain_text("^−1")
+    lab.settled()
+    expect(outcomes).to_have_count(6)
+    short = outcomes.first.locator(".dk-chip").count()
+    lab.type_value("length_penalty", 3)
+    expect(outcomes.first).to_contain_text("^3")
+    lab.settled()
+    long = outcomes.first.locator(".dk-chip").count()
+    assert long > short
+    expect(lab.view.locator(".dk-winning")).to_have_count(long)
+    expect(lab.view.locator(".dk-greedy")).to_be_visible()
+
+    miss = lab.view.locator('.dk-pruned[data-pick^="2:"] rect').first
+    miss.hover()
+    expect(lab.view.locator(".dk-lit")).to_have_count(3)
+    miss.click()
+    expect(lab.view.locator(".dk-heading")).to_contain_text("Step 2")
+    expect(lab.view.locator(".dk-table")).to_contain_text("pruned")
+    lab.execute("explorer.set(eos_token_id=50256)")
+
+
+def test_a_bad_model_name_is_explained_and_the_sliders_still_work(lab):
+    before = chips(lab).all_inner_texts()
+    lab.control("model").locator("select").select_option("another model…")
+    lab.control("other_model").locator("input").fill("./no such model")
+    lab.page.keyboard.press("Enter")
+    expect(lab.view.get_by_role("alert")).to_contain_text("./no such model")
+    expect(chips(lab)).to_have_text(before)
+    lab.type_value("max_new_tokens", 5)
+    expect(chips(lab)).to_have_text(before[:5])
+
+
+def test_copy_as_code_fills_the_clipboard_for_the_chosen_engine(lab):
+    lab.control("engine").locator("select").select_option("vllm")
+    expect(lab.view.locator(".dk-code pre")).to_contain_text("SamplingParams")
+    lab.view.get_by_role("button", name="Copy as code").click()
+    expect(lab.view.locator(".dk-code button")).to_contain_text("Copied")
+    assert "top_p=0.9," in lab.page.evaluate("navigator.clipboard.readText()")
+
+
+def test_after_a_reload_and_after_running_the_cell_again_it_still_works(lab):
+    lab.save()
+    lab.page.reload()
+    lab.settled()
+    lab.type_value("max_new_tokens", 4)
+    expect(chips(lab)).to_have_count(4)
+    expect(lab.page.locator(".dk-static")).to_be_hidden()
+    lab.execute("old = explorer")
+    lab.run_all()
+    expect(chips(lab)).to_have_count(32)
+    assert lab.execute("print(old.closed, explorer.closed)").split() == ["True", "False"]
