@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# What is installed: enough to explore, and everything for the checks.
+LAB := .venv/.onnx
+READY := .venv/.dev
+
+.PHONY: lab test lint bench install-check wheel-check git-check constraints screenshot
+
+lab: $(LAB)
+	$(BIN)/jupyter lab --notebook-dir=notebooks --LabApp.default_url=/lab/tree/01-explore.ipynb $(ARGS)
+
+test: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(READY) node_modules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	npm run --silent check
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Install into new environments outside the checkout, and use the result from a new notebook.
+install-check: wheel-check git-check
+
+wheel-check: $(READY)
+	rm -rf dist
+	$(BIN)/python -m build --wheel
+	$(BIN)/python tests/browser/check_install.py dist/*.whl
+
+git-check: $(READY)
+	$(BIN)/python tests/browser/check_install.py git+file://$(CURDIR)
+
+screenshot: $(READY)
+	$(BIN)/python tests/browser/screenshots.py docs/images
+
+# Pin what is installed now, but for what differs between torch's CPU and CUDA builds.
+constraints:
+	$(BIN)/pip freeze --exclude-editable | grep -Eiv '^(nvidia|cuda|triton)' | sed 's/+.*//' > constraints.txt
+
+.venv/.%: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "decodekit needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[$*]'
+	touch $@
+
+node_modules: package-lock.json
+	npm ci
+	touch $@
