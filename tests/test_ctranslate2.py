@@ -125,13 +125,19 @@ def test_a_banned_token_is_put_down_to_its_ban_and_the_notes_say_what_is_lost(re
     assert "after its bans (bad_words_ids)" in trace.notes[1]
 
 
-def test_bad_words_reach_into_the_prompt_only_with_penalize_prompt(record):
+@pytest.mark.parametrize(
+    ("start", "penalize_prompt", "banned"),
+    [(PROMPT[-1:], False, False), (PROMPT[1:], True, True), (PROMPT, True, False)],
+)
+def test_bad_words_see_as_much_of_the_prompt_as_in_the_engine(
+    record, plain, start, penalize_prompt, banned
+):
     first = record(**LONG).token_ids[0]
-    values = {"bad_words_ids": [[PROMPT[-1], first]], "no_repeat_ngram_size": 9, **LONG}
-    trace = record(**values)
-    assert trace.token_ids[0] == first != record(penalize_prompt=True, **values).token_ids[0]
-    disagrees = trace.steps[0].distribution().removed_by(first) is not None
-    assert any("At step 0" in note for note in trace.notes) == disagrees
+    values = {"bad_words_ids": [[*start, first]], "penalize_prompt": penalize_prompt}
+    values |= {"no_repeat_ngram_size": 9, "max_new_tokens": 1}
+    trace, expected = record(**values), dk.generate(plain, PROMPT, preset="ctranslate2", **values)
+    assert trace.token_ids == expected.token_ids
+    assert (trace.token_ids != [first]) == banned
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,11 @@ def test_a_run_ends_where_the_context_does(pair):
     )
 
 
+def test_a_short_prompt_outlives_a_batch_mate_that_fills_the_context(pair):
+    prompt = [5, 6] * (pair[0].context_length // 2 - 1)
+    assert_same_run(pair, [prompt, PROMPT], do_sample=False, eos_token_id=None, max_new_tokens=6)
+
+
 def test_a_step_reads_one_token_computes_one_position_and_copies_no_state(pair, monkeypatch):
     model, calls = pair[0], []
     run = model._session.run
@@ -199,9 +204,10 @@ class Store:
 
     def load(self, on_export=lambda: None):
         def progress(message, fraction):
-            self.messages.append((message, fraction))
-            if "halfway" in message:
-                on_export()
+            if (message, fraction) not in self.messages[-1:]:
+                self.messages.append((message, fraction))
+                if "halfway" in message:
+                    on_export()
 
         return dk.load(self.folder, backend="onnx", progress=progress)
 
@@ -258,6 +264,14 @@ def test_an_interrupt_stops_the_exporter_and_leaves_nothing(store, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         store.load(interrupt)
     assert children[-1].wait(60) != 0
+    assert store.entries == []
+
+
+def test_progress_can_cancel_a_phase_that_prints_nothing(store):
+    calls = iter(range(2))
+    store.ends_with("time.sleep(600)")
+    with pytest.raises(StopIteration):
+        dk.load(store.folder, backend="onnx", progress=lambda m, _: "halfway" in m and next(calls))
     assert store.entries == []
 
 

@@ -53,7 +53,7 @@ class OnnxModel(Model):
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
         state = self._state
         reuse = state and find_reuse(state.prefixes, prefixes, keep)
-        if state and reuse and (self._own_export or len(reuse.feed[0]) == 1):
+        if state and reuse and self._can_resume(state, reuse):
             feed, past = reuse.feed, [_resumed(array, reuse) for array in state.past]
         else:
             feed = pad_left([prefix.ids() for prefix in prefixes])
@@ -61,6 +61,12 @@ class OnnxModel(Model):
         logits, *present = self._session.run(self._outputs, self._feed(prefixes, feed, past, keep))
         self._state = _State(prefixes, present) if present else None
         return torch.from_numpy(logits)[:, -keep:]
+
+    def _can_resume(self, state: _State, reuse: Reuse) -> bool:
+        new = len(reuse.feed[0])
+        # Padding for a longer row that has ended can push the others past the context.
+        width = state.past[0].shape[2] - reuse.crop + new
+        return (self._own_export or new == 1) and width <= (self.context_length or width)
 
     def _empty(self, name: str, rows: int) -> np.ndarray:
         _, heads, _, size = self._inputs[name].shape

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import mkdtemp
@@ -19,6 +20,7 @@ from decodekit.models.hub import Progress
 
 _EXPORTER = Path(__file__).with_name("onnx_export.py")
 _FILE = "model.onnx"
+_POLL_SECONDS = 0.5
 
 
 def exported(hf_model: Any, name: str, progress: Progress) -> Path:
@@ -55,7 +57,7 @@ def _locked(entry: Path, progress: Progress) -> Any:
     lock = FileLock(f"{entry}.lock")  # the system frees it if its holder dies
     while True:
         try:
-            return lock.acquire(timeout=0.5)
+            return lock.acquire(timeout=_POLL_SECONDS)
         except Timeout:
             progress("Waiting for another export of this model", None)
 
@@ -76,26 +78,28 @@ def _add(hf_model: Any, name: str, entry: Path, progress: Progress) -> None:
 
 
 def _run_exporter(name: str, source: Path, target: Path, progress: Progress) -> None:
-    with subprocess.Popen(
-        [sys.executable, "-P", _EXPORTER, source, target],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONUTF8": "1"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-    ) as child:
-        output = []
-        try:
-            for line in child.stdout or ():
-                output.append(line)
-                if phase := re.fullmatch(r"phase ([\d.]+) (.+)\n", line):
-                    progress(f"Exporting to ONNX, once: {phase[2]}", float(phase[1]))
-        except BaseException:
-            child.kill()
-            raise
+    """`progress` is called throughout, so that it can cancel a long phase by raising."""
+    log = source.with_name("log.txt")
+    with log.open("wb") as output:
+        child = subprocess.Popen(
+            [sys.executable, "-P", _EXPORTER, source, target],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONUTF8": "1"},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        while child.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_SECONDS)
+            text = log.read_text("utf-8", "replace")
+            fraction, phase = [(0, "starting"), *re.findall(r"phase ([\d.]+) (.+)\n", text)][-1]
+            progress(f"Exporting to ONNX, once: {phase}", float(fraction))
+    finally:
+        child.kill()
+        child.wait()
     if child.returncode:
-        log = "".join(output)
-        errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", log, re.MULTILINE)
+        errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", text, re.MULTILINE)
         reason = errors[0] if errors else f"the exporter ended with status {child.returncode}"
-        raise ValueError(f"Could not export {name!r} to ONNX: {reason:.300}") from RuntimeError(log)
+        cause = RuntimeError(text)
+        raise ValueError(f"Could not export {name!r} to ONNX: {reason:.300}") from cause

@@ -167,10 +167,6 @@ def _notes(trace: Trace) -> Iterator[str]:
             f"CTranslate2 reports logits after its bans ({', '.join(bans)}). A banned token's own "
             "logit is lost: it shows a raw probability of 0, and the others share its mass."
         )
-    # Only these first steps can complete a bad word that starts in the prompt.
-    for step in trace.steps[: max(map(len, settings.bad_words_ids), default=1) - 1]:
-        if stage := step.summary(0, step.token_id).removed_by:
-            yield f"At step {step.index}, CTranslate2 picked a token that {stage} removes here."
     if _draws(settings):
         yield (
             "CTranslate2 drew the tokens with its own random numbers. A fork or rerun uses "
