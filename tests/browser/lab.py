@@ -101,7 +101,7 @@ class Notebook:
             code = [nbformat.v4.new_code_cell(source) for source in cells]
             nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), path)
         self.page = browser.new_page(
-            viewport={"width": width, "height": 1500},
+            viewport={"width": width, "height": 2200},
             color_scheme="dark" if dark else "light",
             permissions=["clipboard-read", "clipboard-write"],
         )

@@ -52,6 +52,10 @@ class Header(Group):
             tooltips=["Why this token?", "Why this beam?", "What would another setting do?"],
         )
         seed = w.IntText(description="seed", tooltip=OPTIONS["seed"].help)
+        seeding = [
+            self.add("seed", seed, lambda value: self.set(seed=value)),
+            button("new_seed", "New seed", "Draw again.", lambda: self.set(seed=new_seed())),
+        ]
         first = [
             menu("model", [*MODELS, _OTHER], "Downloaded on first use.", self._model),
             styled(self.add("other_model", other, self._model), "dk-grow dk-hidden"),
@@ -59,12 +63,11 @@ class Header(Group):
                 "backend", BACKENDS, "ONNX is exported once, and then runs faster.", self._backend
             ),
             menu("preset", PRESET_OPTIONS, "An engine's defaults, order and rules.", self._preset),
+            styled(w.HBox(seeding), "dk-row dk-push"),
         ]
         last = [
             styled(self.add("tab", tabs, self._tab), "dk-tabs"),
-            styled(self.add("seed", seed, lambda value: self.set(seed=value)), "dk-push"),
-            button("new_seed", "New seed", "Draw again.", lambda: self.set(seed=new_seed())),
-            button("stop", "Stop", "Stop generating, and keep the text so far.", stop),
+            styled(button("stop", "Stop", "Stop, and keep the text so far.", stop), "dk-push"),
         ]
         top, bottom = styled(w.HBox(first), "dk-row"), styled(w.HBox(last), "dk-row dk-tab-row")
         self.box = w.VBox([top, *self._prompt.rows, bottom])

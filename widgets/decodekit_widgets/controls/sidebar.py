@@ -37,8 +37,9 @@ class Sidebar(Group):
         self.add("more", styled(more, "dk-more"), self._fold)
         styled(self.sliders.more, "dk-hidden")
         self._versus = self._side_b()
-        parts = [self._versus, self.sliders.beam, self.sliders.main, self.legend]
-        self.box = styled(w.VBox([*parts, self._order(), more, self.sliders.more]), "dk-side")
+        extras = styled(w.Box([self.legend, self._order()]), "dk-group")
+        parts = [self._versus, self.sliders.beam, self.sliders.main, extras]
+        self.box = styled(w.VBox([*parts, more, self.sliders.more]), "dk-side")
         self.show_bands({})
 
     def show(self, request: Request, settings: Settings, plan: Plan | None) -> None:
@@ -83,8 +84,7 @@ class Sidebar(Group):
                 ("reset_order", "↺", "Go back to the engine's order.", 0),
             )
         ]
-        row = styled(w.HBox([order, w.VBox(buttons)]), "dk-order")
-        return styled(w.Box([row]), "dk-group")
+        return styled(w.HBox([order, w.VBox(buttons)]), "dk-order")
 
     def _move(self, shift: int, _: None) -> None:
         order = self.widgets["order"]

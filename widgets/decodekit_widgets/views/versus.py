@@ -6,6 +6,8 @@ from markupsafe import Markup
 
 from decodekit.analysis.compare import Comparison
 from decodekit.options import OPTIONS
+from decodekit.settings import PRESET
+from decodekit.stages import STAGES
 from decodekit_widgets.views.chips import Chip, spell
 from decodekit_widgets.views.markup import percent, render, stage_label
 from decodekit_widgets.views.ribbon import prompt_tail
@@ -86,9 +88,12 @@ def _marks(comparison: Comparison, index: int) -> str:
 
 def _differences(comparison: Comparison) -> list[tuple[str, object, object]]:
     a, b = comparison.a.settings, comparison.settings_b
+    # A preset's options, such as its penalty window, matter only through its stages.
+    names = [n for n in OPTIONS if n in STAGES or PRESET not in (a.origin(n), b.origin(n))]
     pairs = [
         ("model", comparison.a.model_name, comparison.name_b),
         ("preset", a.preset or "none", b.preset or "none"),
-        *((name, getattr(a, name), getattr(b, name)) for name in OPTIONS),
+        ("sampling", a.sampling, b.sampling),
+        *((name, getattr(a, name), getattr(b, name)) for name in names if name != "do_sample"),
     ]
     return [(name, left, right) for name, left, right in pairs if left != right]

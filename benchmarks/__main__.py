@@ -1,0 +1,28 @@
+"""python -m benchmarks [SECTION ...] prints Markdown tables."""
+
+import argparse
+import os
+import platform
+from importlib import import_module
+from importlib.metadata import version
+
+import torch
+from transformers.utils import logging
+
+SECTIONS = ("generation", "stages", "tour", "recording", "scaling", "latency", "kernel")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("sections", nargs="*", help=f"from: {', '.join(SECTIONS)}; all by default")
+chosen = parser.parse_args().sections or SECTIONS
+if unknown := set(chosen) - set(SECTIONS):
+    parser.error(f"no such section: {', '.join(sorted(unknown))}")
+
+logging.set_verbosity_error()
+logging.disable_progress_bar()
+packages = ("torch", "transformers", "onnxruntime", "ctranslate2")
+print(
+    f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores, "
+    f"{torch.get_num_threads()} threads; " + ", ".join(f"{p} {version(p)}" for p in packages)
+)
+for section in chosen:
+    import_module(f"benchmarks.{section}").run()
