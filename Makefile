@@ -4,7 +4,7 @@ BIN := .venv/bin
 LAB := .venv/.onnx
 READY := .venv/.dev
 
-.PHONY: lab test lint bench install-check wheel-check git-check constraints screenshot
+.PHONY: lab test lint bench install-check wheel-check git-check constraints notebooks screenshots
 
 lab: $(LAB)
 	$(BIN)/jupyter lab --notebook-dir=notebooks --LabApp.default_url=/lab/tree/01-explore.ipynb $(ARGS)
@@ -32,7 +32,12 @@ wheel-check: $(READY)
 git-check: $(READY)
 	$(BIN)/python tests/browser/check_install.py git+file://$(CURDIR)
 
-screenshot: $(READY)
+notebooks: $(READY)
+	$(BIN)/jupyter nbconvert --to notebook --execute --inplace \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False \
+		notebooks/*.ipynb
+
+screenshots: $(READY)
 	$(BIN)/python tests/browser/screenshots.py docs/images
 
 # Pin what is installed now, but for what differs between torch's CPU and CUDA builds.

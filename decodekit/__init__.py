@@ -4,7 +4,7 @@ from decodekit.analysis.compare import Comparison, compare
 from decodekit.analysis.diagnose import Finding, diagnose
 from decodekit.analysis.score import score
 from decodekit.analysis.stable import stable_range
-from decodekit.analysis.sweep import sweep
+from decodekit.analysis.sweep import reopen, summarize, sweep
 from decodekit.distributions import Distribution
 from decodekit.draw.masks import top_k_mask, top_p_mask
 from decodekit.draw.multinomial import gumbel_top_k, multinomial
@@ -45,9 +45,11 @@ __all__ = [
     "multinomial",
     "record",
     "record_ctranslate2",
+    "reopen",
     "score",
     "stable_range",
     "stream",
+    "summarize",
     "sweep",
     "top_k_mask",
     "top_p_mask",

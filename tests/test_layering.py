@@ -1,4 +1,4 @@
-"""Which module may import which. Every import that can run counts, even inside a function."""
+"""Which module may import which. Every import counts, even inside a function."""
 
 import ast
 import subprocess
@@ -17,7 +17,6 @@ CORE_MODELS = {"decodekit.models.base", "decodekit.models.cache"}
 
 def imports(path):
     tree = ast.parse(path.read_text(encoding="utf-8"))
-    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING:")]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -302,13 +302,16 @@ def test_a_generate_that_was_looked_up_earlier_draws_a_warning(hf_model):
         ("gpt2", lambda m: {"inputs": IDS, "token_type_ids": IDS}, "token_type_ids"),
     ],
 )
-def test_input_that_ids_cannot_express_is_recorded_but_cannot_run_again(kind, inputs, cause):
+def test_input_that_ids_cannot_express_is_recorded_but_cannot_run_again(
+    kind, inputs, cause, tmp_path
+):
     hf_model = tiny(kind)
     with pytest.warns(UserWarning, match=cause), dk.record(hf_model) as recording:
         output = hf_model.generate(**inputs(hf_model), **SHORT)
     (trace,) = recording.traces
     assert trace.token_ids == output[0, -5:].tolist()
-    assert trace.to_frame().prob.tolist() == [1.0] * 5
+    trace.save(tmp_path / "run")
+    assert dk.Trace.load(tmp_path / "run").to_frame().prob.tolist() == [1.0] * 5
     assert trace.model is None
 
 

@@ -10,6 +10,7 @@ import transformers as tf
 from helpers import constant, toy
 
 import decodekit as dk
+from decodekit.stages.ranking import top
 from decodekit.vocabulary import Vocabulary
 
 INF = math.inf
@@ -305,3 +306,21 @@ def test_a_stage_with_state_is_called_once_a_step_and_replayed_from_its_record()
     assert trace.token_ids == [3, 4, 5, 6]
     assert [int(step.distribution().probs.argmax()) for step in trace.steps] == [3, 4, 5, 6]
     assert calls == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("size", [7, 600, 50_257])
+@pytest.mark.parametrize("n", [1, 51, 128, 20_000])
+def test_the_fast_ranking_equals_topk(size, n):
+    keys = torch.randn(3, size, generator=torch.Generator().manual_seed(n))
+    keys[0, -1] = 9  # past the last whole fold
+    keys[1] = keys[1].round()
+    keys[2, 5:] = -math.inf
+    values, ids = top(keys, n)
+    assert torch.equal(values, keys.topk(min(n, size)).values)
+    assert torch.equal(keys.gather(-1, ids), values)
+    assert all(len(set(row)) == len(row) for row in ids.tolist())
+
+
+@pytest.mark.parametrize("setting", [{"min_p": 0.9}, {"typical_p": 0.1}])
+def test_min_keep_splits_ties_as_transformers_does(setting):
+    assert dk.distribution([5, 1, 1, 1], min_keep=2, **setting).final.survivors == 2

@@ -333,7 +333,6 @@ def test_sizes_are_refused_before_anything_is_allocated(file, monkeypatch):
         (["settings", "top_p", "value"], 7, "top_p must be"),
         (["stages", 1, "name"], "eval", "no stage called"),
         (["stages", 4, "parameters", "top_k"], -1, "top_k must be"),
-        (["prompt", "ids"], [], "prompt is empty"),
     ],
 )
 def test_a_file_that_contradicts_itself_is_refused_on_loading(file, path, value, message):

@@ -7,6 +7,7 @@ whichever other tokens survived.
 import secrets
 from collections.abc import Sequence
 from hashlib import blake2b
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,12 +32,14 @@ def coin(seed: int, sample: int, position: int) -> float:
 
 def random_bits(keys: Tensor, counters: Tensor) -> Tensor:
     """63 random bits for each pair of int64 key and counter, broadcast together."""
-    bits = torch.add(keys, counters, alpha=_STRIDE)
+    # NumPy runs the same operators with a fraction of torch's cost per call.
+    key, counter = (t.numpy() if t.is_cpu else t for t in (keys, counters))
+    bits: Any = counter * _STRIDE + key
     for shift, multiplier in _ROUNDS:
-        # torch shifts the sign bit in; the mask makes the shift logical.
-        bits ^= (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)
+        # The shift brings the sign bit in; the mask makes it logical.
+        bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
         bits *= multiplier
-    return bits.bitwise_and_(2**63 - 1)
+    return torch.as_tensor(bits & (2**63 - 1))
 
 
 def to_gumbel(bits: Tensor) -> Tensor:

@@ -128,7 +128,7 @@ class TorchModel(Model):
             return inputs | encoder | {"decoder_input_ids": ids}
         padding = [[state.width - prefix.length] for prefix in state.prefixes]
         positions = torch.arange(state.width, device=ids.device) - ids.new_tensor(padding)
-        if any(pad for (pad,) in padding):
+        if self.batches_prompts:  # even unpadded, or transformers warns on meeting its pad id
             inputs["attention_mask"] = (positions >= 0).long()
         if "position_ids" in self._accepts:
             inputs["position_ids"] = positions[:, -ids.shape[1] :].clamp(min=0)

@@ -12,19 +12,27 @@ from contextvars import ContextVar
 from functools import wraps
 from threading import RLock
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
+from decodekit.models.base import Model
 from decodekit.recorders.hf_call import Call
-
-if TYPE_CHECKING:
-    from decodekit.recorders.recording import Recording
+from decodekit.settings import Settings
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _lock = RLock()
 _patches: dict[Any, Patch] = {}
+
+
+class Recording(Protocol):
+    _calls: list[Call]
+    _settings: Settings
+
+    def _current_model(self) -> Model: ...
+
+    def _warn(self, message: str) -> None: ...
 
 
 def attach(hf_model: Any, recording: Recording) -> None:

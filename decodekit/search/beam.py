@@ -11,13 +11,14 @@ from decodekit.prefix import Prompt
 from decodekit.search.base import Branch, Outcome, Pick, Search
 from decodekit.search.sampling import survivors
 from decodekit.stages.base import REMOVED
+from decodekit.stages.ranking import top
 from decodekit.step import Candidate, Fate, Sequence
 
 
 def best_picks(keys: Tensor, count: int, ids: Tensor | None = None) -> list[Pick]:
     """The highest finite keys [rows, n] across all rows. `ids` [n] gives the columns' tokens."""
     # Each row first, which runs in parallel, and then the rows' winners.
-    values, columns = keys.topk(min(count, keys.shape[-1]))
+    values, columns = top(keys, count)
     best, at = values.flatten().topk(min(count, values.numel()))
     tokens = columns.flatten()[at] if ids is None else ids[columns.flatten()[at]]
     found = torch.stack([at // values.shape[-1], tokens, best > REMOVED], 1).tolist()

@@ -25,8 +25,10 @@ def survivors(scores: Tensor) -> tuple[Tensor, Tensor]:
 def draw(scores: Tensor, seed: int, samples: tuple[int, ...], position: int) -> list[int]:
     """One token per row: the argmax of log p + Gumbel noise."""
     ids, alive = survivors(scores)
+    if len(ids) == 1:
+        return ids.tolist() * len(scores)
     perturbed = alive.log_softmax(-1) + gumbel(seed, samples, position, ids)
-    return ids[perturbed.argmax(-1)].tolist()
+    return ids.take(perturbed.argmax(-1)).tolist()
 
 
 class Sampling(Search):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from decodekit.draw.noise import coin
 from decodekit.stages.base import REMOVED, History, Stage
-from decodekit.stages.ranking import Ties, beyond, drop, entropy, leading
+from decodekit.stages.ranking import Ties, beyond, drop, entropy, keep_first, leading, top
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,8 @@ class TopK(Filter):
             raise ValueError(f"top_k is {k}, but this engine refuses more than the {size} tokens.")
         if k >= size:
             return scores
-        ranked = scores.topk(k + 1).values
-        if self.keep_ties:
-            return drop(scores, scores < ranked[:, k - 1 : k])
         count = torch.full((len(scores), 1), k, device=scores.device)
-        return drop(scores, beyond(scores, ranked, count, "low"))
+        return keep_first(scores, top(scores, k + 1), count, "all" if self.keep_ties else "low")
 
 
 @dataclass(frozen=True)
@@ -46,15 +43,12 @@ class TopP(Filter):
     one_past: bool = False  # also keep the next token when the mass lands exactly on p
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
-        probs = scores.softmax(-1)
-        ranked, head = leading(scores, probs, self.top_p, self.min_keep)
+        ranking, head, rest = leading(scores, scores, self.top_p, self.min_keep)
         # Summed from the small end, as transformers does: each token's mass plus all below it.
-        tail = head.flip(-1).cumsum(-1).flip(-1)
-        if head.shape != probs.shape:
-            tail = tail + (probs.sum(-1, keepdim=True) - tail[:, :1])
+        tail = head.flip(-1).cumsum(-1).flip(-1) + rest
         kept = tail >= 1 - self.top_p if self.one_past else tail > 1 - self.top_p
         count = kept.sum(-1, keepdim=True).clamp(min=self.min_keep)
-        return drop(scores, beyond(scores, ranked, count, self.ties))
+        return keep_first(scores, ranking, count, self.ties)
 
 
 @dataclass(frozen=True)
@@ -66,7 +60,9 @@ class MinP(Filter):
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         probs = scores.softmax(-1)
         unlikely = probs < self.min_p * probs.amax(-1, keepdim=True)
-        return drop(scores, unlikely, self.min_keep if self.min_keep > 1 else 0)
+        if self.min_keep > 1:
+            unlikely &= beyond(scores, top(scores, self.min_keep + 1).values, self.min_keep, "low")
+        return drop(scores, unlikely)
 
 
 @dataclass(frozen=True)
@@ -78,11 +74,14 @@ class Typical(Filter):
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         typicality = -(scores.log_softmax(-1) + entropy(scores)).abs()
-        ranked, head = leading(typicality, scores.softmax(-1), self.typical_p, self.min_keep)
+        ranking, head, _ = leading(typicality, scores, self.typical_p, self.min_keep)
         mass = head.cumsum(-1)
         short = mass <= self.typical_p if self.exceed else mass < self.typical_p
-        count = (short.sum(-1, keepdim=True) + 1).clamp(min=self.min_keep)
-        return drop(scores, beyond(typicality, ranked, count, "low" if self.exceed else "all"))
+        count = short.sum(-1, keepdim=True) + 1
+        unwanted = beyond(typicality, ranking.values, count, "low" if self.exceed else "all")
+        if self.min_keep > 1:
+            unwanted &= beyond(typicality, ranking.values, self.min_keep, "low")
+        return drop(scores, unwanted)
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class TopH(Filter):
     top_h: float
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
-        ranked, ids = scores.topk(min(100, scores.shape[-1]))
+        ranked, ids = top(scores, 100)
         spent = torch.special.entr(ranked.softmax(-1)).cumsum(-1)
         over = spent > self.top_h * spent[:, -1:]
         over[:, 0] = False

@@ -1,6 +1,8 @@
 """Find a filter's cut without sorting the whole vocabulary."""
 
-from typing import Literal
+import math
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,34 +11,76 @@ from decodekit.stages.base import REMOVED
 
 Ties = Literal["all", "low", "high"]  # which ids survive when equal keys straddle a cut
 
-_FIRST_LOOK, _SECOND_LOOK = 128, 8192
+_FIRST_LOOK = 128
 
 
-def leading(keys: Tensor, probs: Tensor, mass: float, at_least: int) -> tuple[Tensor, Tensor]:
-    """The highest keys in descending order, with their probabilities: [rows, n] each.
+class Ranking(NamedTuple):
+    values: Tensor  # [rows, n], descending
+    ids: Tensor
+
+
+def top(keys: Tensor, n: int) -> Ranking:
+    """`topk`, up to several times faster on a CPU."""
+    size = keys.shape[-1]
+    depth = math.isqrt(size // n)
+    if keys.is_cpu and n > size // 4 > _FIRST_LOOK:  # NumPy's sort is vectorised, unlike torch's
+        ids = torch.from_numpy((-keys.numpy()).argsort()[:, :n])
+        return Ranking(keys.gather(-1, ids), ids)
+    if depth < 8 or not keys.is_cpu:
+        return Ranking(*keys.topk(min(n, size)))
+    # Fold each row into columns. The n best keys lie in the n columns with the best maxima,
+    # and a maximum is one vectorised pass.
+    starts, rest = _folds(size, depth)
+    maxima = keys.narrow(1, 0, size - len(rest)).view(len(keys), depth, -1).amax(1)
+    columns = maxima.topk(n, sorted=False).indices
+    ids = torch.cat([(columns.unsqueeze(1) + starts).flatten(1), rest.expand(len(keys), -1)], 1)
+    values, places = keys.gather(-1, ids).topk(n)
+    return Ranking(values, ids.gather(-1, places))
+
+
+@lru_cache(maxsize=256)
+def _folds(size: int, depth: int) -> tuple[Tensor, Tensor]:
+    """The id at which each fold starts [depth, 1], and the ids after the last fold."""
+    width = size // depth
+    return torch.arange(depth)[:, None] * width, torch.arange(depth * width, size)
+
+
+def leading(
+    keys: Tensor, scores: Tensor, mass: float, at_least: int
+) -> tuple[Ranking, Tensor, Tensor | float]:
+    """The highest keys, their probabilities [rows, n], and the probability of the rest.
 
     n is large enough to hold more than `mass`, and `at_least` tokens, with one to spare.
     """
     size, n = keys.shape[-1], max(_FIRST_LOOK, at_least + 1)
     # An accelerator sorts faster than it answers the host.
-    while keys.is_cpu and n < size // 4:
-        ranked, ids = keys.topk(n)
-        head = probs.gather(-1, ids)
-        missing = mass + 1e-6 - head[:, :-1].sum(-1)
-        if missing.max().item() < 0:
-            return ranked, head
-        # Later tokens tend to be less likely than these, so at least this many more are needed.
-        needed = n + (missing / head[:, -1]).max().item()
-        if not needed < _SECOND_LOOK or n >= _SECOND_LOOK:
-            break
-        n = min(_SECOND_LOOK, int(4 * max(needed, n)))
-    ranked, ids = keys.sort(descending=True)
-    return ranked, probs.gather(-1, ids)
+    ranking = top(keys, n if keys.is_cpu and n < size // 4 else size)
+    if ranking.ids.shape[-1] == size or ranking.values.select(1, -1).max().item() == REMOVED:
+        return ranking, scores.gather(-1, ranking.ids).softmax(-1), 0.0
+    probs = scores.softmax(-1)
+    head = probs.gather(-1, ranking.ids)
+    if head[:, :-1].sum(-1).min().item() > mass + 1e-6:
+        return ranking, head, probs.sum(-1, keepdim=True) - head.sum(-1, keepdim=True)
+    ranking = top(keys, size)
+    return ranking, probs.gather(-1, ranking.ids), 0.0
 
 
-def beyond(keys: Tensor, ranked: Tensor, count: Tensor, ties: Ties) -> Tensor:
+def keep_first(scores: Tensor, ranking: Ranking, count: Tensor, ties: Ties) -> Tensor:
+    """Only each row's `count` [rows, 1] highest scores stay."""
+    values, ids = ranking
+    if scores.is_cpu and ids.shape[-1] < scores.shape[-1]:
+        rows = zip(values.tolist(), count.tolist(), strict=True)
+        edges = [row[n - 1 : n + 1] for row, (n,) in rows]  # the last kept, and the first not
+        if all(edge[0] > edge[-1] or edge[0] == REMOVED for edge in edges):  # no tie to settle
+            kept = values.masked_fill(torch.arange(ids.shape[-1]) >= count, REMOVED)
+            return torch.full_like(scores, REMOVED).scatter_(-1, ids, kept)
+    return drop(scores, beyond(scores, values, count, ties))
+
+
+def beyond(keys: Tensor, ranked: Tensor, count: Tensor | int, ties: Ties) -> Tensor:
     """A mask [rows, vocabulary] of all but each row's `count` [rows, 1] highest keys."""
     last = ranked.shape[-1] - 1
+    count = torch.as_tensor(count, device=keys.device).expand(len(keys), 1)
     cut = ranked.gather(-1, (count - 1).clamp(0, last))
     if ties == "all":
         return keys < cut
@@ -54,7 +98,7 @@ def drop(scores: Tensor, unwanted: Tensor, min_keep: int = 0) -> Tensor:
     if min_keep == 1:
         unwanted = unwanted & (scores < scores.amax(-1, keepdim=True))
     elif min_keep:
-        unwanted = unwanted & (scores < scores.topk(min(min_keep, scores.shape[-1]))[0][:, -1:])
+        unwanted = unwanted & (scores < top(scores, min_keep).values[:, -1:])
     return torch.where(unwanted, REMOVED, scores)
 
 

@@ -46,7 +46,6 @@ def read_plan(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pla
 
 def read_prompt(stored: Mapping[str, Any], vocab_size: int) -> Prompt:
     ids, source, given = tuple(stored["ids"]), tuple(stored["source"]), stored["given"]
-    require(ids, "the prompt is empty")
     limits.check("The number of prompt tokens", max(len(ids), len(source)), limits.PROMPT_TOKENS)
     check_ids("the prompt", ids + source, vocab_size)
     if given and isinstance(given, list):

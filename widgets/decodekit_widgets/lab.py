@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         copied = copy_notebooks(folder)
     except OSError as error:
         parser.error(f"cannot copy the notebooks to {folder}: {error.strerror}")
-    print(f"Copied {len(copied)} notebooks to {folder}")
+    print(f"Copied {len(copied)} of the notebooks to {folder}")
     if not options.copy_only:
         from jupyterlab.labapp import LabApp
 

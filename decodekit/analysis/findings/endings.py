@@ -38,7 +38,8 @@ def eos_suppressed(case: Case) -> Finding | None:
         )
 
     d = case.distribution(t)
-    before, after = float(d.raw.probs[list(eos)].sum()), float(d.probs[list(eos)].sum())
+    blow = next(result for result in d.stages if result.stage is stage)
+    before, after = (float(result.probs[list(eos)].sum()) for result in (d.raw, blow))
     effect = f"left it {percent(after)}" if after else "ruled it out"
     why = (
         ", because the prompt contains it"

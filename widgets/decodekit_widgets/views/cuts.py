@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from decodekit.distributions import Distribution, StageResult
 from decodekit.stages.filters import Epsilon, Eta, Filter, MinP, TopK, TopP
+from decodekit.stages.ranking import top
 from decodekit_widgets.views.markup import percent, render, stage_label, stage_value
 
 _BARS = 56
@@ -57,7 +58,7 @@ def _x(rank: float, ranks: int) -> float:
 
 
 def _cut(before: StageResult, after: StageResult, ranks: int) -> Cut:
-    ranked, ids = before.probs.topk(min(ranks, before.survivors))
+    ranked, ids = (part[0] for part in top(before.probs[None], min(ranks, before.survivors)))
     probs, keep = ranked.cpu().numpy(), after.keep[ids].cpu().numpy()
     # Far ranks share a bar, but no bar straddles a cut.
     flips = np.flatnonzero(keep[1:] != keep[:-1])[:_BARS] + 1
@@ -66,8 +67,8 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> Cut:
     for start, end in pairwise(edges.tolist()):
         left, right = _x(start, ranks), _x(end, ranks)
         gap = 0.5 if right - left > 2 else 0
-        top = 100 - 100 * probs[start] / probs[0]
-        bars[bool(keep[start])] += f"M{left:.1f} 100V{top:.0f}H{right - gap:.1f}V100"
+        height = 100 - 100 * probs[start] / probs[0]
+        bars[bool(keep[start])] += f"M{left:.1f} 100V{height:.0f}H{right - gap:.1f}V100"
         zone += f"M{left:.1f} 0H{right:.1f}V100H{left:.1f}" if keep[start] else ""
         curve += f"L{right:.1f} {100 - 100 * mass[end - 1]:.1f}"
     share = float(before.probs[after.keep].sum()) if after.survivors < before.survivors else 1.0
