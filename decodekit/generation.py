@@ -11,7 +11,7 @@ from typing import Any
 
 from decodekit import limits
 from decodekit.distributions import Distribution, check_scores, run_stages
-from decodekit.inert import warn, warn_inert
+from decodekit.inert import warn_inert, warn_unmodelled
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
 from decodekit.pipeline import inherit, make_plan
@@ -25,19 +25,6 @@ from decodekit.values import callables, check_ids, logit_row
 from decodekit.vocabulary import Vocabulary
 
 Hooks = Iterable[Callable[[Step], object]]
-
-# Keys of generation_config.json that change transformers' output and have no stage here.
-_NOT_MODELLED = {  # key -> the value at which it does nothing
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "guidance_scale": 1,
-    "num_beam_groups": 1,
-    "penalty_alpha": 0,
-    "renormalize_logits": False,
-    "sequence_bias": None,
-    "watermarking_config": None,
-}
 
 
 class Stream:
@@ -204,7 +191,5 @@ def start(model: Model, prompt: Any, settings: Settings) -> Run:
     """`Run.start`, with a warning for each setting that will not act."""
     run = Run.start(model, prompt, settings)
     warn_inert(run.plan)
-    for name in _NOT_MODELLED if settings.engine.reads_model_config else ():
-        if model.generation_config.get(name) not in (None, _NOT_MODELLED[name]):
-            warn(f"The model's config sets {name}, which is not modelled. dk.record can show it.")
+    warn_unmodelled([settings], model.generation_config)
     return run

@@ -2,10 +2,13 @@
 
 import inspect
 import warnings
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
+from decodekit.options import OPTIONS
 from decodekit.pipeline import Plan, switched_on
-from decodekit.settings import ARGUMENT, PRESET
+from decodekit.settings import ARGUMENT, PRESET, Settings
 from decodekit.stages import STAGES
 from decodekit.stages.filters import TopK
 
@@ -32,6 +35,19 @@ _NEEDS = {
     "stochastic_beams": ["num_beams"],
 }
 
+# Keys of generation_config.json that change transformers' output and have no stage here.
+_NOT_MODELLED = {  # key -> the value at which it does nothing
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "renormalize_logits": False,
+    "sequence_bias": None,
+    "watermarking_config": None,
+}
+
 
 class InertSettingWarning(UserWarning):
     """A setting was given that cannot change the result."""
@@ -50,10 +66,17 @@ def inert_settings(plan: Plan) -> dict[str, str]:
     return {name: reason for name in chosen if (reason := _reason(plan, name))}
 
 
-def warn_inert(plan: Plan) -> None:
+def warn_inert(plan: Plan, among: Container[str] = OPTIONS) -> None:
     for name, reason in inert_settings(plan).items():
-        if plan.settings.origin(name) == ARGUMENT:
+        if name in among and plan.settings.origin(name) == ARGUMENT:
             warn(f"{name} has no effect: {reason}.", InertSettingWarning)
+
+
+def warn_unmodelled(runs: Iterable[Settings], config: Mapping[str, Any]) -> None:
+    """Once for each key of a model's config that any of the runs would have to follow."""
+    if any(settings.engine.reads_model_config for settings in runs):
+        for name in (n for n, off in _NOT_MODELLED.items() if config.get(n) not in (None, off)):
+            warn(f"The model's config sets {name}, which is not modelled. dk.record can show it.")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

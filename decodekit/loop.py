@@ -11,18 +11,18 @@ from typing import Any
 from torch import Tensor
 
 from decodekit.distributions import check_scores, run_stages
-from decodekit.models.base import Model
+from decodekit.models.base import Model, check_model
 from decodekit.pipeline import Plan, inherit, make_plan
 from decodekit.prefix import Prefix, Prompt
 from decodekit.prompts import encode_prompt
 from decodekit.rows import TOP_ENTRIES, TOP_ROW_BYTES, ExactRows
-from decodekit.search.base import Pick, Search
+from decodekit.search.base import Outcome, Pick, Search
 from decodekit.search.beam import BeamSearch
 from decodekit.search.sampling import Sampling
 from decodekit.search.stochastic import StochasticBeamSearch
 from decodekit.settings import Settings
 from decodekit.stages.base import Custom, History
-from decodekit.step import Sequence as Outcome
+from decodekit.step import Sequence as Result
 from decodekit.step import Step
 
 BATCH_ROWS = 32  # runs are batched up to this many rows
@@ -46,9 +46,7 @@ class Run:
 
     @classmethod
     def start(cls, model: Model, prompt: Any, settings: Settings) -> Run:
-        if not isinstance(model, Model):
-            kind = type(model).__name__
-            raise ValueError(f"Expected a model from dk.load or dk.FunctionModel, not {kind}.")
+        check_model(model)
         settings = inherit(settings, model.generation_config)
         encoded = encode_prompt(model, prompt, settings.max_input_length)
         plan = make_plan(settings, model.vocabulary, len(encoded.ids), model.context_length)
@@ -73,9 +71,9 @@ class Run:
         history = History(prefixes, samples, self.plan.settings.seed, logits.device)
         scores = run_stages(stages, logits, history, effects)
         if picks is None:
-            check_scores(stages, scores, history.position, search.needs_every_row)
-            picks = search.pick(scores[-1])
-        outcome = search.settle(picks, scores[-1], logits)
+            outcome = self._decide(search, scores)
+        else:
+            outcome = search.settle(picks, scores[-1], logits)
         step = Step(
             self.plan,
             prefixes,
@@ -93,11 +91,21 @@ class Run:
         self.steps.append(kept)
         return step
 
-    def sequences(self, unfinished: str | None = None) -> tuple[Outcome, ...]:
+    def sequences(self, unfinished: str | None = None) -> tuple[Result, ...]:
         return tuple(
             sequence if sequence.finish_reason else replace(sequence, finish_reason=unfinished)
             for sequence in self.search.sequences()
         )
+
+    def _decide(self, search: Search, scores: list[Tensor]) -> Outcome:
+        logits, final = scores[0], scores[-1]
+        try:
+            check_scores(self.plan.stages, scores, search.position, search.needs_every_row)
+        except ValueError:
+            if outcome := search.give_up(final, logits):
+                return outcome
+            raise
+        return search.settle(search.pick(final), final, logits)
 
     def _within_budget(self, step: Step, logits: Tensor) -> Step:
         copies, later = 1 + len(self._custom), self.plan.max_steps - step.index - 1

@@ -1,6 +1,6 @@
 """Every setting: its neutral value, its check and a one-line explanation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from decodekit.values import (
     Number,
     biases,
     callables,
+    check_ids,
     flag,
     one_of,
     strings,
@@ -121,3 +122,13 @@ OPTIONS: dict[str, Option] = {
         2**29, COUNT, "Past this, a trace keeps only each step's top logits."
     ),
 }
+
+
+def check_setting_ids(values: Mapping[str, Any], vocab_size: int) -> None:
+    for name, value in values.items():
+        if name == "logit_bias":
+            check_ids(name, dict(value), vocab_size)
+        elif name == "bad_words_ids":
+            check_ids(name, (i for word in value for i in word), vocab_size)
+        elif name in OPTIONS and OPTIONS[name].check is token_ids:
+            check_ids(name, value, vocab_size)

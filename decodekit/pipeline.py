@@ -8,12 +8,12 @@ from typing import Any
 
 from decodekit import limits
 from decodekit.draw.noise import new_seed
-from decodekit.options import OPTIONS
+from decodekit.options import OPTIONS, check_setting_ids
 from decodekit.settings import MODEL_CONFIG, RANDOM, Settings
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, Stage
 from decodekit.stages.temperature import Greedy
-from decodekit.values import check_ids, token_ids, unknown
+from decodekit.values import unknown
 from decodekit.vocabulary import Vocabulary
 
 _OFF_AT_ZERO = ("temperature", "top_k", "top_n_sigma")  # and below it, where an engine allows that
@@ -107,11 +107,7 @@ def _check(settings: Settings, vocab_size: int, wanted: int, steps: int) -> None
     limits.check("The number of steps", steps, limits.STEPS)
     limits.check("Samples or beams × vocabulary size", rows * vocab_size, limits.STEP_LOGITS)
     limits.check("Samples or beams × max_new_tokens", rows * steps, limits.RUN_TOKENS)
-    for name, value in settings.effective().items():
-        if OPTIONS[name].check is token_ids:
-            check_ids(name, value, vocab_size)
-    check_ids("logit_bias", dict(settings.logit_bias), vocab_size)
-    check_ids("bad_words_ids", (i for word in settings.bad_words_ids for i in word), vocab_size)
+    check_setting_ids(settings.effective(), vocab_size)
 
 
 def _stages(settings: Settings, vocabulary: Vocabulary, last_step: int) -> tuple[Stage, ...]:

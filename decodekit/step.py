@@ -36,6 +36,8 @@ class Candidate:
     def token_id(self) -> int:
         return self.prefix.token_id
 
+    token = token_id
+
     @property
     def sum(self) -> float:
         return self.prefix.total

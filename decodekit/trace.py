@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any
 
 from decodekit import storage
+from decodekit.inert import warn_inert
 from decodekit.log import Log
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
@@ -38,6 +39,7 @@ class Trace(Log):
         model = self.require_model("Generating again")
         prompt = self.prompt.given if "max_input_length" in changes else self.prompt
         run = Run.start(model, prompt, Settings.merge(self.settings, changes))
+        warn_inert(run.plan, among=changes)
         for _ in drive(model, [run]):
             pass
         return Trace.of(run, model)
@@ -65,3 +67,15 @@ class Trace(Log):
                 f"{model.name} has {model.vocab_size:,}."
             )
         return replace(self, model=model, plan=replace(self.plan, vocabulary=model.vocabulary))
+
+    def __copy__(self, memo: Any = None) -> Trace:
+        return replace(self)  # a record never changes, so a copy can share it, and the model
+
+    __deepcopy__ = __copy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, storage.flatten(self)
+
+
+def _restore(*flat: Any) -> Trace:
+    return Trace(**vars(storage.restore(*flat)))

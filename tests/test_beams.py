@@ -159,6 +159,27 @@ def test_a_beam_with_no_token_left_dies_and_the_others_go_on(search):
     assert trace.token_ids[0] != 2
 
 
+@pytest.mark.parametrize("search", [{}, {"do_sample": True}, {"stochastic_beams": True}], ids=str)
+def test_when_every_beam_dies_the_finished_ones_are_returned(search, tmp_path):
+    model = tree(
+        {(): {1: 0.6, 2: 0.4}, (1,): {5: 0.5, 3: 0.5}, (2,): {3: 1.0}}
+        | {(first, 3): {4: 1.0} for first in (1, 2)},
+        6,
+        eos=5,
+    )
+    trace = dk.generate(model, [0], num_beams=3, suppress_tokens=[4], seed=0, **search)
+    assert (trace.token_ids, trace.finish_reason) == ([1, 5], "eos")
+    assert "".join(step.text for step in trace.steps) == trace.text == " 1"
+    last = trace.steps[-1]
+    assert [(c.token, c.fate) for c in last.beams] == [(4, "pruned")] * 2
+    assert last.distribution().removed_by(4) == "suppress_tokens"
+    trace.save(tmp_path / "trace")
+    assert dk.Trace.load(tmp_path / "trace").to_frame().equals(trace.to_frame())
+    assert dk.stable_range(trace, "length_penalty", [0, 2]) == (0, 2)
+    with pytest.raises(ValueError, match="No token is left at step 2"):
+        trace.rerun(min_new_tokens=2)  # now none has finished
+
+
 def test_beam_sampling_draws_candidates_from_the_softmax_of_the_sums():
     probs = dict(enumerate([0.35, 0.25, 0.2, 0.12, 0.08]))
     model, left_out = tree({(): probs}, 5), Counter()

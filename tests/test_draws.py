@@ -256,3 +256,10 @@ def test_masks_equal_their_definitions(counts, budget, one_more):
 def test_bad_input_is_refused_with_its_cause(function, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         function(*arguments)
+
+
+@pytest.mark.parametrize("mask", [dk.top_k_mask, dk.top_p_mask])
+@pytest.mark.parametrize("arguments", [("ab", 1), ([0.5, 0.5], None), ([[1.0], []], 1)], ids=str)
+def test_a_mask_refuses_what_is_not_numbers(mask, arguments):
+    with pytest.raises(ValueError, match="must be a tensor or numbers"):
+        mask(*arguments)

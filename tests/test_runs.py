@@ -220,3 +220,32 @@ def test_threads_that_share_a_model_get_what_they_would_alone(kind):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, jobs)) == expected
+
+
+def test_a_copy_of_a_model_gives_the_same_text_from_a_cache_of_its_own():
+    model = dk.load(tiny("gpt2"), cache_bytes=10**6)
+    trace = dk.generate(model, [1, 7], max_new_tokens=4, seed=0)
+    other = pickle.loads(pickle.dumps(model))
+    assert (other.cache.nbytes, other.cache.max_bytes) == (0, 10**6)
+    assert trace.with_model(other).rerun().token_ids == trace.token_ids
+    assert model.cache.nbytes == other.cache.nbytes > 0
+
+
+def test_a_rerun_warns_only_of_a_change_that_cannot_act(recwarn):
+    trace = dk.generate(toy(), [1], temperature=0, top_k=3, max_new_tokens=2)
+    recwarn.clear()
+    trace.rerun(top_p=0.5)
+    assert [str(warning.message).split()[0] for warning in recwarn] == ["top_p"]
+    assert recwarn[0].filename == __file__
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_torchs_default_dtype_does_not_change_a_run(dtype):
+    settings = {"no_repeat_ngram_size": 2, "xtc_probability": 0.5, "num_return_sequences": 40}
+    expected = dk.generate(toy(eos=None), [1], max_new_tokens=12, seed=0, **settings)
+    torch.set_default_dtype(dtype)
+    try:
+        trace = dk.generate(toy(eos=None), [1], max_new_tokens=12, seed=0, **settings)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert trace.sequences == expected.sequences

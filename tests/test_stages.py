@@ -324,3 +324,12 @@ def test_the_fast_ranking_equals_topk(size, n):
 @pytest.mark.parametrize("setting", [{"min_p": 0.9}, {"typical_p": 0.1}])
 def test_min_keep_splits_ties_as_transformers_does(setting):
     assert dk.distribution([5, 1, 1, 1], min_keep=2, **setting).final.survivors == 2
+
+
+@pytest.mark.parametrize("k", [2, 50, 5_000])
+def test_a_nan_from_a_stage_is_not_hidden_by_top_k(k):
+    def broken(scores):
+        return scores.index_fill(-1, torch.tensor(7), math.nan)
+
+    with pytest.raises(ValueError, match="broken contain NaN"):
+        dk.distribution(torch.arange(9_000.0), stages=[broken], top_k=k)

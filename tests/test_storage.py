@@ -2,6 +2,7 @@ import copy
 import json
 import math
 import os
+import pickle
 import random
 import stat
 import subprocess
@@ -373,6 +374,17 @@ def test_whatever_a_field_holds_the_file_is_refused_or_works(file, name):
             continue
         contents(trace), trace.to_frame(), dk.diagnose(trace), dk.compare(trace, trace)
     assert refused > 100
+
+
+@pytest.mark.parametrize("search", [{"num_return_sequences": 2}, {"num_beams": 3}], ids=str)
+def test_a_pickle_holds_what_a_file_does_and_a_copy_keeps_the_model(search):
+    trace = dk.generate(toy(), [1], stages=[lambda s: s * 2], max_new_tokens=5, seed=0, **search)
+    unpickled = pickle.loads(pickle.dumps(trace))
+    assert (type(unpickled), unpickled.model) == (dk.Trace, None)
+    assert contents(unpickled) == contents(trace)
+    for other in (copy.copy(trace), copy.deepcopy(trace)):
+        assert other.model is trace.model
+        assert other.rerun().sequences == trace.sequences
 
 
 def changed(document, path, value):

@@ -4,7 +4,13 @@ import math
 import multiprocessing
 import os
 import warnings
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    as_completed,
+)
 from functools import partial
 
 import numpy as np
@@ -211,6 +217,15 @@ def test_an_interrupt_cancels_what_an_executor_has_not_started():
     assert [future.cancelled() for future in futures] == [True, True]
 
 
+def test_a_config_key_that_is_not_modelled_draws_one_warning(recwarn):
+    model = toy()
+    model.generation_config["guidance_scale"] = 2
+    sweep(model, PROMPTS, {"top_k": [2, 3]}, 1, max_new_tokens=1)
+    assert not recwarn
+    sweep(model, PROMPTS, {"max_new_tokens": [1, 2]}, 1, preset="transformers")
+    assert ["sets guidance_scale" in str(warning.message) for warning in recwarn] == [True]
+
+
 def test_an_error_midway_names_its_cell_and_carries_the_finished_rows():
     grid = {"fine": {}, "stuck": {"allowed_token_ids": [1], "no_repeat_ngram_size": 1}}
     with pytest.raises(ValueError, match=r"cell 'stuck'.*No token is left") as caught:
@@ -315,7 +330,19 @@ def test_a_process_loads_the_model_once_in_its_dtype_and_notices_changed_weights
         same_rows(run(unsaved, executor=pool), run(unsaved))
 
 
-def test_a_dask_cluster_gives_the_rows_of_the_serial_run(real):
+def interrupted_after_one_batch():
+    calls = itertools.count()
+
+    def wait(pending, return_when):
+        if next(calls):
+            raise KeyboardInterrupt
+        first = next(as_completed(pending))
+        return {first}, pending - {first}
+
+    return wait
+
+
+def test_a_dask_cluster_gives_the_rows_of_the_serial_run_after_an_interrupt_too(real, monkeypatch):
     distributed = pytest.importorskip("distributed")
     local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     local["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # any free port for its HTTP
@@ -328,5 +355,11 @@ def test_a_dask_cluster_gives_the_rows_of_the_serial_run(real):
         distributed.LocalCluster(n_workers=2, **local) as cluster,
         distributed.Client(cluster) as client,
     ):
+        with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Returning 32 of"):
+            patch.setattr(sweep_workers, "wait", interrupted_after_one_batch())
+            rows = sweep(toy(), [[1]], [{}], 256, executor=client.get_executor())
+        assert rows.attrs["interrupted"]
+        serial = sweep(toy(), [[1]], [{}], 256).token_ids
+        assert rows.token_ids.tolist() == serial[rows["sample"]].tolist()
         for run in runs:
             same_rows(run(executor=client.get_executor()), run())

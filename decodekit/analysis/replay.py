@@ -86,7 +86,9 @@ def _rerank(log: Log, plan: Plan) -> Search | None:
     """`replay` for a beam search that differs only in how finished beams are scored."""
     search, unused = _Reranking(plan, log.prompt), torch.empty(0)
     for step in log.steps:
-        if search.live:
+        if step.line is None:  # no beam had a token left
+            search.live = []
+        elif search.live:
             search.weights = [[c.prefix.raw_logprob, c.logprob, c.sum] for c in step.candidates]
             search.settle([Pick(c.parent, c.token_id) for c in step.candidates], unused, unused)
     return None if search.live and is_finished(log) else search

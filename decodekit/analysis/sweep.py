@@ -20,7 +20,7 @@ from decodekit.analysis.sweep_workers import run_on
 from decodekit.draw.noise import key, new_seed
 from decodekit.inert import warn
 from decodekit.loop import Run, drive
-from decodekit.models.base import Model
+from decodekit.models.base import Model, check_model
 from decodekit.options import OPTIONS
 from decodekit.settings import Settings
 from decodekit.trace import Trace
@@ -126,9 +126,7 @@ def _is_nan(value: Any) -> bool:
 
 
 def _check(model: Any, executor: Any, metrics: Any) -> None:
-    if not isinstance(model, Model):
-        kind = type(model).__name__
-        raise ValueError(f"Expected a model from dk.load or dk.FunctionModel, not {kind}.")
+    check_model(model)
     if not isinstance(executor, Executor | None):
         raise ValueError(
             f"executor must be a concurrent.futures.Executor, not {type(executor).__name__}. "

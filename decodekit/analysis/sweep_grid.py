@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from decodekit import limits
-from decodekit.inert import InertSettingWarning, inert_settings, warn
+from decodekit.inert import InertSettingWarning, inert_settings, warn, warn_unmodelled
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.pipeline import inherit, switched_on
@@ -94,6 +94,7 @@ def make_cells(
     for setting, why in inert.items():
         if all(why):
             warn(f"{setting} has no effect in any cell: {why[0]}.", InertSettingWarning)
+    warn_unmodelled((cell.settings for cell in cells), model.generation_config)
     return cells
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -75,8 +76,7 @@ class _Handle:
     def _recipe(self) -> tuple[str, Callable[[], Model]]:
         model: Any = self.model
         if model.backend not in BACKENDS:
-            state = {k: v for k, v in vars(model).items() if k not in ("_lock", "cache")}
-            return uuid4().hex, partial(_copy, type(model), state)
+            return uuid4().hex, partial(copy, model)
         options = {"backend": model.backend, "cache_bytes": model.cache.max_bytes}
         if model.backend == "torch":
             hf_model = model.hf_model
@@ -92,13 +92,6 @@ class _Handle:
             }
         arguments = model.name, options, model.generation_config, _fingerprint(model)
         return repr(arguments), partial(_reload, *arguments)
-
-
-def _copy(kind: type[Model], state: dict[str, Any]) -> Model:
-    model = object.__new__(kind)
-    Model.__init__(model, state["name"], state["vocabulary"], state["generation_config"])
-    vars(model).update(state)
-    return model
 
 
 def _unpickle(data: bytes) -> Model:

@@ -38,8 +38,15 @@ def top_p_mask(probs: Any, p: float | Tensor, one_more: bool = True, dim: int = 
     return torch.empty_like(kept).scatter(-1, ids, kept).movedim(-1, dim)
 
 
+def _tensor(value: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    try:
+        return torch.as_tensor(value, dtype=dtype)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{name} must be a tensor or numbers, not {value!r:.80}.") from error
+
+
 def _along_last(x: Any, name: str, dim: int) -> Tensor:
-    values = torch.as_tensor(x)
+    values = _tensor(x, name)
     if not -values.ndim <= dim < values.ndim or values.shape[dim] == 0:
         raise ValueError(f"{name}, shaped {list(values.shape)}, has no entries along axis {dim}.")
     if values.isnan().any():
@@ -49,7 +56,7 @@ def _along_last(x: Any, name: str, dim: int) -> Tensor:
 
 def _per_slice(value: Any, name: str, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """[..., 1]: a scalar or tensor, with one value for each slice of `values`."""
-    tensor, slices = torch.as_tensor(value, dtype=dtype, device=values.device), values.shape[:-1]
+    tensor, slices = _tensor(value, name, dtype).to(values.device), values.shape[:-1]
     try:
         return (tensor if tensor.ndim == values.ndim else tensor[..., None]).expand(*slices, 1)
     except RuntimeError:

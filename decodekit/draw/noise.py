@@ -45,7 +45,7 @@ def random_bits(keys: Tensor, counters: Tensor) -> Tensor:
 def to_gumbel(bits: Tensor) -> Tensor:
     # Small uniforms become the large values that let a rare token win. Floats are dense near 0,
     # so that tail keeps all 63 bits even in float32.
-    minus_uniform = (bits * -(2.0**-63)).clamp_(-1 + 2.0**-24, -(2.0**-64))
+    minus_uniform = bits.float().mul_(-(2.0**-63)).clamp_(-1 + 2.0**-24, -(2.0**-64))
     return minus_uniform.log1p_().neg_().log_().neg_()
 
 

@@ -96,5 +96,18 @@ class Model(ABC):
             rows[prefix] = row
         return [rows[prefix] for prefix in wanted]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts with an empty cache, and has a lock of its own."""
+        return vars(self) | {"cache": PrefixCache(self.cache.max_bytes), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=RLock())
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        kind = type(model).__name__
+        raise ValueError(f"Expected a model from dk.load or dk.FunctionModel, not {kind}.")

@@ -65,6 +65,10 @@ class Search(ABC):
     def sequences(self) -> list[Sequence]:
         """The outcomes so far."""
 
+    def give_up(self, scores: Tensor, logits: Tensor) -> Outcome | None:
+        """End the run at scores that offer nothing to pick. None makes them an error."""
+        return None
+
     @property
     def position(self) -> int:
         return self.live[0].prefix.position

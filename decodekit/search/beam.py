@@ -39,6 +39,21 @@ class Beams(Search):
     def sums(self, logprobs: Tensor) -> Tensor:
         return logprobs + logprobs.new_tensor([[branch.prefix.total] for branch in self.live])
 
+    def give_up(self, scores: Tensor, logits: Tensor) -> Outcome | None:
+        """When the stages leave no beam a token, the finished ones are the result."""
+        best, ids = logits.max(-1)
+        if not (self.pool and scores.isneginf().all() and best.isfinite().all()):
+            return None
+        # The step shows the token that the model wanted for each beam.
+        picks = [Pick(row, token_id) for row, token_id in enumerate(ids.tolist())]
+        weighed = zip(picks, self.weigh(picks, scores, logits), strict=True)
+        lost = [
+            Candidate(self.extend(pick, raw, total).prefix, logprob, "pruned")
+            for pick, (raw, logprob, total) in sorted(weighed, key=lambda pair: -pair[1][2])
+        ]
+        self.live = []
+        return Outcome(tuple(lost), self.agreed_text(), None, tuple(self.pool))
+
     def agreed_text(self) -> dict[int, str]:
         texts = [branch.text.released for branch in self.live]
         texts += [sequence.text for sequence in (self.pool if self.live else self.pool[:1])]

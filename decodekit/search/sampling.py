@@ -28,7 +28,7 @@ def draw(scores: Tensor, seed: int, samples: tuple[int, ...], position: int) -> 
     if len(ids) == 1:
         return ids.tolist() * len(scores)
     perturbed = alive.log_softmax(-1) + gumbel(seed, samples, position, ids)
-    return ids.take(perturbed.argmax(-1)).tolist()
+    return ids.gather(0, perturbed.argmax(-1)).tolist()
 
 
 class Sampling(Search):

@@ -46,7 +46,8 @@ class NoRepeatNgram(Stage):
             return scores
         grams = ids.unfold(-1, n, 1)  # [rows, windows, n]
         repeats = (grams[..., :-1] == grams[:, -1:, 1:]).all(-1)
-        return scores.scatter_add(-1, grams[..., -1], torch.where(repeats, REMOVED, 0.0))
+        bans = torch.where(repeats, REMOVED, 0.0).to(scores.dtype)
+        return scores.scatter_add(-1, grams[..., -1], bans)
 
 
 @dataclass(frozen=True)

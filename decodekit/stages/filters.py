@@ -140,7 +140,7 @@ class Xtc(Filter):
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         flips = [coin(history.seed, sample, history.position) for sample in history.samples]
-        acts = torch.tensor(flips, device=scores.device)[:, None] < self.xtc_probability
+        acts = scores.new_tensor(flips)[:, None] < self.xtc_probability
         alive = scores > REMOVED
         count = (alive & (scores.softmax(-1) >= self.xtc_threshold)).sum(-1, keepdim=True) - 1
         acts &= (count > 0) & (alive.sum(-1, keepdim=True) - count >= self.min_keep)

@@ -24,7 +24,7 @@ def top(keys: Tensor, n: int) -> Ranking:
     size = keys.shape[-1]
     depth = math.isqrt(size // n)
     if keys.is_cpu and n > size // 4 > _FIRST_LOOK:  # NumPy's sort is vectorised, unlike torch's
-        ids = torch.from_numpy((-keys.numpy()).argsort()[:, :n])
+        ids = torch.from_numpy(keys.numpy().argsort()[:, -n:]).flip(-1)  # NaN first, as in topk
         return Ranking(keys.gather(-1, ids), ids)
     if depth < 8 or not keys.is_cpu:
         return Ranking(*keys.topk(min(n, size)))

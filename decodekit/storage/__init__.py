@@ -1,6 +1,9 @@
 """A trace as one safetensors file. docs/trace-format.md describes the layout."""
 
+import json
 from os import PathLike
+
+from torch import Tensor
 
 from decodekit.log import Log
 from decodekit.storage import container
@@ -19,3 +22,13 @@ def load(path: str | PathLike[str]) -> Log:
         return unpack(document, tensors)
     except ValueError as error:
         raise ValueError(f"{file} is not a valid trace: {error}") from error
+
+
+def flatten(log: Log) -> tuple[str, dict[str, Tensor]]:
+    """What a file would hold, for pickle."""
+    document, tensors = pack(log)
+    return container.to_json(document), tensors
+
+
+def restore(text: str, tensors: dict[str, Tensor]) -> Log:
+    return unpack(json.loads(text), tensors)

@@ -43,13 +43,16 @@ def byte_tensor(data: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
+def to_json(document: Any) -> str:
+    # A chat message may hold any object. Its tokens are stored anyway, so its text will do.
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":"), default=str)
+
+
 def write(file: Path, document: Any, tensors: Mapping[str, Tensor]) -> None:
     target = file.resolve()  # write through a link, rather than over it
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {file}: there is no folder {target.parent}.")
-    # A chat message may hold any object. Its tokens are stored anyway, so its text will do.
-    text = json.dumps(document, ensure_ascii=False, separators=(",", ":"), default=str)
-    tensors = {**tensors, "document": byte_tensor(text.encode())}
+    tensors = {**tensors, "document": byte_tensor(to_json(document).encode())}
     data = save(tensors, {"format": FORMAT, "version": str(VERSION), "sha256": _digest(tensors)})
     limits.check("The size of the trace file in bytes", len(data), limits.TRACE_FILE_BYTES)
     draft = target.with_name(f".{secrets.token_hex(8)}.part")

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from decodekit import limits
-from decodekit.options import OPTIONS
+from decodekit.options import OPTIONS, check_setting_ids
 from decodekit.pipeline import Plan
 from decodekit.prefix import Prompt
 from decodekit.settings import ARGUMENT, DEFAULT, PRESET, Settings
@@ -39,7 +39,7 @@ def read_plan(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Pla
     require(document["max_steps"], "max_steps is 0")
     limits.check("max_steps", document["max_steps"], limits.STEPS)
     settings = _settings(document["preset"], document["settings"])
-    _check_all_ids(settings.effective(), vocabulary.size)
+    check_setting_ids(settings.effective(), vocabulary.size)
     stages = tuple(_stage(stored, vocabulary.size) for stored in document["stages"])
     return Plan(settings, vocabulary, stages, document["max_steps"], document["limit_reason"])
 
@@ -91,18 +91,8 @@ def _stage(stored: Mapping[str, Any], vocab_size: int) -> Stage:
     for key, value in stored["parameters"].items():
         require(key in _PARAMETERS or key in OPTIONS, f"{name} has no parameter {key!r:.40}")
         parameters[key] = (_PARAMETERS.get(key) or OPTIONS[key].check)(key, value)
-    _check_all_ids(parameters, vocab_size)
+    check_setting_ids(parameters, vocab_size)
     try:
         return STAGES[name](**parameters)
     except TypeError as error:
         raise ValueError(f"the stage {name} has the wrong parameters ({error}).") from error
-
-
-def _check_all_ids(values: Mapping[str, Any], vocab_size: int) -> None:
-    for name, value in values.items():
-        if name == "logit_bias":
-            check_ids(name, dict(value), vocab_size)
-        elif name == "bad_words_ids":
-            check_ids(name, (i for word in value for i in word), vocab_size)
-        elif name in OPTIONS and OPTIONS[name].check is token_ids:
-            check_ids(name, value, vocab_size)

@@ -80,7 +80,8 @@ class _Tree:
             parents = _select(list(rows), [c["row"] for c in step["candidates"]], "row")
             before = [_candidate(*pair) for pair in zip(parents, step["candidates"], strict=True)]
             if beams:
-                whole = before and (settings.stochastic_beams or step["line"] is not None)
+                lineless = settings.stochastic_beams or all(c.fate == "pruned" for c in before)
+                whole = before and (lineless or step["line"] is not None)
             else:
                 whole = [c.parent for c in before if c.fate != "pruned"] == list(range(count))
             require(whole, f"the candidates of step {t} are incomplete")
