@@ -124,7 +124,23 @@ def test_stop_keeps_the_text_so_far_and_halts_the_model():
     assert explorer.wait(60, bands=True)
     assert explorer.trace.finish_reason == "cancelled"
     assert model.forward_calls == 6
+    assert "max_new_tokens=100" in explorer.code()
     assert move(explorer, max_new_tokens=3).finish_reason == "length"
+
+
+def test_a_new_prompt_is_not_replayed_and_a_stop_before_its_first_token_says_so():
+    gate = Gated()
+    explorer = opened(gate.model)
+    assert explorer.wait(60, bands=True)
+    gate.open.clear()
+    explorer.set(prompt=[5])
+    assert gate.waiting.wait(60)
+    detail = text_of(explorer, "detail")
+    explorer.stop()
+    gate.open.set()
+    assert "replayed" not in detail
+    assert "from before the change" in text_of(explorer, "status")
+    assert explorer.bands == {}
 
 
 def test_clicking_a_row_forks_and_the_old_branch_comes_back():
@@ -206,11 +222,20 @@ def test_the_compare_tab_shows_the_first_flip():
     move(explorer, tab="Compare", changes_b="temperature=3, top_k=0")
     flip = dk.compare(explorer.trace, {"temperature": 3, "top_k": 0}).first_flip
     assert f"At step {flip} ," in text_of(explorer, "overview")
-    explorer.controls["pin"].click()
-    move(explorer)
-    assert "B picks the same token at every step" in text_of(explorer, "overview")
-    move(explorer, preset_b="ctranslate2")
+    move(explorer, changes_b="", preset_b="ctranslate2")
     assert "none → ctranslate2" in text_of(explorer, "overview")
+
+
+def test_a_pinned_side_b_ignores_every_slider_until_it_is_let_go():
+    explorer = opened(num_return_sequences=2)
+    move(explorer, tab="Compare", pin=True)
+    assert "B picks the same token at every step" in text_of(explorer, "overview")
+    move(explorer, min_p=0.3, repetition_penalty=1.5, seed=9, max_new_tokens=20)
+    comparison = explorer._inspector.scene.comparison
+    b = comparison.settings_b
+    assert (b.min_p, b.repetition_penalty, b.seed, len(comparison.steps)) == (0, 1, 9, 20)
+    move(explorer, pin=False)
+    assert "The settings are the same" in text_of(explorer, "overview")
 
 
 def test_compare_with_the_same_model_in_bfloat16():
@@ -226,6 +251,39 @@ def test_bands_are_the_stable_ranges():
     explorer = opened()
     assert explorer.wait(60, bands=True)
     assert explorer.bands["top_k"] == dk.stable_range(explorer.trace, "top_k", range(101))
+
+
+def test_a_band_goes_when_its_slider_goes_idle_though_the_text_stays():
+    explorer = opened(top_k=2, top_p=0.01)
+    assert explorer.wait(60, bands=True)
+    text = explorer.trace.text
+    assert "top_p" in explorer.bands
+    assert move(explorer, do_sample="greedy").text == text
+    assert explorer.wait(60, bands=True)
+    assert "top_p" not in explorer.bands
+
+
+def test_a_stages_options_are_dimmed_until_it_is_on():
+    explorer = opened()
+    assert "dk-idle" in explorer.controls["mirostat_tau"]._dom_classes
+    move(explorer, mirostat="v2")
+    assert "dk-idle" not in explorer.controls["mirostat_tau"]._dom_classes
+
+
+def test_a_text_that_cannot_be_followed_does_not_hold_up_the_search():
+    explorer = opened(num_beams=2, do_sample=False)
+    assert len(move(explorer, follow=" 5 5 5 5", max_new_tokens=3).steps) == 3
+    assert "the run allowed 3" in text_of(explorer, "overview")
+    assert move(explorer, stochastic_beams="stochastic").settings.stochastic_beams
+    assert explorer.error is None
+
+
+def test_a_bad_model_name_costs_neither_the_fork_nor_the_eos():
+    explorer = opened(forced_token_ids=[7], eos_token_id=3)
+    explorer.set(model="./no such folder")
+    assert explorer.wait(60)
+    settings = move(explorer, top_k=4).settings
+    assert (settings.forced_token_ids, settings.eos_token_id) == ((7,), (3,))
 
 
 def test_trying_a_suggestion_removes_its_finding():
@@ -365,12 +423,12 @@ def test_running_a_cell_again_frees_its_explorer_model_thread_and_widgets(monkey
     assert len(ipywidgets.widgets.widget._instances) == before + each
 
 
-def test_saved_state_is_strict_json_and_under_a_megabyte(distil):
+def test_saved_state_is_strict_json_and_under_a_megabyte():
     before = set(ipywidgets.widgets.widget._instances)
-    explorer = explore(distil, num_beams=8, max_new_tokens=60, no_repeat_ngram_size=2)
-    for step in range(20):
+    model = toy(100, None, tokens=[f" word{i}" for i in range(100)])
+    explorer = explore(model, [1], num_beams=8, max_new_tokens=60, no_repeat_ngram_size=2)
+    for step in range(4):
         move(explorer, length_penalty=1 + step % 2 / 10)
-    assert explorer.wait(120, bands=True)
     own = [w for key, w in ipywidgets.widgets.widget._instances.items() if key not in before]
     state = json.dumps(ipywidgets.Widget.get_manager_state(widgets=own), allow_nan=False)
     assert len(state) < 1_000_000

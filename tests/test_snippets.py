@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from helpers import toy
+from helpers import tiny, toy
 
 import decodekit as dk
 from decodekit_widgets.snippets import ENGINES, snippet
@@ -38,6 +38,20 @@ def test_the_transformers_call_gives_the_same_ids(distil):
     code = snippet(trace, "transformers")
     assert "# Note" not in code
     assert executed(code)["output"][0, -6:].tolist() == trace.token_ids
+
+
+@pytest.mark.parametrize(
+    ("engine", "call"), [("decodekit", "dk.generate"), ("transformers", "model.generate")]
+)
+def test_a_config_and_a_dtype_that_were_set_in_memory_are_written_out(engine, call):
+    hf = tiny("gpt2", torch.bfloat16)
+    hf.generation_config.update(do_sample=True, top_k=3, max_length=30)
+    trace = dk.generate(dk.load(hf), [1, 5], preset="transformers", max_new_tokens=2)
+    code = snippet(trace, engine)
+    written = arguments(code, call)
+    assert (written["do_sample"], written["top_k"]) == (True, 3)
+    assert "max_length" not in written
+    assert "dtype='bfloat16'" in code
 
 
 def test_the_internlm_call_gives_the_same_ids():

@@ -74,7 +74,7 @@ def test_draws_add_up_and_follow_the_bars():
 def test_each_cut_is_drawn_in_its_own_terms():
     trace = dk.generate(constant(HALVES), [0], top_k=3, top_p=0.8, min_p=0.1, max_new_tokens=1)
     text = Page(detail(trace)).text
-    for expected in ("5 → 3, 87.5% of mass", "rank 3", "mass 0.8", "0.1 × best = 6.7%"):
+    for expected in ("5 → 3, mass 87.5%", "rank 3", "mass 0.8", "0.1 × best = 6.7%"):
         assert expected in text
 
 
@@ -119,6 +119,14 @@ def test_the_lattice_shows_every_survivor_with_its_parent_and_the_arithmetic():
     best = trace.sequences[0]
     arithmetic = f"{best.prefix.total:.1f} ÷ {len(ids)}^0.5 = {best.score:.3f}"
     assert arithmetic.replace("-", "−") in drawn.text
+
+
+def test_a_beams_table_lights_the_survivors_and_gives_no_fates_under_new_settings():
+    trace = dk.generate(constant(HALVES), [0], num_beams=2, max_new_tokens=3)
+    assert [row[-1][:6] for row in rows(detail(trace))[:3]] == ["kept", "kept", "pruned"]
+    assert len(Page(detail(trace)).having("dk-chosen")) == 2
+    spot = locate(trace, Focus(), trace.rerun(suppress_tokens=[0]).plan)
+    assert rows(page.detail(Scene(trace), Focus(), spot))[0][-1] == "cut by suppress tokens"
 
 
 def test_a_long_search_is_drawn_a_page_at_a_time():

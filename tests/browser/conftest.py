@@ -15,7 +15,12 @@ def browser():
 
 
 @pytest.fixture(scope="session")
-def notebook(browser, tmp_path_factory):
+def server(browser, tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("lab")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def notebook(browser, server):
     """Opens a notebook in a real JupyterLab."""
-    with serve(tmp_path_factory.mktemp("lab")) as server:
-        yield partial(Notebook, browser, server)
+    return partial(Notebook, browser, server)

@@ -92,7 +92,7 @@ def serve(folder, programs=PROGRAMS, examples=True):
 class Notebook:
     """One notebook, open in a page. With `cells`, a new one is made from that source."""
 
-    def __init__(self, browser, server, name, cells=None, copy_as=None, width=1400, dark=False):
+    def __init__(self, browser, server, name, cells=None, copy_as=None, width=1400, **options):
         path = Path(server["root_dir"]) / (copy_as or name)
         if copy_as:
             shutil.copy(NOTEBOOKS / name, path)
@@ -102,8 +102,8 @@ class Notebook:
             nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), path)
         self.page = browser.new_page(
             viewport={"width": width, "height": 2200},
-            color_scheme="dark" if dark else "light",
             permissions=["clipboard-read", "clipboard-write"],
+            **options,
         )
         self.page.set_default_timeout(PATIENCE)
         self.problems = []

@@ -12,6 +12,7 @@ def capture(lab, path):
     lab.execute("explorer.wait(bands=True)")
     lab.settled()
     lab.page.mouse.move(0, 0)
+    lab.page.evaluate("document.activeElement.blur()")
     lab.page.wait_for_timeout(1000)
     lab.view.screenshot(path=path)
 
@@ -19,7 +20,11 @@ def capture(lab, path):
 def main(folder, width="1400"):
     folder = Path(folder)
     with TemporaryDirectory() as home, serve(Path(home)) as server, chromium() as browser:
-        lab = Notebook(browser, server, "01-explore.ipynb", width=int(width)).run_all()
+        lab = Notebook(
+            browser, server, "01-explore.ipynb", width=int(width), device_scale_factor=1.5
+        )
+        lab.page.evaluate("jupyterapp.shell.collapseLeft()")
+        lab.run_all()
         lab.execute("explorer.set(temperature=0.95, min_p=0.02)")
         expect(lab.view.locator(".dk-change").first).to_be_visible()
         lab.settled()
@@ -27,12 +32,19 @@ def main(folder, width="1400"):
         capture(lab, folder / "sampling.png")
 
         lab.tab("Compare")
+        lab.execute("explorer.set(temperature=1.3)")
+        lab.control("changes_b").locator("input").fill("")
+        lab.page.keyboard.press("Enter")
         lab.control("preset_b").locator("select").select_option("llama.cpp")
+        expect(lab.view.locator(".dk-findings")).to_contain_text("llama.cpp")
+        lab.execute("explorer.wait()")
+        lab.view.locator(".dk-verdict .dk-jump").click()
         capture(lab, folder / "compare.png")
 
         lab.page.emulate_media(color_scheme="dark")
         lab.tab("Beams")
         expect(lab.view.locator(".dk-lattice")).to_be_visible()
+        lab.execute("explorer.select(1)")
         lab.execute("explorer.set(eos_token_id=13, max_new_tokens=14, no_repeat_ngram_size=2)")
         lab.control("follow").locator("input").fill(" a large man")
         lab.page.keyboard.press("Enter")

@@ -96,6 +96,16 @@ def test_the_band_on_a_track_spans_the_values_that_keep_the_text(lab):
     expect(lab.view.locator(".dk-before .dk-change")).to_be_attached()
 
 
+def test_the_table_stays_in_sight_of_the_last_slider(lab):
+    lab.control("more").click()
+    lab.control("mirostat_eta").hover()
+    slider, table = (
+        part.bounding_box() for part in (lab.control("mirostat_eta"), lab.view.locator(".dk-table"))
+    )
+    lab.control("more").click()
+    assert slider["y"] - table["y"] < 500
+
+
 def test_a_finding_names_the_cause_and_its_button_cures_it(lab):
     lab.type_value("top_k", 1)
     finding = lab.view.locator("[data-kind=no_variation]")

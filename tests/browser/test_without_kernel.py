@@ -13,6 +13,25 @@ def test_a_notebook_that_was_never_trusted_shows_the_text_and_the_table(notebook
     expect(snapshot.locator(".dk-ribbon .dk-chip")).to_have_count(32)
     expect(snapshot.locator("tr.dk-chosen")).to_be_visible()
     expect(snapshot.locator(".dk-figure").first).to_be_hidden()
+    expect(snapshot.locator("thead")).to_have_text(
+        "# token raw temp 0.8 top-k 50 top-p 0.9", use_inner_text=True
+    )
+    page.close()
+
+
+def test_a_trusted_notebook_whose_kernel_is_gone_shows_the_charts_and_no_error(notebook):
+    cell = "from decodekit_widgets import show\nimport decodekit as dk\n"
+    cell += "show(dk.generate(dk.FunctionModel(lambda ids: [0.0, 1.0], 2), [0]))"
+    lab = notebook("trusted.ipynb", [cell]).run_all()
+    expect(lab.page.locator(".dk-static")).to_be_attached()
+    lab.save()
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    lab.page.close()
+    page = notebook("trusted.ipynb").page
+    error = page.get_by_text("Error displaying widget")
+    expect(error).to_be_attached()
+    expect(error).to_be_hidden()
+    expect(page.locator(".dk-static .dk-cut")).to_be_visible()
     page.close()
 
 

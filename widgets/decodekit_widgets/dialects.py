@@ -65,12 +65,17 @@ def _window(trace: Trace, size: int) -> int:
     return size if size >= 0 else len(trace.prompt.ids) + trace.plan.max_steps
 
 
+def _dtype(trace: Trace) -> str:
+    hf_model = getattr(trace.model, "hf_model", None)
+    return str(hf_model.dtype).removeprefix("torch.") if hf_model else "float32"
+
+
 def decodekit_call(trace: Trace, values: Mapping[str, Any]) -> str:
     call, model = Call(trace, values), trace.model
     backend = model.backend if model else "torch"
     options = ", backend='onnx'" if backend == "onnx" else ""
     if hf_model := getattr(model, "hf_model", None):
-        dtype, device = str(hf_model.dtype).removeprefix("torch."), str(hf_model.device)
+        dtype, device = _dtype(trace), str(hf_model.device)
         options += f", dtype={dtype!r}" * (dtype != "float32")
         options += f", device={device!r}" * (device != "cpu")
     loads = f"model = dk.load({call.model}{options})\n" if backend in ("torch", "onnx") else ""
@@ -89,7 +94,7 @@ def _transformers(call: Call) -> str:
     return (
         f"import torch\nfrom transformers import {auto}, AutoTokenizer\n\n"
         f"tokenizer = AutoTokenizer.from_pretrained({call.model})\n"
-        f"model = {auto}.from_pretrained({call.model}, dtype='float32')\n"
+        f"model = {auto}.from_pretrained({call.model}, dtype={_dtype(call.trace)!r})\n"
         f"ids = torch.tensor([{ids}])\n"
         "output = model.generate(\n    ids,\n    attention_mask=torch.ones_like(ids),\n"
         f"{call.lines()}{stops})\n"

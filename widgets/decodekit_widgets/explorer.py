@@ -14,6 +14,8 @@ import ipywidgets as w
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.pipeline import inherit
+from decodekit.prefix import Prefix
+from decodekit.trace import Trace
 from decodekit_widgets import runner
 from decodekit_widgets.controls.code import CodeBar
 from decodekit_widgets.controls.group import Change
@@ -44,6 +46,7 @@ class Explorer(Viewer):
         self._worker, self._shelf, self._results = Worker(threads), Shelf(model), Results(recorded)
         self._request = request
         self._turn = 0  # counts requests; the worker publishes only for the current one
+        self._shown = 0  # the turn whose text is on show
         self._header = Header(self._change, self.stop, live=threads)
         self._sidebar = Sidebar(self._change, self._tag, live=threads)
         self._code = CodeBar(self._change)
@@ -75,11 +78,12 @@ class Explorer(Viewer):
         with self._lock:
             if self._settled.is_set():
                 return
+            scene, begun = self._inspector.scene, self._shown == self._turn
             self._cancel()
-            if scene := self._inspector.scene:
-                self._inspector.present(replace(scene, trace=runner.cancelled(scene.trace)))
-            else:
-                self._inspector.report("Stopped.")
+            self._rest_on(scene)
+            if not begun:
+                older = " The text below is from before the change." if scene else ""
+                self._inspector.report(f"Stopped.{older}")
             self._settle()
 
     def code(self, engine: str = "decodekit") -> str:
@@ -118,9 +122,9 @@ class Explorer(Viewer):
         self._request, self.error = request, None
         self._settled.clear()
         self.controls["stop"].disabled = False
-        run = self._show_controls()
-        if run and not self._results.known(request):
-            self._inspector.preview(run.plan)
+        run, model = self._show_controls(), self._shelf.ready(request.source)
+        if run and model and not self._results.known(request):
+            self._inspector.preview(run, model.name)
         self._worker.submit(self._answer(request, run, self._turn))
 
     def _show_controls(self) -> Run | None:
@@ -165,19 +169,24 @@ class Explorer(Viewer):
         except Exception as error:
             self._fail(turn, error)
             return
-        for name, values in self._sidebar.sliders.notches().items():
+        # While the text is the same, an old band stays until its successor is known.
+        notches = self._sidebar.sliders.notches()
+        bands = {name: span for name, span in self.bands.items() if name in notches}
+        for name, values in notches.items():
             span = yield from runner.band(trace, name, values)
+            bands = {n: known for n, known in (bands | {name: span}).items() if known}
             with self._lock:
-                if span and turn == self._turn:
-                    self._sidebar.show_bands(self.bands | {name: span})
+                if turn == self._turn:
+                    self._sidebar.show_bands(bands)
 
     def _publish(self, turn: int, scene: Scene, result: Result | None = None) -> None:
         list(runner.warm(scene.trace, self._inspector.focus.sample))
         with self._lock:
             if turn != self._turn:
                 return
-            if self.trace is None or scene.trace.text != self.trace.text:
+            if self.trace is None or _ends(scene.trace) != _ends(self.trace):
                 self._sidebar.show_bands({})
+            self._shown = turn
             self._inspector.present(scene, result.timing if result else "")
             if result:
                 self._results = replace(self._results, last=result)
@@ -193,13 +202,24 @@ class Explorer(Viewer):
         with self._lock:
             if turn != self._turn:
                 return
-            if last := self._results.last:
-                self._inspector.present(last.scene)
-                if not self._shelf.ready(self._request.source):  # so that the sliders still work
-                    self._request = self._request.with_model(last.request.source)
-                    self._show_controls()
+            last, failed = self._results.last, self._request
+            self._rest_on(last.scene if last else self._inspector.scene)
+            if last and not self._shelf.ready(failed.source):  # so that the sliders still work
+                # A change of model drops the forks and the EOS ids, which a typo must not cost.
+                alone = failed == last.request.with_model(failed.source)
+                self._request = last.request if alone else failed.with_model(last.request.source)
+                self._show_controls()
             self._show_error(error)
             self._settle()
+
+    def _rest_on(self, scene: Scene | None) -> None:
+        """Leave a scene on show that is not the whole answer to what the controls ask."""
+        self._sidebar.show_bands({})
+        if scene:
+            if scene.trace.finish_reason is None:
+                scene = replace(scene, trace=runner.cancelled(scene.trace))
+            self._inspector.present(scene)
+            self._code.show(scene.trace)
 
     def _show_error(self, error: Exception) -> None:
         self.error = explain(error)
@@ -212,3 +232,7 @@ class Explorer(Viewer):
     def _settle(self) -> None:
         self.controls["stop"].disabled = True
         self._settled.set()
+
+
+def _ends(trace: Trace) -> list[Prefix]:
+    return [sequence.prefix for sequence in trace.sequences]

@@ -9,6 +9,7 @@ from typing import Any
 
 import ipywidgets as w
 
+from decodekit.loop import Run
 from decodekit.pipeline import Plan
 from decodekit_widgets.panel import Panel, StyledPanel, set_class, styled
 from decodekit_widgets.views import page
@@ -74,12 +75,14 @@ class Inspector:
             set_class(self.draws, "dk-hidden", bool(scene.comparison))
             self._draw()
 
-    def preview(self, plan: Plan) -> None:
-        """Show the selected step under new settings at once, from its recorded logits."""
+    def preview(self, run: Run, model_name: str) -> None:
+        """Show the selected step under new settings at once, if its recorded logits still hold."""
         with self.lock:
-            source = self._source
-            if source and not source.comparison and source.beams == (plan.settings.num_beams > 1):
-                self._plan = plan
+            source, plan = self._source, run.plan
+            if source and not source.comparison:
+                old = (source.trace.model_name, source.trace.prompt, source.beams)
+                holds = old == (model_name, run.prompt, plan.settings.num_beams > 1)
+                self._plan = plan if holds else None
                 self._draw()
 
     def look(self, **changes: Any) -> None:

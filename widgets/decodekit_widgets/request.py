@@ -35,6 +35,7 @@ class Rival:
     model: str = SAME
     preset: str | None = SAME
     changes: str = "temperature=1.2"
+    pinned: Settings | None = None  # stands in for A's settings
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,10 @@ class Request:
         parked = {name: v for name, v in self.settings.given.items() if name in _PER_SEARCH}
         request = request.with_settings(fresh | dict(self.parked or {}), unset=_PER_SEARCH)
         return replace(request, parked={"num_beams": self.settings.num_beams} | parked)
+
+    def with_pin(self, pinned: bool) -> Request:
+        rival = Rival(self.rival.model, changes="", pinned=self.settings if pinned else None)
+        return replace(self, rival=rival)
 
     def start(self, model: Model) -> Run:
         # A slider should not run into an error that another slider has to clear.

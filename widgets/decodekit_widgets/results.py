@@ -33,7 +33,7 @@ class Results:
         if self.last and self.last.request.source.name == request.source.name:
             old = self.last.scene
             if trace is old.trace:
-                return replace(old, comparison=None, followed=None)
+                return replace(old, comparison=None, followed=None, unfollowed="")
             if old.beams == (trace.settings.num_beams > 1):
                 previous = [sequence.prefix for sequence in old.trace.sequences]
                 branches |= old.branches if old.trace.prompt == trace.prompt else {}

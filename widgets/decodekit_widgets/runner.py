@@ -19,6 +19,7 @@ from decodekit_widgets.views.scene import Scene
 
 _INTERVAL = 0.05  # seconds between snapshots, at least
 _DRAWING_SHARE = 0.25  # of the time, at most, however large the views grow
+_ALONG_A = ("seed", "max_new_tokens", "forced_token_ids")
 
 Fetch = Callable[[Source, str], Model]  # a source and its role -> the model
 
@@ -51,7 +52,10 @@ def explain_run(scene: Scene, request: Request, fetch: Fetch) -> Generator[None,
         greedy = plain.with_settings({"do_sample": False, "forced_token_ids": forced})
         scene = replace(scene, greedy=(yield from stream(trace.model, greedy.start(trace.model))))
     if scene.beams and request.follow:
-        scene = replace(scene, followed=trace.follow(request.follow))
+        try:
+            scene = replace(scene, followed=trace.follow(request.follow))
+        except ValueError as error:  # the search itself is sound, so it stays on show
+            scene = replace(scene, unfollowed=str(error))
     return scene
 
 
@@ -83,6 +87,9 @@ def warm(trace: Trace, sample: int) -> Iterator[None]:
 def _comparison(trace: Trace, request: Request, fetch: Fetch) -> Generator[None, None, Comparison]:
     rival, own = request.rival, trace.settings
     changes: dict[str, Any] = read_keywords(rival.changes)
+    if rival.pinned:  # B still walks along A's tokens, under A's noise
+        shared = {name: getattr(own, name) for name in _ALONG_A}
+        own = rival.pinned.replace(num_return_sequences=1, **shared)
     if rival.preset == SAME:
         settings = own.replace(**changes)
     else:

@@ -39,6 +39,9 @@ def _decodekit_values(settings: Settings) -> dict[str, Any]:
     values = {"preset": settings.preset} if settings.preset else {}
     for name, value in settings.effective().items():
         chosen = settings.origin(name) == ARGUMENT and value != getattr(base, name)
+        # The config may have been changed in memory, so a fresh load cannot be left to supply it.
+        unused = name == "max_length" and settings.max_new_tokens
+        chosen |= settings.origin(name) == MODEL_CONFIG and name != "eos_token_id" and not unused
         # A neutral argument may be there to override the model's config.
         overrides = name in settings.given and (
             name in settings.inherited or name == "eos_token_id"
@@ -64,7 +67,8 @@ def _carry(trace: Trace, engine: str, dialect: Dialect) -> tuple[dict[str, Any],
             continue
         if name == "eos_token_id" and settings.origin(name) in (MODEL_CONFIG, DEFAULT):
             continue
-        if value == getattr(usual, name) or (value is None and name == "penalize_prompt"):
+        implied = value == getattr(usual, name) == getattr(Settings(engine), name)
+        if implied or (value is None and name == "penalize_prompt"):
             continue
         try:
             Settings(engine, **{name: value})

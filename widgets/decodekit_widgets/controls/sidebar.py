@@ -14,7 +14,6 @@ from decodekit.settings import Settings
 from decodekit_widgets.controls.group import Emit, Group
 from decodekit_widgets.controls.header import MODELS, PRESET_OPTIONS
 from decodekit_widgets.controls.sliders import CONTROLS, Sliders
-from decodekit_widgets.keywords import write_keywords
 from decodekit_widgets.panel import Panel, set_class, styled
 from decodekit_widgets.request import LOW_PRECISION, SAME, Request
 from decodekit_widgets.views.markup import render, stage_label
@@ -24,7 +23,6 @@ class Sidebar(Group):
     def __init__(self, emit: Emit, tag: str, live: bool) -> None:
         super().__init__(emit)
         self.sliders, self.legend, self._tag = Sliders(emit, live), Panel(), tag
-        self._settings = Settings()
         self.bands: Mapping[str, Span] = {}
         follow = w.Text(
             description="follow",
@@ -44,11 +42,12 @@ class Sidebar(Group):
 
     def show(self, request: Request, settings: Settings, plan: Plan | None) -> None:
         self.sliders.show(settings, plan)
-        self._settings, order = settings, self.widgets["order"]
+        order, rival = self.widgets["order"], request.rival
         with self.showing():
             set_class(self._versus, "dk-hidden", not request.comparing)
             self.widgets["follow"].value = request.follow
-            self.widgets["changes_b"].value = request.rival.changes
+            self.widgets["changes_b"].value = rival.changes
+            self.widgets["preset_b"].value = rival.preset or ""
             if plan:
                 names = [s.name for s in plan.stages if s.name not in ("greedy", "log_softmax")]
                 options, chosen = tuple((stage_label(name), name) for name in names), order.value
@@ -99,10 +98,8 @@ class Sidebar(Group):
         def change(**values: Any) -> None:
             self.emit(lambda request: replace(request, rival=replace(request.rival, **values)))
 
-        def pin(_: None) -> None:
-            names = [name for name in CONTROLS if name in self._settings.effective()]
-            names = [*dict.fromkeys(["temperature", "top_k", "top_p", *names])]
-            change(changes=write_keywords({n: getattr(self._settings, n) for n in names}))
+        def pin(on: bool) -> None:
+            self.emit(lambda request: request.with_pin(on))
 
         model = w.Dropdown(
             description="B's model",
@@ -120,7 +117,7 @@ class Sidebar(Group):
             tooltip="Where B differs from A, as keyword arguments. Press Enter.",
             continuous_update=False,
         )
-        button = w.Button(
+        button = w.ToggleButton(
             description="Pin the sliders as B", tooltip="Then move a slider, which changes only A."
         )
         controls = [

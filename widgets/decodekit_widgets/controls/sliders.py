@@ -90,6 +90,11 @@ _MORE: dict[str, Slider | Menu] = {
 }
 CONTROLS = _BEAM | _MAIN | _MORE
 _SAMPLING_ONLY = ("do_sample", "num_return_sequences", "mirostat", "mirostat_tau", "mirostat_eta")
+_NEEDS = (  # the switch that a stage's options wait for
+    {"xtc_threshold": "xtc_probability"}
+    | dict.fromkeys(["dry_base", "dry_allowed_length", "dry_penalty_last_n"], "dry_multiplier")
+    | dict.fromkeys(["mirostat_tau", "mirostat_eta"], "mirostat")
+)
 _NO_BAND = ("max_new_tokens", "num_return_sequences", "num_beams")
 _ELSEWHERE = ("seed", "order", "stages", "forced_token_ids", "max_length")
 
@@ -116,6 +121,7 @@ class Sliders(Group):
         filtering = settings.sampling or settings.engine.filters_when_greedy
         idle = {name for name, stage in STAGES.items() if stage.sampling_only and not filtering}
         idle |= set(inert_settings(plan) if plan else ())
+        idle |= {name for name, on in _NEEDS.items() if on in idle or not getattr(settings, on)}
         steps = settings.max_new_tokens or (plan.max_steps if plan else NEW_TOKENS)
         values = {name: getattr(settings, name) for name in CONTROLS}
         values |= {"do_sample": settings.replace(temperature=1).sampling, "max_new_tokens": steps}

@@ -57,6 +57,8 @@ def beams(scene: Scene, focus: Focus, every_step: bool = False) -> Markup:
         unlisted=len(ranked[_OUTCOMES:]),
         greedy=scene.greedy and _greedy(ranked, scene.greedy),
         followed=scene.followed,
+        unfollowed=scene.unfollowed,
+        drawn=trace.settings.stochastic_beams,
         editable=scene.editable,
     ) + _lattice(scene, page)
 

@@ -76,7 +76,7 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> Cut:
     name = "no filter" if before is after else stage_label(after.name)
     return Cut(
         f"{name} {'' if before is after else stage_value(after.stage)}",
-        f"{after.survivors:,} tokens" if before is after else f"{counts}, {percent(share)} of mass",
+        f"{after.survivors:,} tokens" if before is after else f"{counts}, mass {percent(share)}",
         bars[True],
         bars[False],
         zone,

@@ -19,6 +19,12 @@ _SHORT = {
     "eta_cutoff": "eta",
     "xtc_probability": "XTC",
     "dry_multiplier": "DRY",
+    "mirostat": "Mirostat",
+    "min_new_tokens": "min tokens",
+    "min_length": "min length",
+    "ban_first_eos": "ban EOS",
+    "greedy_first_token": "greedy 1st",
+    "force_last_eos": "force EOS",
 }
 
 

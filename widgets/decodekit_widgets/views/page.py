@@ -23,7 +23,7 @@ def asset(name: str) -> Markup:
 def overview(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
     """The run at a glance. `whole` leaves out nothing, for a page with no kernel to ask."""
     if scene.comparison:
-        return versus(scene.comparison)
+        return versus(scene.comparison, scene.editable)
     body = beams(scene, focus, whole) if scene.beams else ribbon(scene, focus, whole)
     return body + _findings(scene)
 

@@ -91,8 +91,8 @@ def _openness(trace: Trace, sample: int) -> Markup:
     return strip(
         [key_of(trace, node) for node in trace.sequences[sample].prefix.path()],
         [_describe(t, s) for t, s in enumerate(summaries)],
-        Series("entropy", f"to {top:.1f} nats", [e / top for e in entropies]),
-        Series("survivors", f"{min(left):,} to {max(left):,}", [math.log(n, most) for n in left]),
+        Series("entropy", f"up to {top:.1f} nats", [e / top for e in entropies]),
+        Series("survivors", f"up to {max(left):,}", [math.log(n, most) for n in left]),
         # A running text grows into its final width.
         slots=len(summaries) if trace.finish_reason else min(trace.plan.max_steps, 256),
     )

@@ -21,6 +21,7 @@ class Scene:
     findings: tuple[Finding, ...] | None = None  # None until the run has ended
     greedy: Trace | None = None
     followed: Followed | None = None
+    unfollowed: str = ""  # why the wanted text could not be followed
     comparison: Comparison | None = None
     branches: Mapping[tuple[int, ...], str] = field(default_factory=dict)  # forced ids -> text
     editable: bool = False  # whether forks and suggestions can be acted on

@@ -43,7 +43,8 @@ def table(spot: Spot, d: Distribution, focus: Focus, editable: bool) -> Markup:
         at = None if keeps[-1] else keeps.index(False)
         cut = "" if at is None else f"cut by {stage_label(results[at].name) if at else 'the model'}"
         note = ", ".join(filter(None, [notes.get(token_id), cut]))
-        marks = "dk-chosen " * (token_id in notes) + "dk-found" * (token_id in found)
+        taken = token_id in notes and not note.startswith("pruned")
+        marks = "dk-chosen " * taken + "dk-found" * (token_id in found)
         label, rank = d.vocabulary.label(token_id), d.rank(token_id)
         rows.append(Row(token_id, label, rank, row, at, note, marks, counts.pop(token_id, 0)))
     others = _others(d, ids, [sum(column) for column in zip(*alive, strict=True)], counts.total())
@@ -86,7 +87,7 @@ def _notes(spot: Spot, d: Distribution) -> dict[int, str]:
         return {
             c.token_id: c.fate + (f" {number(c.margin or 0.0)}" if c.fate == "pruned" else "")
             for c in step.beams
-            if c.parent == spot.row
+            if c.parent == spot.row and not spot.plan  # new settings may bring other fates
         }
     if step.index < len(settings.forced_token_ids):
         return {settings.forced_token_ids[step.index]: "forced"}
@@ -113,7 +114,7 @@ def _others(d: Distribution, ids: list[int], listed_alive: list[int], count: int
     left = [result.survivors - n for result, n in zip(results, listed_alive, strict=True)]
     mass = [float(result.probs.index_fill(0, index, 0.0).sum()) for result in results]
     at = None if left[-1] else left.index(0)
-    return Row(None, "", None, mass, at, f"{left[-1]:,} kept", "dk-others", count)
+    return Row(None, "", None, mass, at, f"{left[-1]:,} left", "dk-others", count)
 
 
 def _counts(spot: Spot, d: Distribution) -> Counter[int]:

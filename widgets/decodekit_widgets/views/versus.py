@@ -18,7 +18,7 @@ from decodekit_widgets.views.table import ROWS, find_tokens
 _ONLY = 14  # tokens named for each side
 
 
-def versus(comparison: Comparison) -> Markup:
+def versus(comparison: Comparison, editable: bool) -> Markup:
     a, steps, label = comparison.a, comparison.steps, _labeller(comparison)
     keys = [key_of(a, node) for node in a.sequences[0].prefix.path()[: len(steps)]]
     titles = [
@@ -41,11 +41,18 @@ def versus(comparison: Comparison) -> Markup:
         flip_key="" if flip is None else keys[flip],
         label=label,
         notes=comparison.notes,
+        editable=editable,
         strip=strip(
             keys,
             titles,
-            Series("divergence", f"to {percent(top)}", [s.divergence / (top or 1) for s in steps]),
-            Series("one side only", f"to {most:,} tokens", [n / (most or 1) for n in alone]),
+            Series(
+                "divergence", f"up to {percent(top)}", [s.divergence / (top or 1) for s in steps]
+            ),
+            Series(
+                "tokens that only one side keeps",
+                f"up to {most:,}",
+                [n / (most or 1) for n in alone],
+            ),
         ),
     )
 
