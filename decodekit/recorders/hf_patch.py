@@ -12,40 +12,30 @@ from contextvars import ContextVar
 from functools import wraps
 from threading import RLock
 from types import MethodType
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
-from decodekit.models.base import Model
 from decodekit.recorders.hf_call import Call
-from decodekit.settings import Settings
+from decodekit.recorders.hf_listener import Listener
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
 _lock = RLock()
 _patches: dict[Any, Patch] = {}
 
 
-class Recording(Protocol):
-    _calls: list[Call]
-    _settings: Settings
-
-    def _current_model(self) -> Model: ...
-
-    def _warn(self, message: str) -> None: ...
-
-
-def attach(hf_model: Any, recording: Recording) -> None:
+def attach(listener: Listener) -> None:
     with _lock:
-        if hf_model not in _patches:
-            _patches[hf_model] = Patch(hf_model)
-        _patches[hf_model].recordings.append(recording)
+        if listener.hf_model not in _patches:
+            _patches[listener.hf_model] = Patch(listener.hf_model)
+        _patches[listener.hf_model].listeners.append(listener)
 
 
-def detach(hf_model: Any, recording: Recording) -> None:
+def detach(listener: Listener) -> None:
     with _lock:
-        _patches[hf_model].recordings.remove(recording)
-        _patches[hf_model].remove_if_idle()
+        _patches[listener.hf_model].listeners.remove(listener)
+        _patches[listener.hf_model].remove_if_idle()
 
 
 class Patch:
@@ -53,7 +43,7 @@ class Patch:
 
     def __init__(self, hf_model: Any) -> None:
         self.hf_model = hf_model
-        self.recordings: list[Recording] = []
+        self.listeners: list[Listener] = []
         self._running = 0
         # The calls of this thread's innermost `generate`: one for each recording.
         self._calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
@@ -67,7 +57,7 @@ class Patch:
         vars(hf_model).update(self._methods)
 
     def remove_if_idle(self) -> None:
-        if self.recordings or self._running:
+        if self.listeners or self._running:
             return
         attributes = vars(_patches.pop(self.hf_model).hf_model)
         for name, method in self._methods.items():
@@ -88,16 +78,14 @@ class Patch:
 
     def _generate(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with _lock:
-            recordings = list(dict.fromkeys(self.recordings))
-            self._running += bool(recordings)
-        if not recordings:
+            listeners = list(dict.fromkeys(self.listeners))
+            self._running += bool(listeners)
+        if not listeners:
             return original(*args, **kwargs)
         arguments = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
-        calls = [Call(self.hf_model, arguments, r._current_model, r._settings) for r in recordings]
+        calls = [listener.begin(arguments) for listener in listeners]
         token, result, failure = self._calls.set(calls), None, None
         try:
-            for recording, call in zip(recordings, calls, strict=True):
-                recording._calls.append(call)
             result = original(*args, **kwargs)
             return result
         except BaseException as error:
@@ -108,15 +96,15 @@ class Patch:
             with _lock:
                 self._running -= 1
                 self.remove_if_idle()
-            for recording, call in zip(recordings, calls, strict=True):
+            for listener, call in zip(listeners, calls, strict=True):
                 for message in call.end(result, failure):
-                    recording._warn(message)
+                    listener.warn(message)
 
     def _processors(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         processors, calls = original(*args, **kwargs), self._calls.get()
         if calls is None:
-            for recording in list(self.recordings):
-                recording._warn(
+            for listener in list(self.listeners):
+                listener.warn(
                     "A call was not recorded, because its `generate` was looked up before the "
                     "recording began. Call model.generate inside the `with` block."
                 )
