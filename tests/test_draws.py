@@ -54,7 +54,9 @@ class TestWithReplacement:
         assert_follows(a * 5 + b, WEIGHTS.outer(WEIGHTS))
         assert_follows(a[::2] * 5 + a[1::2], WEIGHTS.outer(WEIGHTS))
 
-    def test_both_tails_are_drawn_as_often_as_they_should_be(self):
+    def test_both_tails_are_drawn_as_often_as_they_should_be(self, monkeypatch):
+        if INTERPRETED:  # the interpreter's cost is per block, and other tests span many
+            monkeypatch.setattr("decodekit.draw.kernel.BLOCK", 2**16)
         weights = [8e-5, 1 - 16e-5, 8e-5]
         draws = dk.multinomial(weights, 400_000, replacement=True, seed=3)
         assert_follows(draws, weights)

@@ -355,11 +355,11 @@ def test_a_dask_cluster_gives_the_rows_of_the_serial_run_after_an_interrupt_too(
         distributed.LocalCluster(n_workers=2, **local) as cluster,
         distributed.Client(cluster) as client,
     ):
+        long = partial(sweep, toy(), [[1]], [{}], 256, max_new_tokens=3)
         with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Returning 32 of"):
             patch.setattr(sweep_workers, "wait", interrupted_after_one_batch())
-            rows = sweep(toy(), [[1]], [{}], 256, executor=client.get_executor())
+            rows = long(executor=client.get_executor())
         assert rows.attrs["interrupted"]
-        serial = sweep(toy(), [[1]], [{}], 256).token_ids
-        assert rows.token_ids.tolist() == serial[rows["sample"]].tolist()
+        assert rows.token_ids.tolist() == long().token_ids[rows["sample"]].tolist()
         for run in runs:
             same_rows(run(executor=client.get_executor()), run())
