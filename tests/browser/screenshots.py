@@ -32,7 +32,7 @@ def main(folder, width="1400"):
         capture(lab, folder / "sampling.png")
 
         lab.tab("Compare")
-        lab.execute("explorer.set(temperature=1.3)")
+        lab.execute("explorer.set(temperature=1.3, max_new_tokens=10)")
         lab.control("changes_b").locator("input").fill("")
         lab.page.keyboard.press("Enter")
         lab.control("preset_b").locator("select").select_option("llama.cpp")

@@ -124,6 +124,8 @@ def test_the_compare_tab_shows_the_first_flip_and_what_one_side_keeps(lab):
     lab.view.locator(".dk-verdict .dk-jump").click()
     expect(lab.view.locator("tr", has_text="A picks")).to_contain_text("cut by top-k")
     expect(lab.view.locator(".dk-only")).to_contain_text(re.compile(r"Only A keeps\s+\d+ tokens"))
+    a, b = lab.view.locator("tr:has(.dk-side2)").first.locator(".dk-bar").all()
+    assert a.bounding_box()["width"] == pytest.approx(b.bounding_box()["width"], abs=0.1)
 
 
 def test_width_and_length_penalty_change_the_lattice_and_the_ranking(lab):

@@ -7,7 +7,7 @@ import decodekit as dk
 from decodekit_widgets import export_html
 
 
-def test_a_notebook_that_was_never_trusted_shows_the_text_and_the_table(notebook):
+def test_a_saved_notebook_shows_the_table_and_once_trusted_the_charts_and_no_error(notebook):
     page = notebook("01-explore.ipynb", copy_as="untrusted.ipynb").page
     snapshot = page.locator(".dk-static")
     expect(snapshot.locator(".dk-ribbon .dk-chip")).to_have_count(32)
@@ -16,22 +16,13 @@ def test_a_notebook_that_was_never_trusted_shows_the_text_and_the_table(notebook
     expect(snapshot.locator("thead")).to_have_text(
         "# token raw temp 0.8 top-k 50 top-p 0.9", use_inner_text=True
     )
-    page.close()
 
-
-def test_a_trusted_notebook_whose_kernel_is_gone_shows_the_charts_and_no_error(notebook):
-    cell = "from decodekit_widgets import show\nimport decodekit as dk\n"
-    cell += "show(dk.generate(dk.FunctionModel(lambda ids: [0.0, 1.0], 2), [0]))"
-    lab = notebook("trusted.ipynb", [cell]).run_all()
-    expect(lab.page.locator(".dk-static")).to_be_attached()
-    lab.save()
-    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-    lab.page.close()
-    page = notebook("trusted.ipynb").page
+    page.evaluate("void jupyterapp.commands.execute('notebook:trust')")
+    page.locator(".jp-Dialog .jp-mod-accept").click()
     error = page.get_by_text("Error displaying widget")
     expect(error).to_be_attached()
     expect(error).to_be_hidden()
-    expect(page.locator(".dk-static .dk-cut")).to_be_visible()
+    expect(snapshot.locator(".dk-cut").first).to_be_visible()
     page.close()
 
 
