@@ -9,7 +9,17 @@ from importlib.metadata import version
 import torch
 from transformers.utils import logging
 
-SECTIONS = ("generation", "stages", "tour", "recording", "scaling", "latency", "kernel")
+SECTIONS = (
+    "generation",
+    "profile",
+    "stages",
+    "tour",
+    "recording",
+    "scaling",
+    "latency",
+    "kernel",
+    "peer",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"from: {', '.join(SECTIONS)}; all by default")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from decodekit.vocabulary import Vocabulary
 
 _PAST, _PRESENT = "past_key_values.", "present."
 _INPUTS = ("input_ids", "attention_mask", "position_ids", "logits_to_keep", "use_cache_branch")
+# OpenMP 5, reached through torch's own library. Some builds of torch have none.
+_PAUSE_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class OnnxModel(Model):
         else:
             feed = pad_left([prefix.ids() for prefix in prefixes])
             past = [self._empty(name, len(prefixes)) for name in self._past]
+        _rest_torch_threads()
         logits, *present = self._session.run(self._outputs, self._feed(prefixes, feed, past, keep))
         self._state = _State(prefixes, present) if present else None
         return torch.from_numpy(logits)[:, -keep:]
@@ -112,6 +116,12 @@ def _resumed(array: np.ndarray, reuse: Reuse) -> np.ndarray:
     if not reuse.crop and reuse.rows == list(range(len(array))):
         return array
     return array[reuse.rows, :, : array.shape[2] - reuse.crop]
+
+
+def _rest_torch_threads() -> None:
+    """After the stages, torch's OpenMP workers would spin on the cores that this pass needs."""
+    if _PAUSE_OPENMP:
+        _PAUSE_OPENMP(1)  # a soft pause: they come back when torch next needs them
 
 
 def _open(path: Path) -> Any:
