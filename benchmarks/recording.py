@@ -19,5 +19,5 @@ def run() -> None:
     c.table("Recording 32 tokens of distilgpt2", "", "`generate`", "recorded", "added")
     for case, search in CASES.items():
         plain = partial(c.their_generate, c.DISTILGPT2, c.PROMPT, **search | c.LENGTH)
-        times = c.race({"plain": plain, "recorded": partial(recorded, **search | c.LENGTH)}, 9)
+        times = c.race({"plain": plain, "recorded": partial(recorded, **search | c.LENGTH)}, 15)
         c.row(case, *map(c.ms, times.values()), f"{times['recorded'] / times['plain'] - 1:.1%}")

@@ -47,10 +47,11 @@ class Call:
                 live.open_step(input_ids, scores)
                 self.traces = live.traces()
 
-    def processed(self, scores: Tensor) -> None:
+    def processed(self, scores: Tensor, overwritten: bool) -> None:
+        """`overwritten` says whether what comes next may write to the scores."""
         with self._guard() as live:
             if live:
-                live.scores.append(_copy(scores))
+                live.scores.append(_copy(scores) if overwritten else scores.detach().float())
 
     def close_step(self, input_ids: Tensor, stops: Tensor) -> None:
         with self._guard() as live:

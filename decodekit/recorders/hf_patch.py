@@ -10,17 +10,28 @@ import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import wraps
+from itertools import zip_longest
 from threading import RLock
 from types import MethodType
 from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import logits_process as lp
 
 from decodekit.recorders.hf_call import Call
 from decodekit.recorders.hf_listener import Listener
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
+# These neither write to their input nor keep their output, so what passes between needs no copy.
+_PURE = {
+    lp.MinNewTokensLengthLogitsProcessor,
+    lp.MinLengthLogitsProcessor,
+    lp.TemperatureLogitsWarper,
+    lp.TopKLogitsWarper,
+    lp.TopPLogitsWarper,
+    lp.MinPLogitsWarper,
+}
 _lock = RLock()
 _patches: dict[Any, Patch] = {}
 
@@ -125,10 +136,10 @@ class _Processors(LogitsProcessorList):
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
         for call in self.calls:
             call.open_step(input_ids, scores)
-        for processor in self:
+        for processor, following in zip_longest(self, self[1:]):
             scores = LogitsProcessorList([processor])(input_ids, scores, **kwargs)
             for call in self.calls:
-                call.processed(scores)
+                call.processed(scores, overwritten=not {type(processor), type(following)} <= _PURE)
         return scores
 
 
