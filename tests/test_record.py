@@ -216,6 +216,23 @@ def test_a_stage_that_differs_is_named_and_its_real_output_is_kept(monkeypatch):
     assert len(trace.notes) == 1
 
 
+def test_another_choice_among_tied_tokens_is_kept_and_noted_without_a_warning(monkeypatch):
+    def level(input_ids, scores):
+        return torch.zeros_like(scores)
+
+    def keep_lower_ids(self, input_ids, scores):  # torch's own choice depends on the CPU
+        size = scores.shape[-1]
+        return scores.masked_fill(torch.arange(size) >= self.top_p * size, -torch.inf)
+
+    monkeypatch.setattr(tf.TopPLogitsWarper, "__call__", keep_lower_ids)
+    options = {"do_sample": True, "top_k": 0, "top_p": 0.49, "logits_processor": [level]}
+    (trace,), output = run(tiny("gpt2"), **options)
+    assert_matches([trace], output)
+    assert trace.notes == (
+        "Tokens tied at top_p's cut. Running this again may keep others of them.",
+    )
+
+
 def test_a_ban_that_sees_the_padding_is_reported_for_the_padded_prompts_only():
     with pytest.warns(UserWarning, match="no_repeat_ngram_size differs .* sees the padding"):
         traces, output = run(tiny("gpt2"), BATCH, no_repeat_ngram_size=1, num_beams=2)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -146,11 +147,17 @@ class Replay(Run):
         return effects
 
     def _report(self, place: int, ours: Tensor, theirs: Tensor) -> None:
-        moved = float((ours.softmax(-1) - theirs.softmax(-1)).abs().sum(-1).max()) / 2
-        if moved <= _NOISE or place in self._differing:
+        moved = (ours.softmax(-1) - theirs.softmax(-1)).abs().sum(-1) / 2  # [rows]
+        slight = moved <= _NOISE
+        if slight.all() or place in self._differing:
+            return
+        stage = self.plan.stages[place]
+        if all(map(_swaps_ties, ours[~slight], theirs[~slight])):
+            note = f"Tokens tied at {stage.name}'s cut. Running this again may keep others of them."
+            if note not in self.notes:
+                self.notes.append(note)
             return
         self._differing.add(place)
-        stage = self.plan.stages[place]
         padded = self.slot.padding and not stage.sampling_only
         self._alarm(
             f"transformers' {stage.name} differs from its replay, first at step {len(self.steps)}"
@@ -164,7 +171,15 @@ class Replay(Run):
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or torch.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
+    # NumPy's comparison is vectorised, unlike torch's on a CPU.
+    equal = np.array_equal(a.numpy(), b.numpy()) if a.is_cpu else torch.equal(a, b)
+    return equal or torch.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+def _swaps_ties(a: Tensor, b: Tensor) -> bool:
+    """Whether two rows keep the same scores, at other ids. transformers' sort is not stable."""
+    differ = a != b
+    return torch.equal(a[differ].sort().values, b[differ].sort().values)
 
 
 def _spells(sequence: Sequence, row: list[int]) -> bool:
