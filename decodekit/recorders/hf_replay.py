@@ -147,15 +147,16 @@ class Replay(Run):
         return effects
 
     def _report(self, place: int, ours: Tensor, theirs: Tensor) -> None:
+        if place in self._differing:
+            return
         moved = (ours.softmax(-1) - theirs.softmax(-1)).abs().sum(-1) / 2  # [rows]
         slight = moved <= _NOISE
-        if slight.all() or place in self._differing:
+        if slight.all():
             return
         stage = self.plan.stages[place]
         if all(map(_swaps_ties, ours[~slight], theirs[~slight])):
             note = f"Tokens tied at {stage.name}'s cut. Running this again may keep others of them."
-            if note not in self.notes:
-                self.notes.append(note)
+            _add_once(self.notes, note)
             return
         self._differing.add(place)
         padded = self.slot.padding and not stage.sampling_only
@@ -166,8 +167,12 @@ class Replay(Run):
         )
 
     def _alarm(self, message: str) -> None:
-        if message not in self.alarms:
-            self.alarms.append(message)
+        _add_once(self.alarms, message)
+
+
+def _add_once(messages: list[str], message: str) -> None:
+    if message not in messages:
+        messages.append(message)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
