@@ -18,15 +18,20 @@ SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 50, "top_p": 0.9}
 LENGTH = {"max_new_tokens": 32, "min_new_tokens": 32}  # so that both sides do the same work
 
 
-def race(sides: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
-    """Median seconds. The sides take turns, so that drift in the machine hits all alike."""
+def laps(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """Seconds by round. The sides take turns, so that drift in the machine hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(1 + rounds):
         for name, side in sides.items():
             start = perf_counter()
             side()
             times[name].append(perf_counter() - start)
-    return {name: median(seconds[1:]) for name, seconds in times.items()}  # the first warms up
+    return {name: seconds[1:] for name, seconds in times.items()}  # the first warms up
+
+
+def race(sides: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
+    """Median seconds."""
+    return {name: median(seconds) for name, seconds in laps(sides, rounds).items()}
 
 
 def table(title: str, *columns: str) -> None:
