@@ -172,8 +172,8 @@ def test_the_lattice_shows_sums_margins_and_the_arithmetic_of_scores():
     start = text.index("step 0") + 1
     first = dict(zip(text[start : start + 6 : 2], text[start + 1 : start + 6 : 2], strict=True))
     assert first == {"·1": "−0.69", "·2": "−1.20", "·3": "−0.41"}
-    assert "#1   −1.31 ÷ 3^2 = −0.145" in text  # log(0.3 × 0.9) ÷ 9
-    assert "out  −1.20 ÷ 2^2 = −0.301" in text
+    assert "#1   −1.309 ÷ 3^2 = −0.145" in text  # log(0.3 × 0.9) ÷ 9
+    assert "out  −1.204 ÷ 2^2 = −0.301" in text
     span = said(plots.lattice(trace, steps=slice(1, 2)).axes[0])
     assert [label for label in span if label.startswith("step")] == ["step 1"]
 

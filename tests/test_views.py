@@ -117,7 +117,7 @@ def test_the_lattice_shows_every_survivor_with_its_parent_and_the_arithmetic():
         node = nodes.get(node["data-from"])
     assert ids == trace.token_ids
     best = trace.sequences[0]
-    arithmetic = f"{best.prefix.total:.1f} ÷ {len(ids)}^0.5 = {best.score:.3f}"
+    arithmetic = f"{best.prefix.total:.3f} ÷ {len(ids)}^0.5 = {best.score:.3f}"
     assert arithmetic.replace("-", "−") in drawn.text
 
 

@@ -163,7 +163,7 @@ def _outcomes(
 
 
 def _arithmetic(outcome: Outcome, penalty: float) -> str:
-    total = style.number(outcome.prefix.total)
+    total = style.number(outcome.prefix.total, ".3f")
     if not outcome.length:
         return total
     score = style.number(outcome.score, ".3f")

@@ -100,7 +100,7 @@ def _lattice(scene: Scene, page: range) -> Markup:
     boxes, heads, lane, line, x = [], [], [], [], _GAP
     for index, column in zip(page, columns, strict=True):
         finished = _finished(trace, trace.steps[index])
-        width = _width(trace, column, bool(finished))
+        width = _width(trace, column, [score for _, score, _ in finished[:_LANE]])
         boxes += [_box(trace, node, x, width, followed) for node in column.nodes]
         heads.append((x, index))
         lane.append((x, finished[:_LANE], len(finished[_LANE:])))
@@ -135,12 +135,13 @@ def _label(trace: Trace, node: Node) -> str:
     return label if len(label) <= _LABEL else label[: _LABEL - 1] + "…"
 
 
-def _width(trace: Trace, column: Column, has_lane: bool) -> int:
+def _width(trace: Trace, column: Column, scores: list[Markup]) -> int:
     cells = max(
         sum(2 if east_asian_width(c) in "WF" else 1 for c in _label(trace, node))
         for node in column.nodes
     )
-    return max(round(cells * _CHARACTER) + 54, 140 if has_lane else 0)
+    under = max(map(len, scores), default=0) * _CHARACTER - _GAP  # a score may run into the gap
+    return round(max(cells * _CHARACTER + 54, under))
 
 
 def _box(trace: Trace, node: Node, x: int, width: int, followed: set[Prefix]) -> Box:
