@@ -252,6 +252,35 @@ def test_rows_reopen_and_summarize_after_concat_and_a_csv_file(tmp_path):
         reopen(model, rows)
 
 
+@pytest.mark.parametrize(
+    "grid",
+    [
+        {"stop_strings": [" 3", [" 1", "'"], None]},
+        {"eos_token_id": [3, [1, 4]], "logit_bias": [{3: 1.5}], "bad_words_ids": [[[5, 6]]]},
+        {"early_stopping": [True, False, "never"], "num_beams": [2]},
+        {"do_sample": [None, False], "top_h": [None, 0.5]},
+    ],
+)
+def test_settings_of_every_shape_survive_a_csv_file(grid, tmp_path):
+    model = toy()
+    rows = sweep(model, " 1 3", grid, 1)
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    read = pd.read_csv(tmp_path / "rows.csv")
+    for place in range(len(rows)):
+        assert reopen(model, read.iloc[place]).settings == reopen(model, rows.iloc[place]).settings
+
+
+@pytest.mark.parametrize("prompt", ["None", "2020"])
+def test_a_prompt_that_pandas_misread_is_refused_with_the_remedy(prompt, tmp_path):
+    model = dk.FunctionModel(toy().fn, 12, bos_token_id=11, tokens=["None", "2020", *"abcdefghij"])
+    rows = sweep(model, prompt, [{}], 1)
+    rows.to_csv(path := tmp_path / "rows.csv", index=False)
+    with pytest.raises(ValueError, match="keep_default_na=False"):
+        reopen(model, pd.read_csv(path))
+    read = pd.read_csv(path, dtype={"prompt": str}, keep_default_na=False, na_values=[""])
+    assert reopen(model, read).text == rows.text[0]
+
+
 def test_a_row_that_does_not_repeat_is_reopened_on_its_tokens_with_a_note():
     row = sweep(toy(eos=None), [[1]], [{}], 1).iloc[0]
     with pytest.warns(UserWarning, match="came out differently"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+from ast import literal_eval
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -24,7 +24,7 @@ from decodekit.models.base import Model, check_model
 from decodekit.options import OPTIONS
 from decodekit.settings import Settings
 from decodekit.trace import Trace
-from decodekit.values import SEED, Number, flag
+from decodekit.values import SEED, Number, flag, plain
 
 __all__ = ["reopen", "summarize", "sweep"]
 
@@ -103,22 +103,40 @@ def reopen(model: Model, row: Any) -> Trace:
         if name not in fields:
             raise ValueError(f"The row has no {name!r}. Pass a whole row from dk.sweep.")
     # NaN marks a column from another sweep, or a None that has been through a file.
-    given = {n: fields[n] for n in _SETTINGS if n in fields and not _is_nan(fields[n])}
-    ids = fields["token_ids"]
-    ids = json.loads(ids) if isinstance(ids, str) else list(ids)
-    prompt = "" if _is_nan(fields["prompt"]) else fields["prompt"]
-    run = Run.start(model, prompt, Settings(**given))
+    given = {n: _parsed(fields[n]) for n in _SETTINGS if n in fields and not _is_nan(fields[n])}
+    ids, prompt = list(_parsed(fields["token_ids"])), fields["prompt"]
+    blank = _is_nan(prompt)  # an empty prompt, or one such as "None" that pandas misread
+    if not blank and isinstance(plain(prompt), int | float):
+        raise _misread(prompt)
+    run = Run.start(model, "" if blank else prompt, Settings(**given))
     for _ in drive(model, [run]):
         pass
     trace = Trace.of(run, model)
     if trace.token_ids == ids:
         return trace
+    if blank:
+        raise _misread(prompt)
     note = (
         "Run again, this sample came out differently, so its recorded tokens were forced. Either "
         "rounding in the batch decided a near tie, or the model is not the one that was swept."
     )
     warn(note)
     return replace(trace.rerun(forced_token_ids=ids), notes=(note,))
+
+
+def _parsed(value: Any) -> Any:
+    """A CSV file holds tuples, and the values of a mixed column, as their repr."""
+    try:
+        return literal_eval(value) if isinstance(value, str) else value
+    except (ValueError, SyntaxError):
+        return value  # a word, such as a preset's name
+
+
+def _misread(prompt: Any) -> ValueError:
+    return ValueError(
+        f"The row's prompt is {prompt}, which is not text. Read a CSV file with "
+        "dtype={'prompt': str, 'text': str}, keep_default_na=False, na_values=['']."
+    )
 
 
 def _is_nan(value: Any) -> bool:
