@@ -47,7 +47,7 @@ def inherit(settings: Settings, generation_config: Mapping[str, Any]) -> Setting
 def make_plan(
     settings: Settings, vocabulary: Vocabulary, prompt_length: int, context: int | None = None
 ) -> Plan:
-    wanted = _wanted_steps(settings, prompt_length)
+    wanted = wanted_steps(settings, prompt_length)
     room = wanted if context is None else context - prompt_length + 1
     steps = min(wanted, room)
     _check(settings, vocabulary.size, wanted, steps)
@@ -69,7 +69,8 @@ def switched_on(settings: Settings, name: str) -> bool:
     return bool(value != OPTIONS[name].default and not (name in _OFF_AT_ZERO and value <= 0))
 
 
-def _wanted_steps(settings: Settings, prompt_length: int) -> int:
+def wanted_steps(settings: Settings, prompt_length: int) -> int:
+    """The length limit in effect, whichever setting it comes from."""
     total, new = settings.max_length, settings.max_new_tokens
     total_wins = "max_length" in settings.given and "max_new_tokens" not in settings.given
     if total is None or (new is not None and not total_wins):

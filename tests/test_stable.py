@@ -220,3 +220,10 @@ def test_a_stage_known_only_by_its_effect_allows_later_changes_alone(tmp_path):
 def test_bad_input_is_refused_with_its_cause(name, values, message):
     with pytest.raises(ValueError, match=message):
         dk.stable_range(dk.generate(toy(), [1], seed=0), name, values)
+
+
+@pytest.mark.parametrize("settings", [{"max_length": 3}, {"preset": "internlm"}])
+def test_an_overridden_length_limit_spans_the_limit_in_effect(settings):
+    trace = dk.generate(toy(eos=None), [1, 3], max_new_tokens=6, seed=0, **settings)
+    assert dk.stable_range(trace, "max_length", range(3, 30)) == (8, 8)
+    assert trace.rerun(max_length=8).text == trace.text

@@ -23,7 +23,7 @@ from decodekit.analysis.replay import (
 from decodekit.distributions import run_stages
 from decodekit.log import Log
 from decodekit.options import OPTIONS
-from decodekit.pipeline import Plan
+from decodekit.pipeline import Plan, wanted_steps
 from decodekit.stages.base import Custom, History
 from decodekit.stages.filters import Mirostat
 from decodekit.values import Number, plain, unknown
@@ -78,10 +78,9 @@ def _current(trace: Log, name: str) -> Any:
         raise unknown("setting", name, OPTIONS)
     if name == "max_input_length":
         raise ValueError("max_input_length changes the prompt, so it cannot be replayed.")
-    steps = trace.plan.max_steps
+    steps = wanted_steps(trace.settings, len(trace.prompt.ids))
     implied = {"max_new_tokens": steps, "max_length": len(trace.prompt.ids) + steps}
-    value = getattr(trace.settings, name)
-    value = implied.get(name) if value is None else value
+    value = implied.get(name, getattr(trace.settings, name))
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError(f"A stable range needs a setting that is a number, but {name} is {value}.")
     return value
@@ -99,7 +98,8 @@ def _check_knowable(trace: Log) -> None:
             "replayed. Use trace.rerun() to sample them here."
         )
     if trace.engine != "decodekit" and not same_text(trace, replan(trace, {})):
-        raise ValueError(f"Replaying these settings does not give the text of {trace.engine}.")
+        failure = f"Replaying these settings does not give the text of {trace.engine}."
+        raise ValueError(" ".join([failure, *trace.notes]))
 
 
 class _Side:
