@@ -283,6 +283,21 @@ def test_stop_strings_end_a_real_trace_where_generate_ended(real, beams):
     assert trace.rerun().token_ids == trace.token_ids
 
 
+@pytest.mark.parametrize(("stop", "crosses"), [("keeper,", True), (",", False), (", who", False)])
+def test_a_stop_string_that_begins_in_the_prompt_is_noted(real, stop, crosses):
+    model = real(DISTILGPT2)
+    inputs = dict(model.tokenizer("Well, who? The lighthouse keeper", return_tensors="pt"))
+    inputs["prefix_allowed_tokens_fn"] = lambda _, ids: [508 if ids[-1] == 11 else 11]  # ", who"
+    criteria = [tf.StopStringCriteria(model.tokenizer, [stop])]
+    (trace,), _ = run(model.hf_model, inputs, model.tokenizer, stopping_criteria=criteria)
+    assert trace.finish_reason == "stop"
+    assert any("began in the prompt" in note for note in trace.notes) == crosses
+    assert (trace.rerun().token_ids != trace.token_ids) == crosses
+    if crosses:
+        with pytest.raises(ValueError, match="began in the prompt"):
+            dk.stable_range(trace, "max_new_tokens", [8, 9])
+
+
 def test_a_real_encoder_decoder_batch_is_recorded_and_runs_again(real):
     model = real(FLAN)
     prompts = ["Translate to German: Good morning", "Is fire hot?"]

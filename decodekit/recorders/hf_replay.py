@@ -12,6 +12,7 @@ from torch import Tensor
 
 from decodekit.loop import Run
 from decodekit.pipeline import Plan
+from decodekit.prefix import Prefix
 from decodekit.recorders.hf_beams import LedBeams
 from decodekit.recorders.hf_request import Slot
 from decodekit.search.base import Pick
@@ -61,6 +62,9 @@ class Replay(Run):
         step = self.advance(logits.unbind(), picks, self._checked(logits, scores))
         if any(math.isnan(c.prefix.raw_logprob) for c in step.candidates):
             self._alarm("The model's logits contain NaN or +inf, so its choices mean nothing.")
+        for candidate in step.candidates:
+            if candidate.fate == "finished":
+                self._note_stops_from_the_prompt(candidate.prefix)
 
     def confirm(self, returned: Tensor) -> None:
         """Compare with what `generate` returned: [prompts × sequences, width + tokens]."""
@@ -165,6 +169,18 @@ class Replay(Run):
             f"{', probably because it sees the padding' if padded else ''}. The trace shows "
             "transformers' scores; running it again uses decodekit's."
         )
+
+    def _note_stops_from_the_prompt(self, ended: Prefix) -> None:
+        """transformers matches a stop string across the prompt's end, and decodekit does not."""
+        piece = self.plan.vocabulary.piece
+        for stop in self.plan.settings.stop_strings:
+            data = stop.encode()
+            before = b"".join(map(piece, self.prompt.ids[-len(data) :]))
+            after = b"".join(map(piece, ended.output()[: len(data)]))
+            halves = ((data[:cut], data[cut:]) for cut in range(1, len(data)))
+            if any(before.endswith(head) and after.startswith(tail) for head, tail in halves):
+                note = f"The stop string {stop!r} began in the prompt, where a rerun does not look."
+                _add_once(self.notes, note)
 
     def _alarm(self, message: str) -> None:
         _add_once(self.alarms, message)
