@@ -77,6 +77,20 @@ def test_a_text_that_never_varies_is_traced_to_its_cause(settings, cause, alarm,
     assert trace.rerun(**finding.suggestion, seed=1).text != trace.rerun(**finding.suggestion).text
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"frequency_penalty": -2, "min_p": 1},
+        {"logit_bias": {7: 20}, "top_p": 0.01},
+        {"temperature": 0.001, "top_p": 0.9},
+    ],
+)
+def test_a_stage_that_only_reweighs_is_not_said_to_cut_and_the_filter_is_eased_too(settings):
+    finding = cured(run(toy(80, eos=None, scale=0.5), **settings), "no_variation")
+    assert f"but {next(iter(settings))}" in finding.message
+    assert "only one token" not in finding.message
+
+
 def test_settings_are_not_blamed_for_a_model_that_is_certain():
     assert find(run(constant([0.0, -math.inf]), top_k=1, max_new_tokens=3), "no_variation") is None
 
@@ -134,6 +148,24 @@ def test_a_stage_that_demotes_eos_is_named(settings, suggestion, alarm):
 def test_an_engines_own_ban_on_eos_is_cured_by_leaving_the_engine():
     finding = cured(run(ends_after(0), preset="internlm"), "eos_suppressed")
     assert "the stage ban_first_eos ruled it out" in finding.message
+
+
+@pytest.mark.parametrize(("eos", "wanted", "alarm"), [(0, [0, 2], True), (None, [2], False)])
+def test_an_end_token_that_is_not_listed_is_named(eos, wanted, alarm):
+    trace = run(ends_after(3), do_sample=False, eos_token_id=eos)
+    finding = cured(trace, "eos_suppressed")
+    assert (finding.steps[0], finding.alarm) == (3, alarm)
+    assert finding.suggestion == {"eos_token_id": wanted}
+    assert trace.rerun(**finding.suggestion).finish_reason == "eos"
+
+
+@pytest.mark.parametrize(("name", "ends"), [("<|eot_id|>", True), ("<unk>", False)])
+def test_the_end_of_a_chat_turn_is_known_by_name_without_the_model(name, ends, tmp_path):
+    tokens = ["</s>", "a", name]
+    model = dk.FunctionModel(lambda ids: [0, 1, len(ids)], 3, 0, bos_token_id=2, tokens=tokens)
+    run(model, do_sample=False).save(tmp_path / "trace")
+    finding = find(dk.Trace.load(tmp_path / "trace"), "eos_suppressed")
+    assert (finding and finding.suggestion) == ({"eos_token_id": [0, 2]} if ends else None)
 
 
 def test_eos_that_merely_lost_a_draw_was_not_suppressed():

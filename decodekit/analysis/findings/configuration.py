@@ -15,6 +15,7 @@ _CERTAIN = 0.99  # the share of seeds that give one text, from which it "never v
 _VARIED = 0.5  # the share that a suggestion aims to get below
 _IMPLAUSIBLE = 1e-3  # for a text this unlikely under the model, `_VARIED` is already too many
 _NOTICEABLE = 0.01  # total variation
+_PROBES = 8  # steps that are replayed to find a cause
 _USUAL_TOP_K, _USUAL_TOP_P = 50, 0.95
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # whoever passes one wants it
 
@@ -46,7 +47,9 @@ def no_variation(case: Case) -> Finding | None:
         stage = culprit(case.trace.plan)
         if stage is None:
             return None
-        single = all(case.summaries[t].survivors == 1 for t in steps)
+        single = all(case.summaries[t].survivors == 1 for t in steps) and all(
+            _last_cut(case, t) is stage for t in steps[:_PROBES]
+        )
         effect = "only one token at every step" if single else "other tokens hardly a chance"
         cause = f"Sampling is on, but {case.cause(stage)} leaves {effect}"
         # A filter that trims a confident model down to its one answer is doing its job.
@@ -63,16 +66,22 @@ def no_variation(case: Case) -> Finding | None:
     return Finding("no_variation", message, tuple(steps), case.repair(culprit, gentler), alarm)
 
 
+def _last_cut(case: Case, t: int) -> Stage | None:
+    """The stage after which one token is left."""
+    return next((r.stage for r in case.distribution(t).stages if r.survivors == 1), None)
+
+
 def _narrowest(case: Case, plan: Plan, enough: float) -> Stage | None:
-    """The stage that adds most to the text's probability, unless that is below `enough`."""
+    """The stage that adds most to the best tokens' probability, unless that is below `enough`."""
     if not plan.settings.sampling:
         return plan.stages[-1]
     gains, chance = [0.0] * len(plan.stages), 1.0
     # The model's least certain steps settle the question soonest.
     steps = sorted(case.free, key=lambda t: case.summaries[t].raw_prob)
-    for t in steps[:8] if plan is case.trace.plan else steps:
+    for t in steps[:_PROBES] if plan is case.trace.plan else steps:
         d = case.distribution(t, plan)
-        probs = [float(result.probs[case.ids[t]]) for result in (d.raw, *d.stages)]
+        favourite = d.probs.argmax()  # a changed plan can be just as sure of another token
+        probs = [float(result.probs[favourite]) for result in (d.raw, *d.stages)]
         chance *= probs[-1]
         if chance < enough:
             return None

@@ -7,11 +7,41 @@ from decodekit.distributions import Distribution
 from decodekit.pipeline import Plan
 from decodekit.settings import ARGUMENT
 from decodekit.stages.base import Stage
+from decodekit.values import token_ids
 
 _AMPLE_TOKENS = 256
+# A config can lack the token that ends a chat turn, and a loaded trace has no config.
+_END_TOKENS = {
+    *(b"<|endoftext|>", b"<|end_of_text|>", b"</s>", b"<eos>"),
+    *(b"<|im_end|>", b"<|eot_id|>", b"<end_of_turn>"),
+}
 
 
 def eos_suppressed(case: Case) -> Finding | None:
+    return _ignored_end(case) or _demoted_end(case)
+
+
+def _ignored_end(case: Case) -> Finding | None:
+    """The model wrote an end token that `eos_token_id` does not list."""
+    eos, vocabulary, model = case.settings.eos_token_id, case.trace.vocabulary, case.trace.model
+    own = token_ids("eos_token_id", (model and model.generation_config.get("eos_token_id")) or ())
+    special = vocabulary.special_ids.intersection(case.ids)
+    ends = {*own, *(i for i in special if vocabulary.piece(i) in _END_TOKENS)}.difference(eos)
+    steps = [t for t in case.free[:-1] if case.ids[t] in ends]
+    if not steps:
+        return None
+    missing = dict.fromkeys(case.ids[t] for t in steps)
+    first = case.ids[steps[0]]
+    message = (
+        f"At step {steps[0]} the model wrote the end token {case.token(first)} (id {first}), but "
+        f"{case.setting('eos_token_id')} does not list it, so the text went on."
+    )
+    asked = not eos and case.settings.origin("eos_token_id") == ARGUMENT
+    changes = {"eos_token_id": [*eos, *missing]}
+    return Finding("eos_suppressed", message, tuple(steps), changes, not asked)
+
+
+def _demoted_end(case: Case) -> Finding | None:
     settings, eos = case.settings, case.settings.eos_token_id
     wanted = [
         t
