@@ -3,8 +3,11 @@
 import json
 import math
 import random
+import re
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as tf
 
@@ -94,3 +97,21 @@ def tree(branches, size, eos=None):
 
 def vectors(name):
     return json.loads((DATA / name).read_text())
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+def run_examples(page):
+    """Run a Markdown page's Python blocks in order, in one namespace."""
+    from decodekit_widgets import Viewer
+
+    if page.name == "backends.md" and not all(map(find_spec, ["onnxscript", "ctranslate2"])):
+        pytest.skip("It needs the onnx and ctranslate2 extras.")
+    names = {"__name__": "__main__"}
+    for code in examples(page):
+        exec(compile(code, page.name, "exec"), names)
+    for value in names.values():
+        if isinstance(value, Viewer):
+            value.close()

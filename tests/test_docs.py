@@ -1,10 +1,10 @@
 """The README and the docs: their examples run, and their links lead somewhere."""
 
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from helpers import examples, run_examples
 
 import decodekit as dk
 import decodekit_widgets
@@ -14,21 +14,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
-
-
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
-    if page.name == "backends.md" and not all(map(find_spec, ["onnxscript", "ctranslate2"])):
-        pytest.skip("It needs the onnx and ctranslate2 extras.")
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for code in examples(page):
-        exec(compile(code, page.name, "exec"), names)
-    for value in names.values():
-        if isinstance(value, decodekit_widgets.Viewer):
-            value.close()
+    run_examples(page)
 
 
 @each_page

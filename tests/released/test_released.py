@@ -1,0 +1,59 @@
+"""The two promises: a released version's programs keep working, and its traces still open."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+from helpers import run_examples
+
+import decodekit as dk
+
+RELEASE = Path(__file__).parent / "5421adb"
+EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("page", sorted(RELEASE.glob("examples/*.md")), ids=lambda page: page.name)
+def test_its_documented_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+def test_its_documented_imports_work():
+    from decodekit.analysis.stable import stable_spans
+    from decodekit.presets import PRESETS, Preset
+    from decodekit.vocabulary import Vocabulary
+
+    assert dk.presets.PRESETS is PRESETS
+    assert isinstance(dk.Settings("vllm").engine, Preset)
+    trace = dk.Trace.load(RELEASE / "beams.safetensors")
+    assert isinstance(trace.vocabulary, Vocabulary)
+    assert next(stable_spans(trace, "length_penalty", [0.5])) == (1.0, 1.0)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "pickle"])
+@pytest.mark.parametrize("name", EXPECTED)
+def test_its_traces_open_whole(name, form):
+    path = RELEASE / f"{name}.{form}"
+    trace = pickle.loads(path.read_bytes()) if form == "pickle" else dk.Trace.load(path)
+    assert EXPECTED[name] == {
+        "texts": [s.text for s in trace.sequences],
+        "token_ids": [s.token_ids for s in trace.sequences],
+        "scores": [s.score for s in trace.sequences],
+        "stages": [stage.name for stage in trace.stages],
+        "engine": trace.engine,
+        "seed": trace.settings.seed,
+        "approximate_steps": trace.approximate_steps,
+        "probs": pytest.approx([s.prob for s in trace.summaries()], abs=1e-6),
+        "survivors": [s.survivors for s in trace.summaries()],
+    }
+
+
+def test_the_pickled_parts_of_a_trace_open():
+    trace = dk.Trace.load(RELEASE / "beams.safetensors")
+    settings, sequences, findings, vocabulary = pickle.loads(
+        (RELEASE / "parts.pickle").read_bytes()
+    )
+    assert (settings, sequences) == (trace.settings, trace.sequences)
+    assert [type(finding) for finding in findings] == [dk.Finding]
+    assert vocabulary.decode(trace.token_ids) == trace.text
