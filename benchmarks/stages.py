@@ -8,11 +8,11 @@ from torch import Tensor
 
 import decodekit as dk
 from benchmarks import common as c
-from decodekit.distributions import run_stages
-from decodekit.pipeline import make_plan
-from decodekit.prefix import Prefix, Prompt
+from decodekit.config.plan import make_plan
+from decodekit.results.distributions import run_stages
 from decodekit.search.sampling import draw
-from decodekit.vocabulary import Vocabulary
+from decodekit.tokens.prefix import Prefix, Prompt
+from decodekit.tokens.vocabulary import Vocabulary
 
 FILTERS = {"top-k 50, top-p 0.9": 50, "top-p 0.9": 0}
 STEPS = 32

@@ -1,24 +1,26 @@
 """decodekit: an explorer and debugger for LLM decoding."""
 
+from decodekit import moved  # noqa: F401
 from decodekit.analysis.compare import Comparison, compare
-from decodekit.analysis.diagnose import Finding, diagnose
+from decodekit.analysis.findings.diagnose import Finding, diagnose
 from decodekit.analysis.score import score
 from decodekit.analysis.stable import stable_range
-from decodekit.analysis.sweep import reopen, summarize, sweep
-from decodekit.distributions import Distribution
+from decodekit.analysis.sweep.summary import summarize
+from decodekit.analysis.sweep.table import reopen, sweep
+from decodekit.config.no_effect import InertSettingWarning
+from decodekit.config.settings import Settings
 from decodekit.draw.masks import top_k_mask, top_p_mask
 from decodekit.draw.multinomial import gumbel_top_k, multinomial
+from decodekit.engines.sequence_generator import SequenceGenerator
 from decodekit.generation import astream, distribution, generate, generate_batch, stream
-from decodekit.inert import InertSettingWarning
-from decodekit.loading import load
 from decodekit.models.base import Model
 from decodekit.models.function import FunctionModel
-from decodekit.recorders.ct2 import record_ctranslate2
-from decodekit.recorders.recording import record
-from decodekit.sequence_generator import SequenceGenerator
-from decodekit.settings import Settings
+from decodekit.models.loading import load
+from decodekit.recorders.ctranslate2.recording import record_ctranslate2
+from decodekit.recorders.transformers.recording import record
+from decodekit.results.distributions import Distribution
+from decodekit.results.step import Step
 from decodekit.stages.base import History, Stage
-from decodekit.step import Step
 from decodekit.trace import Trace
 
 __all__ = [

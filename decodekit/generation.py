@@ -9,20 +9,20 @@ from dataclasses import replace
 from threading import Lock
 from typing import Any
 
-from decodekit import limits
-from decodekit.distributions import Distribution, check_scores, run_stages
-from decodekit.inert import warn_inert, warn_unmodelled
+from decodekit.checks import limits
+from decodekit.checks.values import callables, check_ids, logit_row
+from decodekit.config.no_effect import warn_inert, warn_unmodelled
+from decodekit.config.plan import inherit, make_plan
+from decodekit.config.settings import MODEL_CONFIG, Settings
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
-from decodekit.pipeline import inherit, make_plan
-from decodekit.prefix import Prefix, Prompt
-from decodekit.prompts import id_list, prompt_list
-from decodekit.settings import MODEL_CONFIG, Settings
+from decodekit.models.prompts import id_list, prompt_list
+from decodekit.results.distributions import Distribution, check_scores, run_stages
+from decodekit.results.step import Step
 from decodekit.stages.base import History
-from decodekit.step import Step
+from decodekit.tokens.prefix import Prefix, Prompt
+from decodekit.tokens.vocabulary import Vocabulary
 from decodekit.trace import Trace
-from decodekit.values import callables, check_ids, logit_row
-from decodekit.vocabulary import Vocabulary
 
 Hooks = Iterable[Callable[[Step], object]]
 

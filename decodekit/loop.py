@@ -10,20 +10,20 @@ from typing import Any
 
 from torch import Tensor
 
-from decodekit.distributions import check_scores, run_stages
+from decodekit.config.plan import Plan, inherit, make_plan
+from decodekit.config.settings import Settings
 from decodekit.models.base import Model, check_model
-from decodekit.pipeline import Plan, inherit, make_plan
-from decodekit.prefix import Prefix, Prompt
-from decodekit.prompts import encode_prompt
-from decodekit.rows import TOP_ENTRIES, TOP_ROW_BYTES, ExactRows
+from decodekit.models.prompts import encode_prompt
+from decodekit.results.distributions import check_scores, run_stages
+from decodekit.results.logits import TOP_ENTRIES, TOP_ROW_BYTES, ExactRows
+from decodekit.results.step import Sequence as Result
+from decodekit.results.step import Step
 from decodekit.search.base import Outcome, Pick, Search
-from decodekit.search.beam import BeamSearch
+from decodekit.search.beams import BeamSearch
 from decodekit.search.sampling import Sampling
 from decodekit.search.stochastic import StochasticBeamSearch
-from decodekit.settings import Settings
 from decodekit.stages.base import Custom, History
-from decodekit.step import Sequence as Result
-from decodekit.step import Step
+from decodekit.tokens.prefix import Prefix, Prompt
 
 BATCH_ROWS = 32  # runs are batched up to this many rows
 

@@ -7,13 +7,13 @@ from os import PathLike
 from typing import Any
 
 from decodekit import storage
-from decodekit.inert import warn_inert
-from decodekit.log import Log
+from decodekit.checks.values import Number
+from decodekit.config.no_effect import warn_inert
+from decodekit.config.settings import Settings
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
+from decodekit.results.trace_data import Log
 from decodekit.search.follow import Followed, follow
-from decodekit.settings import Settings
-from decodekit.values import Number
 
 
 class Trace(Log):

@@ -11,8 +11,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 JUPYTER = ("IPython", "anywidget", "ipykernel", "ipywidgets", "jupyter", "notebook", "traitlets")
 ON_DEMAND = ("ctranslate2", "dask", "matplotlib", "onnxruntime", "sacrebleu", "transformers")
-LEAVES = ("analysis", "recorders", "plots", "loading", "models.")
-CORE_MODELS = {"decodekit.models.base", "decodekit.models.cache"}
+TOP = {"generation", "loop", "trace", "moved"}
+CORE = {"checks", "config", "draw", "models", "results", "search", "stages", "storage", "tokens"}
+LEAVES = {"analysis", "engines", "plots", "recorders"}
+# The rest of models/ is loading and backends, which the loop knows only as a `Model`.
+CORE_MODELS = {"decodekit.models.base", "decodekit.models.cache", "decodekit.models.prompts"}
 
 
 def imports(path):
@@ -35,6 +38,12 @@ FILES = {
 }
 
 
+def part(name):
+    """The folder or top module of the library that a module lies in."""
+    package, *rest = name.split(".")
+    return rest[0] if package == "decodekit" and rest else None
+
+
 @pytest.fixture(scope="module")
 def graph():
     return {name: set(imports(path)) for name, path in FILES.items()}
@@ -51,14 +60,30 @@ def test_the_library_imports_no_widget_and_no_jupyter_package(graph):
             assert not [m for m in used if m.startswith((*JUPYTER, "decodekit_widgets"))], name
 
 
+def test_every_module_has_its_place_in_the_layout():
+    assert {path.stem for path in (ROOT / "decodekit").glob("[!_]*.py")} == TOP
+    assert {part(name) for name in FILES} == {None, *TOP, *CORE, *LEAVES}
+
+
 def test_the_core_imports_no_leaf(graph):
-    core, waiting = set(), ["decodekit.generation", "decodekit.sequence_generator"]
+    for name, used in graph.items():
+        if part(name) in TOP | CORE:
+            assert not [m for m in used if part(m) in LEAVES], name
+
+
+def test_the_loop_knows_no_backend(graph):
+    reached, waiting = set(), ["decodekit.generation"]
     while waiting:
-        core.add(name := waiting.pop())
-        waiting += (graph[name] & set(graph)) - core
-    assert {"decodekit.trace", "decodekit.stages.filters"} <= core
-    leaves = {name for name in core if name.removeprefix("decodekit.").startswith(LEAVES)}
-    assert leaves == CORE_MODELS
+        reached.add(name := waiting.pop())
+        waiting += (graph[name] & set(graph)) - reached
+    assert {"decodekit.trace", "decodekit.stages.filters"} <= reached
+    assert {name for name in reached if part(name) == "models"} == CORE_MODELS
+
+
+def test_the_session_and_the_views_hold_no_widget(graph):
+    for name, used in graph.items():
+        if name.startswith(("decodekit_widgets.session", "decodekit_widgets.views")):
+            assert not [m for m in used if m.startswith((*JUPYTER, "decodekit_widgets.controls"))]
 
 
 def test_importing_the_library_loads_nothing_slow_or_optional():

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import decodekit as dk
-from decodekit.presets import PRESETS
+from decodekit.config.presets import PRESETS
 
 pytestmark = pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)

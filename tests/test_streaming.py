@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import decodekit as dk
 from decodekit.models.tokenizer import TokenizerVocabulary
-from decodekit.text import Text
+from decodekit.tokens.detokenizer import Text
 
 
 def speaker(*words):

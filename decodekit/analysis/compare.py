@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from decodekit.analysis.other_side import Rival, rival_of
 from decodekit.analysis.replay import (
     Place,
     evaluate,
@@ -18,18 +19,17 @@ from decodekit.analysis.replay import (
     route,
     total_variation,
 )
-from decodekit.analysis.rival import Rival, rival_of
 from decodekit.analysis.score import endings
-from decodekit.distributions import Distribution
-from decodekit.log import Log
+from decodekit.checks.values import Number
+from decodekit.config.settings import Settings
 from decodekit.models.base import Model
-from decodekit.prefix import Prefix
-from decodekit.rows import ExactRows
-from decodekit.settings import Settings
+from decodekit.results.distributions import Distribution
+from decodekit.results.logits import ExactRows
+from decodekit.results.step import Step
+from decodekit.results.trace_data import Log
 from decodekit.stages.base import Custom
-from decodekit.step import Step
+from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
-from decodekit.values import Number
 
 
 @dataclass(frozen=True)

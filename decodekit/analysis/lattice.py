@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from decodekit.log import Log
-from decodekit.prefix import Prefix
-from decodekit.step import Candidate
+from decodekit.results.step import Candidate
+from decodekit.results.trace_data import Log
+from decodekit.tokens.prefix import Prefix
 
 
 @dataclass(frozen=True)

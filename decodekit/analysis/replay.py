@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodekit.distributions import Distribution, check_scores, run_stages
-from decodekit.log import Log
+from decodekit.config.plan import Plan, inherit, make_plan
+from decodekit.config.settings import Settings
 from decodekit.loop import Run
-from decodekit.pipeline import Plan, inherit, make_plan
-from decodekit.prefix import Prefix
+from decodekit.results.distributions import Distribution, check_scores, run_stages
+from decodekit.results.step import Step
+from decodekit.results.trace_data import Log
 from decodekit.search.base import Pick, Search
-from decodekit.search.beam import BeamSearch
+from decodekit.search.beams import BeamSearch
 from decodekit.search.sampling import draw
-from decodekit.settings import Settings
 from decodekit.stages.base import REMOVED, Custom, History
-from decodekit.step import Step
+from decodekit.tokens.prefix import Prefix
 
 Place = tuple[Step, int]  # a step, and one of its rows
 

@@ -10,18 +10,18 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from decodekit import limits
 from decodekit.analysis.replay import evaluate, extended
-from decodekit.distributions import Distribution
+from decodekit.checks import limits
+from decodekit.config.plan import Plan
+from decodekit.config.settings import Settings
 from decodekit.loop import Run
 from decodekit.models.base import Model
-from decodekit.pipeline import Plan
-from decodekit.prefix import Prefix
-from decodekit.prompts import encode_continuation
-from decodekit.settings import Settings
+from decodekit.models.prompts import encode_continuation
+from decodekit.results.distributions import Distribution
 from decodekit.stages.base import REMOVED
 from decodekit.stages.filters import Xtc
-from decodekit.text import Text
+from decodekit.tokens.detokenizer import Text
+from decodekit.tokens.prefix import Prefix
 
 # With Mirostat, each toss of XTC's coin leaves another state. Past this many, they are averaged.
 _STATES = 64

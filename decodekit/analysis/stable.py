@@ -20,13 +20,13 @@ from decodekit.analysis.replay import (
     route,
     same_text,
 )
-from decodekit.distributions import run_stages
-from decodekit.log import Log
-from decodekit.options import OPTIONS
-from decodekit.pipeline import Plan, wanted_steps
+from decodekit.checks.values import Number, plain, unknown
+from decodekit.config.options import OPTIONS
+from decodekit.config.plan import Plan, wanted_steps
+from decodekit.results.distributions import run_stages
+from decodekit.results.trace_data import Log
 from decodekit.stages.base import Custom, History
 from decodekit.stages.filters import Mirostat
-from decodekit.values import Number, plain, unknown
 
 Span = tuple[float, float]
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decodekit import limits
+from decodekit.checks import limits
+from decodekit.checks.values import SEED, Number, flag
 from decodekit.draw.noise import key, new_seed, random_bits, to_gumbel
-from decodekit.values import SEED, Number, flag
 
 _DRAWS = Number(1, whole=True)
 

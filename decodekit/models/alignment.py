@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from decodekit.prefix import Prefix
+from decodekit.tokens.prefix import Prefix
 
 
 @dataclass(frozen=True)

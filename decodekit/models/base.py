@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from decodekit.models.cache import PrefixCache
-from decodekit.prefix import Prefix
-from decodekit.vocabulary import Vocabulary
+from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.vocabulary import Vocabulary
 
 CACHE_BYTES = 2**29
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodekit import limits
+from decodekit.checks import limits
+from decodekit.checks.values import COUNT, Number, check_ids, logit_row, token_ids
 from decodekit.models.base import Model
-from decodekit.prefix import Prefix
-from decodekit.values import COUNT, Number, check_ids, logit_row, token_ids
-from decodekit.vocabulary import Vocabulary
+from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.vocabulary import Vocabulary
 
 
 class FunctionModel(Model):

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from decodekit.vocabulary import Vocabulary
+from decodekit.tokens.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 

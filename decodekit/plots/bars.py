@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import numpy as np
 from matplotlib.axes import Axes
 
-from decodekit.distributions import Distribution, StageResult
+from decodekit.checks.values import Number, check_ids, token_ids
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, columns, font, legible, write
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, RED, SKY, Figure
+from decodekit.results.distributions import Distribution, StageResult
 from decodekit.stages.temperature import LogSoftmax
-from decodekit.values import Number, check_ids, token_ids
 
 WANTED = "a Distribution, such as trace.steps[0].distribution()"
 

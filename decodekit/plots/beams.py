@@ -10,16 +10,16 @@ from matplotlib.collections import PatchCollection
 from matplotlib.patches import FancyBboxPatch, PathPatch
 from matplotlib.path import Path
 
-from decodekit import limits
 from decodekit.analysis import lattice as layout
-from decodekit.log import Log
+from decodekit.checks import limits
+from decodekit.checks.values import COUNT, Number
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, legible, write
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, PALE_BLUE, RED, Figure
-from decodekit.prefix import Prefix
-from decodekit.step import Sequence as Outcome
-from decodekit.values import COUNT, Number
-from decodekit.vocabulary import visible
+from decodekit.results.step import Sequence as Outcome
+from decodekit.results.trace_data import Log
+from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.vocabulary import visible
 
 NODES = 3_000  # more would not fit on any page
 

@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
-from decodekit.distributions import Distribution, StageResult
 from decodekit.plots import style
 from decodekit.plots.bars import WANTED, stage_title
 from decodekit.plots.lettering import SANS, font
 from decodekit.plots.style import BLUE, FAINT, GREY, RED, Figure
+from decodekit.results.distributions import Distribution, StageResult
 from decodekit.stages import filters
 
 _FLOOR = 1e-7  # the cut chart's lowest probability, unless a cut lies lower

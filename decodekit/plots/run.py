@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from decodekit.log import Log
+from decodekit.checks.values import Number
 from decodekit.plots import style
 from decodekit.plots.lettering import font, legible
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, Figure
-from decodekit.values import Number
+from decodekit.results.trace_data import Log
 
 _LABELLED = 80  # more tokens than this do not fit along the axis
 

@@ -6,12 +6,12 @@ from itertools import cycle
 
 import pandas as pd
 
-from decodekit import limits
-from decodekit.analysis.sweep_summary import summarize
+from decodekit.analysis.sweep.summary import summarize
+from decodekit.checks import limits
+from decodekit.checks.values import unknown
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, columns, font, legible
 from decodekit.plots.style import SERIES, Figure
-from decodekit.values import unknown
 
 _MARKERS = "osD^vPX*"
 _CELLS = len(SERIES) * len(_MARKERS)  # past this, two cells would look the same

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from decodekit.pipeline import Plan
-from decodekit.prefix import Prefix, Prompt
+from decodekit.config.plan import Plan
+from decodekit.results.step import Candidate, Sequence
 from decodekit.stages.base import REMOVED
-from decodekit.step import Candidate, Sequence
-from decodekit.text import Text
+from decodekit.tokens.detokenizer import Text
+from decodekit.tokens.prefix import Prefix, Prompt
 
 
 class Pick(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from decodekit.log import Log
-from decodekit.prefix import Prefix
-from decodekit.prompts import encode_continuation
+from decodekit.models.prompts import encode_continuation
+from decodekit.results.trace_data import Log
+from decodekit.tokens.prefix import Prefix
 
 
 @dataclass(frozen=True)

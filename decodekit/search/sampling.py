@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from decodekit.config.plan import Plan
 from decodekit.draw.noise import gumbel
-from decodekit.pipeline import Plan
-from decodekit.prefix import Prompt
+from decodekit.results.step import Candidate, Sequence
 from decodekit.search.base import Outcome, Pick, Search
 from decodekit.stages.base import REMOVED
-from decodekit.step import Candidate, Sequence
+from decodekit.tokens.prefix import Prompt
 
 
 def survivors(scores: Tensor) -> tuple[Tensor, Tensor]:

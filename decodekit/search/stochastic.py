@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from decodekit.config.plan import Plan
 from decodekit.draw.noise import gumbel
-from decodekit.pipeline import Plan
-from decodekit.prefix import Prefix, Prompt
+from decodekit.results.step import Candidate, Fate, Sequence
 from decodekit.search.base import Outcome, Pick
-from decodekit.search.beam import Beams, best_picks
+from decodekit.search.beams import Beams, best_picks
 from decodekit.search.sampling import survivors
 from decodekit.stages.base import REMOVED
-from decodekit.step import Candidate, Fate, Sequence
+from decodekit.tokens.prefix import Prefix, Prompt
 
 
 class StochasticBeamSearch(Beams):

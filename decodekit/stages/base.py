@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from decodekit.prefix import Prefix
+from decodekit.tokens.prefix import Prefix
 
 REMOVED = -torch.inf
 

@@ -5,7 +5,7 @@ from os import PathLike
 
 from torch import Tensor
 
-from decodekit.log import Log
+from decodekit.results.trace_data import Log
 from decodekit.storage import container
 from decodekit.storage.reading import unpack
 from decodekit.storage.writing import pack

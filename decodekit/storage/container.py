@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from decodekit import limits
+from decodekit.checks import limits
 
 FORMAT, VERSION = "decodekit-trace", 1
 # Name -> (dtype, dimensions).

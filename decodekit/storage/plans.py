@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from decodekit import limits
-from decodekit.options import OPTIONS, check_setting_ids
-from decodekit.pipeline import Plan
-from decodekit.prefix import Prompt
-from decodekit.settings import ARGUMENT, DEFAULT, PRESET, Settings
+from decodekit.checks import limits
+from decodekit.checks.values import COUNT, Number, check_ids, flag, one_of, token_ids
+from decodekit.config.options import OPTIONS, check_setting_ids
+from decodekit.config.plan import Plan
+from decodekit.config.settings import ARGUMENT, DEFAULT, PRESET, Settings
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, Stage
 from decodekit.storage.schema import SETTING, STAGE, check_shape, require
-from decodekit.values import COUNT, Number, check_ids, flag, one_of, token_ids
-from decodekit.vocabulary import Vocabulary
+from decodekit.tokens.prefix import Prompt
+from decodekit.tokens.vocabulary import Vocabulary
 
 # A stage's parameter is checked like the setting of its name, unless it is here.
 _PARAMETERS: dict[str, Callable[[str, Any], Any]] = {

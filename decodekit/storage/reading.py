@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from decodekit import limits
-from decodekit.log import Log
-from decodekit.pipeline import Plan
-from decodekit.prefix import Prefix
-from decodekit.rows import ExactRows, Rows, TopRows
+from decodekit.checks import limits
+from decodekit.checks.values import check_ids
+from decodekit.config.plan import Plan
+from decodekit.results.logits import ExactRows, Rows, TopRows
+from decodekit.results.step import Candidate, Sequence, Step
+from decodekit.results.trace_data import Log
 from decodekit.stages.base import Custom
-from decodekit.step import Candidate, Sequence, Step
 from decodekit.storage.plans import read_plan, read_prompt
 from decodekit.storage.schema import DOCUMENT, check_shape, require
-from decodekit.values import check_ids
+from decodekit.tokens.prefix import Prefix
 
 T = TypeVar("T")
 

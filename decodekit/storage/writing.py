@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodekit.log import Log
-from decodekit.options import OPTIONS
-from decodekit.rows import ExactRows, Rows, TopRows
-from decodekit.settings import Settings
+from decodekit.config.options import OPTIONS
+from decodekit.config.settings import Settings
+from decodekit.results.logits import ExactRows, Rows, TopRows
+from decodekit.results.step import Sequence, Step
+from decodekit.results.trace_data import Log
 from decodekit.stages.base import Custom, Stage
-from decodekit.step import Sequence, Step
 from decodekit.storage.container import byte_tensor
 
 

@@ -20,9 +20,10 @@ def test_its_documented_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_its_documented_imports_work():
-    from decodekit.analysis.stable import stable_spans
     from decodekit.presets import PRESETS, Preset
     from decodekit.vocabulary import Vocabulary
+
+    from decodekit.analysis.stable import stable_spans
 
     assert dk.presets.PRESETS is PRESETS
     assert isinstance(dk.Settings("vllm").engine, Preset)

@@ -6,16 +6,16 @@ from os import PathLike, fspath
 from typing import Any
 
 from decodekit.analysis.compare import Comparison
+from decodekit.config.settings import Settings
 from decodekit.draw.noise import new_seed
-from decodekit.loading import DEFAULT_MODEL
 from decodekit.models.base import Model
-from decodekit.settings import Settings
+from decodekit.models.loading import DEFAULT_MODEL
 from decodekit.trace import Trace
 from decodekit_widgets.explorer import Explorer
 from decodekit_widgets.inspector import Inspector
-from decodekit_widgets.request import NEW_TOKENS, Request
-from decodekit_widgets.results import Result
-from decodekit_widgets.shelf import Source
+from decodekit_widgets.session.models import Source
+from decodekit_widgets.session.request import NEW_TOKENS, Request
+from decodekit_widgets.session.results import Result
 from decodekit_widgets.viewer import Viewer
 from decodekit_widgets.views.scene import Scene, checked, scene_of
 

@@ -11,25 +11,25 @@ from typing import Any
 
 import ipywidgets as w
 
+from decodekit.config.plan import inherit
 from decodekit.loop import Run
 from decodekit.models.base import Model
-from decodekit.pipeline import inherit
-from decodekit.prefix import Prefix
+from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
-from decodekit_widgets import runner
 from decodekit_widgets.controls.code import CodeBar
 from decodekit_widgets.controls.group import Change
 from decodekit_widgets.controls.header import Header
 from decodekit_widgets.controls.sidebar import Sidebar
 from decodekit_widgets.inspector import Inspector, explain
 from decodekit_widgets.panel import styled
-from decodekit_widgets.request import Request
-from decodekit_widgets.results import Result, Results
-from decodekit_widgets.shelf import Shelf, Source
+from decodekit_widgets.session import runner
+from decodekit_widgets.session.models import Shelf, Source
+from decodekit_widgets.session.request import Request
+from decodekit_widgets.session.results import Result, Results
+from decodekit_widgets.session.worker import Worker
 from decodekit_widgets.viewer import Viewer
 from decodekit_widgets.views.markup import plural
 from decodekit_widgets.views.scene import Scene
-from decodekit_widgets.worker import Worker
 
 _FIRST_RUN_SECONDS = 30  # how long displaying waits, so that the snapshot has a result
 

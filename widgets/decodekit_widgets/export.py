@@ -3,9 +3,9 @@
 from os import PathLike
 from pathlib import Path
 
-from decodekit import limits
 from decodekit.analysis.compare import Comparison
-from decodekit.step import Step
+from decodekit.checks import limits
+from decodekit.results.step import Step
 from decodekit.trace import Trace
 from decodekit_widgets.views import page
 from decodekit_widgets.views.markup import render

@@ -9,8 +9,8 @@ from typing import Any
 
 import ipywidgets as w
 
+from decodekit.config.plan import Plan
 from decodekit.loop import Run
-from decodekit.pipeline import Plan
 from decodekit_widgets.panel import Panel, StyledPanel, set_class, styled
 from decodekit_widgets.views import page
 from decodekit_widgets.views.beams import page_of

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from decodekit.options import OPTIONS
-from decodekit.pipeline import inherit, make_plan, switched_on
-from decodekit.settings import ARGUMENT, DEFAULT, MODEL_CONFIG, Settings
+from decodekit.checks.values import unknown
+from decodekit.config.options import OPTIONS
+from decodekit.config.plan import inherit, make_plan, switched_on
+from decodekit.config.settings import ARGUMENT, DEFAULT, MODEL_CONFIG, Settings
 from decodekit.stages import STAGES
 from decodekit.trace import Trace
-from decodekit.values import unknown
 from decodekit_widgets.dialects import DIALECTS, Call, Dialect, decodekit_call
 from decodekit_widgets.keywords import as_written
 

@@ -11,8 +11,8 @@ import ipywidgets as w
 from IPython import get_ipython
 from IPython.display import display
 
+from decodekit.checks.values import COUNT
 from decodekit.trace import Trace
-from decodekit.values import COUNT
 from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.panel import close_tree, styled
 from decodekit_widgets.views.page import snapshot

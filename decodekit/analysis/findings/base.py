@@ -11,13 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from decodekit.analysis.replay import replan, route
-from decodekit.distributions import Distribution, run_stages
-from decodekit.log import Log
-from decodekit.options import OPTIONS
-from decodekit.pipeline import Plan
-from decodekit.settings import ARGUMENT, PRESET
+from decodekit.config.options import OPTIONS
+from decodekit.config.plan import Plan
+from decodekit.config.settings import ARGUMENT, PRESET
+from decodekit.results.distributions import Distribution, run_stages
+from decodekit.results.step import TokenSummary
+from decodekit.results.trace_data import Log
 from decodekit.stages.base import Custom, History, Stage
-from decodekit.step import TokenSummary
 
 Changes = dict[str, Any]
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from decodekit.analysis.findings.base import Case, Changes, Finding, listing, percent
 from decodekit.analysis.replay import replan, total_variation
-from decodekit.inert import inert_settings
-from decodekit.options import OPTIONS
-from decodekit.pipeline import Plan
-from decodekit.settings import ARGUMENT, MODEL_CONFIG, PRESET
+from decodekit.config.no_effect import inert_settings
+from decodekit.config.options import OPTIONS
+from decodekit.config.plan import Plan
+from decodekit.config.settings import ARGUMENT, MODEL_CONFIG, PRESET
 from decodekit.stages.base import Custom, Stage
 
 _CERTAIN = 0.99  # the share of seeds that give one text, from which it "never varies"

@@ -1,13 +1,13 @@
 """Findings about how a text ends: it was not allowed to stop, or was cut off."""
 
-from decodekit import limits
 from decodekit.analysis.findings.base import Case, Changes, Finding, percent
 from decodekit.analysis.replay import context_of
-from decodekit.distributions import Distribution
-from decodekit.pipeline import Plan
-from decodekit.settings import ARGUMENT
+from decodekit.checks import limits
+from decodekit.checks.values import token_ids
+from decodekit.config.plan import Plan
+from decodekit.config.settings import ARGUMENT
+from decodekit.results.distributions import Distribution
 from decodekit.stages.base import Stage
-from decodekit.values import token_ids
 
 _AMPLE_TOKENS = 256
 # A config can lack the token that ends a chat turn, and a loaded trace has no config.

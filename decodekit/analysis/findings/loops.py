@@ -6,8 +6,8 @@ import numpy as np
 
 from decodekit.analysis.findings.base import Case, Changes, Finding, percent
 from decodekit.analysis.replay import replan
-from decodekit.settings import Settings
-from decodekit.vocabulary import visible
+from decodekit.config.settings import Settings
+from decodekit.tokens.vocabulary import visible
 
 _LONGEST_PERIOD = 256
 _SHORT_LOOP, _LONG_LOOP = 8, 16  # tokens

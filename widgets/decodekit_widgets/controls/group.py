@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as w
 
-from decodekit_widgets.request import Request
+from decodekit_widgets.session.request import Request
 
 Change = Callable[[Request], Request]
 Emit = Callable[[Change], None]

@@ -5,16 +5,16 @@ from typing import Any
 
 import ipywidgets as w
 
+from decodekit.config.options import OPTIONS
+from decodekit.config.presets import PRESETS
 from decodekit.draw.noise import new_seed
-from decodekit.loading import BACKENDS, DEFAULT_MODEL
-from decodekit.options import OPTIONS
-from decodekit.presets import PRESETS
-from decodekit.vocabulary import Vocabulary
+from decodekit.models.loading import BACKENDS, DEFAULT_MODEL
+from decodekit.tokens.vocabulary import Vocabulary
 from decodekit_widgets.controls.group import Emit, Group
 from decodekit_widgets.controls.prompt import PromptBox
 from decodekit_widgets.panel import set_class, styled
-from decodekit_widgets.request import BEAMS, COMPARE, SAMPLING, Request
-from decodekit_widgets.shelf import Source
+from decodekit_widgets.session.models import Source
+from decodekit_widgets.session.request import BEAMS, COMPARE, SAMPLING, Request
 
 MODELS = (
     DEFAULT_MODEL,

@@ -4,8 +4,8 @@ from typing import Any
 
 import ipywidgets as w
 
-from decodekit.prefix import Prompt
-from decodekit.vocabulary import Vocabulary
+from decodekit.tokens.prefix import Prompt
+from decodekit.tokens.vocabulary import Vocabulary
 from decodekit_widgets.controls.group import Emit, Group
 from decodekit_widgets.panel import set_class, styled
 

@@ -8,14 +8,14 @@ from typing import Any
 import ipywidgets as w
 
 from decodekit.analysis.stable import Span
-from decodekit.options import OPTIONS
-from decodekit.pipeline import Plan
-from decodekit.settings import Settings
+from decodekit.config.options import OPTIONS
+from decodekit.config.plan import Plan
+from decodekit.config.settings import Settings
 from decodekit_widgets.controls.group import Emit, Group
 from decodekit_widgets.controls.header import MODELS, PRESET_OPTIONS
 from decodekit_widgets.controls.sliders import CONTROLS, Sliders
 from decodekit_widgets.panel import Panel, set_class, styled
-from decodekit_widgets.request import LOW_PRECISION, SAME, Request
+from decodekit_widgets.session.request import LOW_PRECISION, SAME, Request
 from decodekit_widgets.views.markup import render, stage_label
 
 

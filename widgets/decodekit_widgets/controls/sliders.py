@@ -7,15 +7,15 @@ from typing import Any
 
 import ipywidgets as w
 
-from decodekit.inert import inert_settings
-from decodekit.options import OPTIONS
-from decodekit.pipeline import Plan
-from decodekit.settings import Settings
+from decodekit.config.no_effect import inert_settings
+from decodekit.config.options import OPTIONS
+from decodekit.config.plan import Plan
+from decodekit.config.settings import Settings
 from decodekit.stages import STAGES
 from decodekit_widgets.controls.group import Emit, Group
 from decodekit_widgets.keywords import read_keywords, write_keywords
 from decodekit_widgets.panel import set_class, styled
-from decodekit_widgets.request import NEW_TOKENS
+from decodekit_widgets.session.request import NEW_TOKENS
 
 
 @dataclass(frozen=True)

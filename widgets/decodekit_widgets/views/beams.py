@@ -7,8 +7,8 @@ from unicodedata import east_asian_width
 from markupsafe import Markup
 
 from decodekit.analysis.lattice import Column, Node, lattice
-from decodekit.prefix import Prefix
-from decodekit.step import Sequence, Step
+from decodekit.results.step import Sequence, Step
+from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 from decodekit_widgets.views.chips import Chip, spell, surprise
 from decodekit_widgets.views.markup import number, percent, render

@@ -5,8 +5,8 @@ from codecs import getincrementaldecoder
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from decodekit.step import TokenSummary
-from decodekit.vocabulary import Vocabulary, visible
+from decodekit.results.step import TokenSummary
+from decodekit.tokens.vocabulary import Vocabulary, visible
 
 SHADES = {
     "raw_prob": "raw probability",

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from markupsafe import Markup
 
-from decodekit.distributions import Distribution, StageResult
+from decodekit.results.distributions import Distribution, StageResult
 from decodekit.stages.filters import Epsilon, Eta, Filter, MinP, TopK, TopP
 from decodekit.stages.ranking import top
 from decodekit_widgets.views.markup import percent, render, stage_label, stage_value

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from decodekit.step import TokenSummary
+from decodekit.results.step import TokenSummary
 from decodekit.trace import Trace
 from decodekit_widgets.views.chips import Chip, heat, spell
 from decodekit_widgets.views.markup import percent, render

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from decodekit.analysis.compare import Comparison
-from decodekit.analysis.diagnose import Finding, diagnose
-from decodekit.pipeline import Plan
-from decodekit.prefix import Prefix
+from decodekit.analysis.findings.diagnose import Finding, diagnose
+from decodekit.config.plan import Plan
+from decodekit.results.step import Step
 from decodekit.search.follow import Followed
-from decodekit.step import Step
+from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from markupsafe import Markup
 
-from decodekit.distributions import Distribution, StageResult
 from decodekit.draw.multinomial import multinomial
+from decodekit.results.distributions import Distribution, StageResult
 from decodekit.search.sampling import draw
 from decodekit.stages.base import REMOVED
-from decodekit.vocabulary import Vocabulary
+from decodekit.tokens.vocabulary import Vocabulary
 from decodekit_widgets.views.markup import number, render, stage_label, stage_value
 from decodekit_widgets.views.scene import Focus, Spot
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from markupsafe import Markup
 
 from decodekit.analysis.compare import Comparison
-from decodekit.options import OPTIONS
-from decodekit.settings import PRESET
+from decodekit.config.options import OPTIONS
+from decodekit.config.settings import PRESET
 from decodekit.stages import STAGES
 from decodekit_widgets.views.chips import Chip, spell
 from decodekit_widgets.views.markup import percent, render, stage_label

@@ -1,0 +1,29 @@
+"""Say what is wrong with a run, on what evidence, and which settings to try."""
+
+from decodekit.analysis.findings import choices, configuration, endings, loops
+from decodekit.analysis.findings.base import Case, Finding
+from decodekit.results.trace_data import Log
+
+__all__ = ["Finding", "diagnose"]
+
+# A cause comes before its symptoms.
+_CHECKS = (
+    configuration.no_variation,
+    endings.eos_suppressed,
+    loops.loop,
+    configuration.inert_setting,
+    configuration.hidden_default,
+    choices.tail_draw,
+    choices.beam_collapse,
+    choices.near_tie,
+    endings.truncated,
+)
+
+
+def diagnose(trace: Log) -> list[Finding]:
+    """At most one finding of each kind about the first sequence, alarms first. No model is run."""
+    if not isinstance(trace, Log):
+        raise ValueError(f"Expected a Trace, not {type(trace).__name__}.")
+    case = Case(trace)
+    findings = [finding for check in _CHECKS if (finding := check(case))]
+    return sorted(findings, key=lambda finding: not finding.alarm)

@@ -1,0 +1,1 @@
+"""Many samples under many settings."""

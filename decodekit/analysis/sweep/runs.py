@@ -1,0 +1,120 @@
+"""Run a sweep's samples in shared forward passes, and keep their measures but not their logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from decodekit.config.settings import Settings
+from decodekit.loop import BATCH_ROWS, Run, drive
+from decodekit.models.base import Model
+from decodekit.results.step import Step
+from decodekit.stages.base import REMOVED, History, Stage
+from decodekit.tokens.prefix import Prompt
+
+
+@dataclass(frozen=True)
+class Task:
+    """One run. It fills several rows of the table if its cell has only one outcome."""
+
+    rows: range
+    label: str
+    prompt: Prompt
+    settings: Settings
+    seed: int
+
+
+class Sample(NamedTuple):
+    text: str
+    finish_reason: str | None
+    length: int
+    logprob: float
+    repetition: float
+    ends_in_loop: bool
+    removed_mass: float
+    token_ids: list[int]
+
+
+Finished = tuple[range, Sample]
+
+
+def batches(tasks: Iterable[Task]) -> Iterator[list[Task]]:
+    """The batches do not depend on the executor, so neither does their arithmetic."""
+    batch: list[Task] = []
+    for task in tasks:
+        if batch and sum(other.settings.num_beams for other in (*batch, task)) > BATCH_ROWS:
+            yield batch
+            batch = []
+        batch.append(task)
+    yield batch
+
+
+def run_batch(model: Model, tasks: Sequence[Task]) -> Iterator[Finished]:
+    runs = [_MeasuredRun(model, task) for task in tasks]
+    for run, _ in drive(model, runs):
+        if isinstance(run, _MeasuredRun) and not run.prefixes:
+            yield run.task.rows, run.sample()
+
+
+def repetition(ids: Sequence[int], n: int = 4) -> float:
+    """The share of n-grams that occurred earlier in the same output."""
+    grams = [tuple(ids[i : i + n]) for i in range(len(ids) - n + 1)]
+    return 1 - len(set(grams)) / len(grams) if grams else 0.0
+
+
+def ends_in_loop(ids: Sequence[int]) -> bool:
+    """Whether the output ends with three copies of a phrase of two tokens or more."""
+    return any(
+        ids[-1] == ids[-1 - size] and ids[-3 * size : -size] == ids[-2 * size :]
+        for size in range(2, len(ids) // 3 + 1)
+    )
+
+
+@dataclass(frozen=True)
+class _Witness(Stage):
+    """Runs last and changes nothing. It spares running every stage again to see what survived."""
+
+    name = "witness"
+    seen: list[Tensor] = field(default_factory=list)
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        self.seen.append(scores)
+        return scores
+
+
+class _MeasuredRun(Run):
+    def __init__(self, model: Model, task: Task) -> None:
+        settings = task.settings.replace(seed=task.seed, num_return_sequences=1)
+        plan = Run.start(model, task.prompt, settings).plan
+        self.task, self._witness = task, _Witness()
+        self._removed: list[list[float]] = []  # [step][row]
+        super().__init__(replace(plan, stages=(*plan.stages, self._witness)), task.prompt)
+
+    def advance(self, *inputs: Any, **options: Any) -> Step:
+        try:
+            step = super().advance(*inputs, **options)
+        except ValueError as error:
+            where = f"In the cell {self.task.label!r}, on {self.prompt.given!r:.60}"
+            raise ValueError(f"{where}: {error}") from error
+        self.steps.clear()
+        removed = step.logits.softmax(-1) * (self._witness.seen.pop() == REMOVED)
+        self._removed.append(removed.sum(-1).clamp(max=1).tolist())
+        return step
+
+    def sample(self) -> Sample:
+        best = self.sequences()[0]
+        ids = best.token_ids
+        return Sample(
+            text=best.text,
+            finish_reason=best.finish_reason,
+            length=len(ids),
+            logprob=best.logprob,
+            repetition=repetition(ids),
+            ends_in_loop=ends_in_loop(ids),
+            removed_mass=fmean(self._removed[t][row] for t, row in enumerate(best.rows)),
+            token_ids=ids,
+        )

@@ -1,0 +1,123 @@
+"""Run a sweep's batches on an executor, with one copy of the model in each process."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from threading import Lock
+from typing import Any
+from uuid import uuid4
+
+from decodekit.analysis.sweep.runs import Finished, Task, run_batch
+from decodekit.models.base import Model
+from decodekit.models.loading import BACKENDS, load
+from decodekit.tokens.prefix import Prefix, Prompt
+
+IN_FLIGHT = 512  # batches submitted at a time
+
+_held: dict[str, Model] = {}  # in a worker process, the model that it used last
+
+
+def run_on(
+    executor: Executor, model: Model, batches: Iterator[list[Task]]
+) -> Generator[Finished, None, None]:
+    handle, pending = _Handle(model), set[Future[list[Finished]]]()
+    try:
+        while True:
+            for batch in islice(batches, IN_FLIGHT - len(pending)):
+                pending.add(executor.submit(partial(_work, handle, batch)))
+            if not pending:
+                return
+            done, pending = wait(pending, return_when=FIRST_COMPLETED)
+            for future in sorted(done, key=lambda future: future.exception() is not None):
+                yield from future.result()
+    finally:
+        handle.abandoned = True
+        for future in pending:
+            future.cancel()
+
+
+def _work(source: _Handle | _Recipe, batch: list[Task]) -> list[Finished]:
+    # A model holds one KV state, which threads that alternated step by step would keep rebuilding.
+    with source.turn:
+        return [] if source.abandoned else list(run_batch(source.model, batch))
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    key: str
+    build: Callable[[], Model]
+    abandoned = False
+    turn = Lock()  # one for the process, like the model
+
+    @property
+    def model(self) -> Model:
+        if self.key not in _held:
+            _held.clear()
+            _held[self.key] = self.build()
+        return _held[self.key]
+
+
+class _Handle:
+    """The model itself for a thread. Pickled for another process, it turns into a recipe."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.abandoned, self.turn = model, False, Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Recipe, self._recipe
+
+    @cached_property
+    def _recipe(self) -> tuple[str, Callable[[], Model]]:
+        model: Any = self.model
+        if model.backend not in BACKENDS:
+            return uuid4().hex, partial(copy, model)
+        options = {"backend": model.backend, "cache_bytes": model.cache.max_bytes}
+        if model.backend == "torch":
+            hf_model = model.hf_model
+            if not hf_model.name_or_path:
+                # As bytes, because multiprocessing would move the tensors to shared memory.
+                return uuid4().hex, partial(_unpickle, pickle.dumps((hf_model, model.tokenizer)))
+            options |= {
+                "dtype": str(hf_model.dtype),
+                "device": str(hf_model.device),
+                "tune": any("forward" in vars(module) for module in hf_model.modules()),
+                # Only where the caller has already chosen to run that code.
+                "trust_remote_code": type(hf_model).__module__.startswith("transformers_modules."),
+            }
+        arguments = model.name, options, model.generation_config, _fingerprint(model)
+        return repr(arguments), partial(_reload, *arguments)
+
+
+def _unpickle(data: bytes) -> Model:
+    return load(*pickle.loads(data))
+
+
+def _reload(
+    name: str, options: dict[str, Any], config: dict[str, Any], expected: tuple[str, list[float]]
+) -> Model:
+    model = load(name, **options)
+    model.generation_config = config
+    text, logprobs = _fingerprint(model)
+    tolerance = 0.25 if options.get("dtype", "").endswith("16") else 0.005
+    gap = max(abs(mine - theirs) for mine, theirs in zip(logprobs, expected[1], strict=False))
+    if text != expected[0] or gap > tolerance:
+        raise ValueError(
+            f"A worker loaded {name!r}, and it differs from your model, whose weights or tokenizer "
+            "were changed after loading. Save both to a folder and load that, or use threads."
+        )
+    return model
+
+
+def _fingerprint(model: Model) -> tuple[str, list[float]]:
+    """How a few tokens read, and the highest log-probabilities after them."""
+    ids = tuple(model.vocab_size * eighth // 8 for eighth in (1, 2, 3))[: model.context_length]
+    start = model.decoder_start_id
+    prompt = Prompt(ids) if start is None else Prompt((start,), ids)
+    logprobs = model.logits([Prefix.root(prompt)])[0].log_softmax(-1)
+    return model.vocabulary.decode(ids), logprobs.topk(min(8, len(logprobs))).values.tolist()

@@ -1,0 +1,158 @@
+"""Fit settings to a model and a prompt, and compile them to an ordered tuple of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from decodekit.checks import limits
+from decodekit.checks.values import unknown
+from decodekit.config.options import OPTIONS, check_setting_ids
+from decodekit.config.settings import MODEL_CONFIG, RANDOM, Settings
+from decodekit.draw.noise import new_seed
+from decodekit.stages import STAGES
+from decodekit.stages.base import Custom, Stage
+from decodekit.stages.temperature import Greedy
+from decodekit.tokens.vocabulary import Vocabulary
+
+_OFF_AT_ZERO = ("temperature", "top_k", "top_n_sigma")  # and below it, where an engine allows that
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that decides a run, apart from the logits."""
+
+    settings: Settings
+    vocabulary: Vocabulary
+    stages: tuple[Stage, ...]
+    max_steps: int
+    limit_reason: str  # why a sequence that reaches `max_steps` ends
+
+
+def inherit(settings: Settings, generation_config: Mapping[str, Any]) -> Settings:
+    """Fill in what comes from outside the call: the model's config and, if needed, a seed."""
+    names = OPTIONS if settings.engine.reads_model_config else ["eos_token_id"]
+    values = {
+        name: (generation_config[name], MODEL_CONFIG)
+        for name in names
+        if generation_config.get(name) is not None and settings.engine.has(name)
+    }
+    values |= {name: pair for name, pair in settings.inherited.items() if pair[1] != MODEL_CONFIG}
+    if settings.seed is None:
+        values["seed"] = (new_seed(), RANDOM)
+    return settings.inherit(values)
+
+
+def make_plan(
+    settings: Settings, vocabulary: Vocabulary, prompt_length: int, context: int | None = None
+) -> Plan:
+    wanted = wanted_steps(settings, prompt_length)
+    room = wanted if context is None else context - prompt_length + 1
+    steps = min(wanted, room)
+    _check(settings, vocabulary.size, wanted, steps)
+    stages = _stages(settings, vocabulary, last_step=wanted - 1)
+    return Plan(settings, vocabulary, stages, steps, "length" if wanted <= room else "context")
+
+
+def stage_order(settings: Settings) -> tuple[str, ...]:
+    """The engine's order for this kind of search, before any reordering."""
+    engine = settings.engine
+    if settings.num_beams > 1 and not settings.stochastic_beams:
+        return engine.beam_order
+    return engine.mirostat_order if settings.mirostat and engine.mirostat_order else engine.order
+
+
+def switched_on(settings: Settings, name: str) -> bool:
+    """Whether a setting differs from the value at which it does nothing."""
+    value = getattr(settings, name)
+    return bool(value != OPTIONS[name].default and not (name in _OFF_AT_ZERO and value <= 0))
+
+
+def wanted_steps(settings: Settings, prompt_length: int) -> int:
+    """The length limit in effect, whichever setting it comes from."""
+    total, new = settings.max_length, settings.max_new_tokens
+    total_wins = "max_length" in settings.given and "max_new_tokens" not in settings.given
+    if total is None or (new is not None and not total_wins):
+        return int(new or settings.engine.new_tokens)
+    if total <= prompt_length:
+        raise ValueError(
+            f"max_length is {total} ({settings.origin('max_length')}) and counts the prompt, which "
+            f"has {prompt_length} tokens. Raise it, or set max_new_tokens."
+        )
+    return int(total - prompt_length)
+
+
+def _check(settings: Settings, vocab_size: int, wanted: int, steps: int) -> None:
+    beams, returned = settings.num_beams, settings.num_return_sequences
+    if beams > vocab_size:
+        raise ValueError(f"num_beams is {beams}, but there are only {vocab_size} tokens.")
+    if 1 < beams < returned:
+        raise ValueError(f"num_return_sequences ({returned}) cannot exceed num_beams ({beams}).")
+    if beams == 1 and returned > 1 and not settings.sampling:
+        raise ValueError(
+            f"num_return_sequences is {returned}, but greedy search (do_sample=False or "
+            "temperature=0) has one outcome. Sample, or raise num_beams."
+        )
+    if settings.stochastic_beams and not settings.sampling:
+        raise ValueError(
+            "stochastic_beams samples, which do_sample=False or temperature=0 forbids."
+        )
+    if settings.mirostat and beams > 1:
+        raise ValueError("mirostat steers one sequence, so it cannot be used with num_beams.")
+    if settings.min_new_tokens > wanted:
+        raise ValueError(
+            f"min_new_tokens ({settings.min_new_tokens}) exceeds max_new_tokens ({wanted})."
+        )
+    rows = max(beams, returned)
+    limits.check("The number of steps", steps, limits.STEPS)
+    limits.check("Samples or beams × vocabulary size", rows * vocab_size, limits.STEP_LOGITS)
+    limits.check("Samples or beams × max_new_tokens", rows * steps, limits.RUN_TOKENS)
+    check_setting_ids(settings.effective(), vocab_size)
+
+
+def _stages(settings: Settings, vocabulary: Vocabulary, last_step: int) -> tuple[Stage, ...]:
+    filtering = settings.sampling or settings.engine.filters_when_greedy
+    facts = {name: getattr(settings, name) for name in OPTIONS}
+    facts |= {"last_step": last_step, "min_keep": _min_keep(settings)}
+    if settings.dry_multiplier:
+        found = map(vocabulary.containing, settings.dry_sequence_breakers)
+        facts["breaker_ids"] = frozenset().union(*found)
+
+    stages: list[Stage] = []
+    for name in stage_order(settings):
+        if name == "stages":
+            stages += map(Custom.wrap, settings.stages)
+            continue
+        if name == "min_length" and settings.min_new_tokens:
+            continue  # as in transformers, the count of new tokens wins
+        kind = STAGES[name]
+        if (name in OPTIONS and not switched_on(settings, name)) or (
+            kind.sampling_only and not filtering
+        ):
+            continue
+        arguments = {f.name: facts[f.name] for f in fields(kind) if facts.get(f.name) is not None}
+        for option, value in settings.engine.options.get(name, {}).items():
+            arguments[option] = value(settings) if callable(value) else value
+        stages.append(kind(**arguments))
+    stages = _reorder(stages, settings.order)
+    if settings.num_beams == 1 and not settings.sampling:
+        stages.append(Greedy())
+    return tuple(stages)
+
+
+def _min_keep(settings: Settings) -> int:
+    # A beam needs a token to continue with even when every EOS id survives.
+    beams = settings.num_beams > 1 and not settings.stochastic_beams
+    return int(max(settings.min_keep, max(2, len(settings.eos_token_id) + 1) if beams else 1))
+
+
+def _reorder(stages: list[Stage], order: tuple[str, ...]) -> list[Stage]:
+    """The named stages trade places; the others stay where they are."""
+    known = {*STAGES, *(stage.name for stage in stages)}
+    for name in order:
+        if name not in known:
+            raise unknown("stage in order:", name, known)
+    named = [stage for stage in stages if stage.name in order]
+    moved = iter(sorted(named, key=lambda stage: order.index(stage.name)))
+    return [next(moved) if stage.name in order else stage for stage in stages]

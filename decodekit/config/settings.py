@@ -1,0 +1,180 @@
+"""Frozen, validated settings that remember where each value came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import pandas as pd
+
+from decodekit.checks.values import unknown
+from decodekit.config.options import OPTIONS
+from decodekit.config.presets import PRESETS, Preset
+
+ARGUMENT, MODEL_CONFIG, PRESET, DEFAULT, RANDOM = (
+    "argument",
+    "model config",
+    "preset",
+    "default",
+    "random",
+)
+
+# What other engines call a setting. The nearest spelling would often be a wrong suggestion.
+_OTHER_NAMES = {
+    "beam_size": "num_beams",
+    "beam_width": "num_beams",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "n": "num_return_sequences",
+    "n_predict": "max_new_tokens",
+    "logits_processor": "stages",
+    "logits_processors": "stages",
+    "repeat_penalty": "repetition_penalty",
+    "samplers": "order",
+    "stop": "stop_strings",
+    "stop_token_ids": "eos_token_id",
+    "temp": "temperature",
+}
+_NOT_NEEDED = (
+    "attention_mask",
+    "output_logits",
+    "output_scores",
+    "pad_token_id",
+    "return_dict_in_generate",
+    "use_cache",
+)
+
+
+class Settings:
+    """What to decode with. Read any setting as an attribute; `None` turns one off.
+
+    An argument beats the model's config, which beats the preset, which beats the default.
+    """
+
+    preset: str | None
+    given: Mapping[str, Any]  # the arguments
+    inherited: Mapping[str, tuple[Any, str]]  # name -> (value, origin), filled in by a run
+
+    def __init__(self, preset: str | None = None, **values: Any) -> None:
+        if not isinstance(preset, str | None) or preset not in PRESETS:
+            raise unknown("preset", preset, filter(None, PRESETS))
+        vars(self).update(preset=preset, inherited={})
+        given = {name: self._checked(name, value) for name, value in values.items()}
+        vars(self)["given"] = MappingProxyType(given)
+
+    @classmethod
+    def merge(cls, base: Settings | None, changes: Mapping[str, Any]) -> Settings:
+        if not isinstance(base, Settings | None):
+            raise ValueError(f"settings must be a Settings, not {type(base).__name__}.")
+        return (base or cls()).replace(**changes)
+
+    def replace(self, **changes: Any) -> Settings:
+        preset = changes.pop("preset", self.preset)
+        given = dict(self.given)
+        if "max_length" in changes:
+            given.pop("max_new_tokens", None)  # it would override the change
+        kept = {
+            name: (value, origin)
+            for name, (value, origin) in self.inherited.items()
+            if preset == self.preset or name in ("seed", "eos_token_id")
+        }
+        if "seed" in changes:
+            kept.pop("seed", None)  # so that seed=None asks for a new one
+        return Settings(preset, **given | changes).inherit(kept)
+
+    def inherit(self, values: Mapping[str, tuple[Any, str]]) -> Settings:
+        """A copy whose inherited values are these (value, origin) pairs."""
+        copy = Settings(self.preset, **self.given)
+        checked = {name: (self._checked(name, v), origin) for name, (v, origin) in values.items()}
+        vars(copy)["inherited"] = MappingProxyType(checked)
+        return copy
+
+    @property
+    def engine(self) -> Preset:
+        return PRESETS[self.preset]
+
+    @property
+    def sampling(self) -> bool:
+        if self.temperature <= 0 and self.engine.zero_temperature_is_greedy:
+            return False
+        if self.do_sample is None:
+            return bool(self.num_beams == 1 or self.stochastic_beams)
+        return bool(self.do_sample)
+
+    def origin(self, name: str) -> str:
+        if name not in OPTIONS:
+            raise _unknown_setting(name)
+        return self._lookup(name)[1]
+
+    def effective(self) -> dict[str, Any]:
+        """Every value that does not come from the neutral defaults."""
+        return {name: getattr(self, name) for name in OPTIONS if self.origin(name) != DEFAULT}
+
+    def to_frame(self) -> pd.DataFrame:
+        rows = [(name, value, self.origin(name)) for name, value in self.effective().items()]
+        frame = pd.DataFrame(rows, columns=["setting", "value", "origin"], dtype=object)
+        return frame.set_index("setting")
+
+    def _lookup(self, name: str) -> tuple[Any, str]:
+        # None switches a setting off, except these two, which it leaves to be decided.
+        undecided = name in ("seed", "do_sample") and self.given.get(name) is None
+        if name in self.given and not undecided:
+            return self.given[name], ARGUMENT
+        if name in self.inherited:
+            return self.inherited[name]
+        if name in self.engine.defaults:
+            return self.engine.defaults[name], PRESET
+        return OPTIONS[name].default, DEFAULT
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if name not in OPTIONS:
+            raise _unknown_setting(name)
+        option = OPTIONS[name]
+        if value is not None:
+            value = self.engine.checks.get(name, option.check)(name, value)
+        if value is None or value == option.default:
+            return option.default
+        if not self.engine.has(name):
+            raise ValueError(f"The {self.preset} preset has no {name}. Drop one or the other.")
+        return value
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in OPTIONS:
+            raise AttributeError(f"Settings has no attribute {name!r}.")
+        return self._lookup(name)[0]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *OPTIONS]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("Settings are frozen. Use settings.replace(...).")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return (self.preset, *(getattr(self, name) for name in OPTIONS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.preset, dict(self.given), dict(self.inherited))
+
+    def __repr__(self) -> str:
+        values = ({"preset": self.preset} if self.preset else {}) | self.effective()
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
+
+def _unknown_setting(name: str) -> ValueError:
+    if name in _NOT_NEEDED:
+        reason = "Padding, caching and recording need no setting, so drop it."
+        return ValueError(f"Unknown setting {name!r}. {reason}")
+    if name in _OTHER_NAMES:
+        return ValueError(f"Unknown setting {name!r}. Did you mean {_OTHER_NAMES[name]!r}?")
+    return unknown("setting", name, OPTIONS)
+
+
+def _restore(preset: str | None, given: dict[str, Any], inherited: dict[str, Any]) -> Settings:
+    return Settings(preset, **given).inherit(inherited)

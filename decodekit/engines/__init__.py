@@ -1,0 +1,1 @@
+"""Other engines' ways of asking for a run."""

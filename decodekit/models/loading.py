@@ -1,0 +1,113 @@
+"""`load`: a hub name, a folder or a transformers model becomes a `Model`."""
+
+from collections.abc import Callable
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from decodekit.checks import extras
+from decodekit.checks.values import COUNT, flag, unknown
+from decodekit.models.base import CACHE_BYTES, Model
+
+DEFAULT_MODEL = "distilbert/distilgpt2"
+BACKENDS = ("torch", "onnx")
+_DTYPES = ("auto", "float32", "float16", "bfloat16", "float64")
+
+
+def load(
+    model: Any = DEFAULT_MODEL,
+    tokenizer: Any = None,
+    *,
+    backend: str = "torch",
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    tune: bool = True,
+    trust_remote_code: bool = False,
+    cache_bytes: int = CACHE_BYTES,
+    progress: Callable[[str, float | None], None] | None = None,
+) -> Model:
+    """Load a model by hub name or folder, or wrap a transformers model without altering it.
+
+    The default is float32 on the CPU, and the checkpoint's own dtype on another device.
+    `backend="onnx"` runs it in ONNX Runtime, after exporting it once into a cache folder.
+    `progress` is given a message and the fraction done, or None where that is unknown.
+    """
+    # transformers takes seconds to import, so it waits until a model is wanted.
+    from decodekit.models import hub
+    from decodekit.models.pytorch import tuning
+    from decodekit.models.pytorch.model import TorchModel
+
+    if backend not in BACKENDS:
+        raise unknown("backend", backend, BACKENDS)
+    cache_bytes = COUNT("cache_bytes", cache_bytes)
+    tune, trust_remote_code = flag("tune", tune), flag("trust_remote_code", trust_remote_code)
+    if not (progress is None or callable(progress)):
+        raise ValueError(f"progress must be a function, not {type(progress).__name__}.")
+    if not (tokenizer is None or hasattr(tokenizer, "convert_ids_to_tokens")):
+        raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
+    report = progress or (lambda message, fraction: None)
+    loaded: Model
+    if isinstance(model, str | PathLike):
+        name, place = _name(model), _device(device)
+        precision = _dtype(dtype or ("float32" if place.type == "cpu" else "auto"))
+        if backend == "onnx":
+            _check_onnx(place, precision)
+        report("Fetching the tokenizer", None)
+        config = hub.fetch_config(name, trust_remote_code)
+        if tokenizer is None:
+            tokenizer = hub.fetch_tokenizer(name, trust_remote_code)
+        if backend == "onnx":
+            from decodekit.models.onnx.loading import load_onnx
+
+            loaded = load_onnx(name, config, tokenizer, report, trust_remote_code)
+        else:
+            report("Loading the weights", None)
+            hf_model = hub.fetch_weights(name, config, precision, progress, trust_remote_code)
+            hf_model.to(place)
+            if tune:
+                report("Preparing the weights", None)
+                tuning.tune(hf_model)
+            loaded = TorchModel(hf_model, tokenizer, name)
+    elif not (isinstance(model, Model) or hasattr(model, "can_generate")):
+        kind = type(model).__name__
+        raise ValueError(f"Expected a hub name, a folder or a transformers model, not {kind}.")
+    elif device is not None or dtype is not None or backend != "torch":
+        raise ValueError(
+            "device, dtype and backend apply to a name or a folder. Your own model is used as is."
+        )
+    elif isinstance(model, Model):
+        return model
+    else:
+        loaded = TorchModel(model, tokenizer)
+    loaded.cache.max_bytes = cache_bytes
+    return loaded
+
+
+def _check_onnx(device: torch.device, dtype: str | torch.dtype) -> None:
+    if device.type != "cpu" or dtype != torch.float32:
+        raise ValueError(f"The ONNX backend runs float32 on the CPU, not {dtype} on {device}.")
+    extras.require("onnx", "onnxruntime", "onnx", "onnxscript")
+
+
+def _name(model: str | PathLike[str]) -> str:
+    name = fspath(model).strip()
+    if not name:
+        raise ValueError("The model name is empty.")
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+def _device(device: str | torch.device | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device or "cpu").device
+    except (RuntimeError, AssertionError, NotImplementedError, ImportError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"The device {str(device)!r} is not available: {reason}.") from error
+
+
+def _dtype(dtype: str | torch.dtype) -> str | torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise unknown("dtype", name, _DTYPES)
+    return name if name == "auto" else getattr(torch, name)

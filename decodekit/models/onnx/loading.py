@@ -1,0 +1,58 @@
+"""Find or export the ONNX file of a model, and open it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from decodekit.models import hub
+from decodekit.models.onnx import store
+from decodekit.models.onnx.model import OnnxModel
+from decodekit.models.tokenizer import TokenizerVocabulary
+from decodekit.tokens.vocabulary import Vocabulary
+
+ARCHITECTURES = ("gpt2", "gpt_neo", "llama")
+# In order of preference: the last has no KV cache. Quantised files have other names.
+_FILES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
+
+
+def load_onnx(
+    name: str, config: Any, tokenizer: Any, progress: hub.Progress, trust_remote_code: bool
+) -> OnnxModel:
+    # ONNX Runtime reports usage to its makers unless this is set when it is first imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    candidates = (Path(name, folder, file) for file in _FILES for folder in ("", "onnx"))
+    path = next((path for path in candidates if path.is_file()), None)
+    if path is None or config.is_encoder_decoder:
+        _check_exportable(name, config, trust_remote_code)
+        progress("Loading the weights", None)
+        path = store.exported(
+            hub.fetch_weights(name, config, torch.float32, progress), name, progress
+        )
+    progress("Starting ONNX Runtime", None)
+    text_config = config.get_text_config(decoder=True)
+    size = text_config.vocab_size
+    return OnnxModel(
+        path,
+        name,
+        Vocabulary(size) if tokenizer is None else TokenizerVocabulary(tokenizer, size),
+        hub.fetch_generation_config(name, config),
+        getattr(text_config, "max_position_embeddings", None),
+    )
+
+
+def _check_exportable(name: str, config: Any, trust_remote_code: bool) -> None:
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    if config.model_type not in ARCHITECTURES:
+        kind = f"is a {config.model_type} model"
+    elif rope in ("dynamic", "longrope"):  # they branch on the length, which a trace cannot
+        kind = f"uses {rope} RoPE scaling"
+    elif trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ()):
+        kind = "has its own modelling code"
+    else:
+        return
+    raise ValueError(
+        f"{name!r} {kind}, which the ONNX backend does not support. It exports the "
+        f"{', '.join(ARCHITECTURES)} architectures; use backend='torch' for others."
+    )

@@ -1,0 +1,1 @@
+"""Traces of a CTranslate2 generator's own runs."""

@@ -1,0 +1,174 @@
+"""Record a run of `ctranslate2.Generator`. The engine picks the tokens; the stages are replayed."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from decodekit.checks import extras
+from decodekit.config.plan import switched_on
+from decodekit.config.settings import Settings
+from decodekit.generation import Hooks, Stream, start
+from decodekit.loop import Run
+from decodekit.models.ctranslate2 import CTranslate2Model
+from decodekit.recorders.ctranslate2.feed import Feed, check_free
+from decodekit.results.step import Step
+from decodekit.search.base import Pick
+from decodekit.stages.base import History
+from decodekit.stages.penalties import RepetitionPenalty
+from decodekit.trace import Trace
+
+_PRESET = "ctranslate2"
+_STEERING = ("forced_token_ids", "stages", "order", "num_return_sequences")
+_BANS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids")
+# The engine writes the lowest float over a banned logit. This one stays finite under a penalty,
+# so the replay names the ban as what removed the token.
+_OVERWRITTEN = -1e9
+
+
+@overload
+def record_ctranslate2(*args: Any, stream: Literal[True], **values: Any) -> Stream: ...
+@overload
+def record_ctranslate2(*args: Any, stream: Literal[False] = False, **values: Any) -> Trace: ...
+def record_ctranslate2(  # type: ignore[misc]
+    generator: Any,
+    tokenizer: Any,
+    prompt: Any,
+    settings: Settings | None = None,
+    *,
+    stream: bool = False,
+    hooks: Hooks = (),
+    **values: Any,
+) -> Trace | Stream:
+    """Run a `ctranslate2.Generator` under the "ctranslate2" preset, and record every step.
+
+    With `stream=True` the result is an iterator of steps, like that of `dk.stream`: the engine
+    waits for the reader, and stops when the stream is closed or dropped.
+    """
+    extras.require("ctranslate2", "ctranslate2")
+    import ctranslate2
+
+    if not isinstance(generator, ctranslate2.Generator):
+        raise ValueError(f"Expected a ctranslate2.Generator, not {type(generator).__name__}.")
+    if not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
+    merged = _recordable(Settings.merge(settings, values))
+    model = CTranslate2Model(generator, tokenizer, check_free)
+    steps = _Recording(model, start(model, prompt, merged), hooks)
+    if stream:
+        return steps
+    for _ in steps:
+        pass
+    return steps.trace
+
+
+class _Recording(Stream):
+    def __init__(self, model: CTranslate2Model, run: Run, hooks: Hooks) -> None:
+        super().__init__(model, run, hooks)
+        feed = Feed(model.generator, model.tokens(run.prompt.ids), _options(model, run))
+        self._steps = _drive(feed, run)
+        self._stop = weakref.finalize(self, feed.close)
+        self._engine = f"{_PRESET} ({model.generator.compute_type})"
+
+    @property
+    def trace(self) -> Trace:
+        trace = super().trace
+        return replace(trace, engine=self._engine, notes=tuple(_notes(trace)))
+
+    def close(self) -> None:
+        super().close()
+        self._stop()
+
+
+def _recordable(settings: Settings) -> Settings:
+    if settings.preset not in (None, _PRESET):
+        raise ValueError(f"CTranslate2 follows its own rules, not the {settings.preset} preset.")
+    if settings.num_beams > 1:
+        raise ValueError("num_beams cannot be recorded: CTranslate2 reports no steps of a beam.")
+    for name in _STEERING:
+        if switched_on(settings, name):
+            raise ValueError(
+                f"{name} cannot be recorded: CTranslate2 reports one sequence, and cannot be "
+                "steered while it runs."
+            )
+    return settings.replace(preset=_PRESET)
+
+
+def _options(model: CTranslate2Model, run: Run) -> dict[str, Any]:
+    settings, steps = run.plan.settings, run.plan.max_steps
+    # The engine's penalties see the prompt only if it walks through it, and lengths count that.
+    walked = len(run.prompt.ids) - 1 if settings.penalize_prompt else 0
+    banned = [*zip(settings.suppress_tokens), *settings.bad_words_ids]
+    options = {
+        "include_prompt_in_result": bool(settings.penalize_prompt),
+        "max_length": walked + steps,
+        "min_length": settings.min_new_tokens and walked + min(settings.min_new_tokens, steps),
+        "end_token": list(settings.eos_token_id),
+        "repetition_penalty": settings.repetition_penalty,
+        "no_repeat_ngram_size": settings.no_repeat_ngram_size,
+        "suppress_sequences": [model.tokens(word) for word in banned],
+    }
+    if settings.sampling:
+        options["sampling_topk"], options["sampling_topp"] = settings.top_k, settings.top_p
+        options["sampling_temperature"] = settings.temperature
+    return options
+
+
+def _drive(feed: Feed, run: Run) -> Iterator[tuple[Run, Step]]:
+    import ctranslate2
+
+    if _draws(run.plan.settings):
+        ctranslate2.set_random_seed(run.plan.settings.seed % (2**32 - 1))  # 2³² − 1 means unseeded
+    while run.prefixes and (token := feed.take()):
+        _check(token.logits, len(run.steps))
+        logits = _before_penalty(run, token.logits.clamp(min=_OVERWRITTEN))
+        step = run.advance([logits], [Pick(0, token.token_id, token.is_last or None)])
+        if not run.prefixes:
+            feed.close()
+        yield run, step
+
+
+def _check(logits: Tensor, step: int) -> None:
+    """The engine would carry on with an arbitrary token."""
+    best = logits.max()  # max passes NaN on
+    if not best < torch.inf:
+        raise ValueError(f"The model's logits contain NaN or +inf at step {step}.")
+    if best <= _OVERWRITTEN:
+        raise ValueError(f"No token is left at step {step}: the bans removed them all.")
+
+
+def _before_penalty(run: Run, logits: Tensor) -> Tensor:
+    """Undo the engine's repetition penalty, which the replay then applies once."""
+    for stage in run.plan.stages:
+        if isinstance(stage, RepetitionPenalty):
+            inverse = replace(stage, repetition_penalty=1 / stage.repetition_penalty)
+            return inverse(logits[None], History(run.prefixes, (0,), 0, torch.device("cpu")))[0]
+    return logits
+
+
+def _draws(settings: Settings) -> bool:
+    return settings.sampling and settings.top_k != 1
+
+
+def _notes(trace: Trace) -> Iterator[str]:
+    settings = trace.settings
+    if switched_on(settings, "repetition_penalty"):
+        yield (
+            "CTranslate2 reports logits after its repetition penalty. The raw logits here have "
+            "the penalty taken out again, which is exact to float rounding."
+        )
+    if bans := [name for name in _BANS if switched_on(settings, name)]:
+        yield (
+            f"CTranslate2 reports logits after its bans ({', '.join(bans)}). A banned token's own "
+            "logit is lost: it shows a raw probability of 0, and the others share its mass."
+        )
+    if _draws(settings):
+        yield (
+            "CTranslate2 drew the tokens with its own random numbers. A fork or rerun uses "
+            "decodekit's, so the same seed gives another text."
+        )

@@ -1,0 +1,1 @@
+"""Traces of transformers' own `generate`."""

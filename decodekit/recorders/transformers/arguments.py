@@ -1,0 +1,157 @@
+"""What a `generate` call was asked for: its mode, its prompts, and who chose each setting."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from decodekit.models.base import Model
+from decodekit.tokens.prefix import Prompt
+
+_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+_UNDERSTOOD = ("inputs", "input_ids", "attention_mask", "decoder_input_ids", "inputs_embeds")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One prompt's place in the batch."""
+
+    index: int
+    batch: int  # the number of prompts
+    rows: int  # for each prompt
+    width: int  # of the padded prompts
+    prompt: Prompt
+    padding: tuple[int, ...]  # the tokens that the mask hides
+    model: Model
+    resumable: bool  # whether the prompt's ids are all that another run would need
+    alarms: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    hf_model: Any
+    arguments: Mapping[str, Any]
+    processors: list[Any]
+    config: Any  # the GenerationConfig, with everything filled in
+    encoder_ids: Tensor
+    mask: Tensor | None  # [rows, width]; the encoder's, in an encoder-decoder model
+    explicit: frozenset[str]  # the settings that the user named
+    pipeline_defaults: Any
+
+    @classmethod
+    def of(
+        cls,
+        hf_model: Any,
+        arguments: Mapping[str, Any],
+        processors: list[Any],
+        built_from: Mapping[str, Any],
+    ) -> Request:
+        """`built_from` holds the arguments from which transformers built its processors."""
+        written, defaults = _pipeline_call() or (arguments, None)
+        passed = written.get("generation_config")
+        named = [name for name, v in vars(passed).items() if v is not None] if passed else []
+        return cls(
+            hf_model,
+            arguments,
+            processors,
+            built_from["generation_config"],
+            built_from["encoder_input_ids"],
+            built_from["model_kwargs"].get("attention_mask"),
+            frozenset([*written, *named]),
+            defaults,
+        )
+
+    @property
+    def beams(self) -> bool:
+        return (self.config.num_beams or 1) > 1
+
+    @property
+    def unsupported(self) -> str | None:
+        mode = self.config.get_generation_mode(self.arguments.get("assistant_model")).value
+        if self.arguments.get("custom_generate") is not None:
+            return "custom_generate is not supported"
+        if mode == "assisted_generation" or self.config.is_assistant:
+            return "assisted decoding is not supported"
+        return None if mode in _MODES else f"{mode.replace('_', ' ')} is not supported"
+
+    def slots(self, input_ids: Tensor, model: Model) -> list[Slot]:
+        """`input_ids` [rows, width] is what the first step starts from."""
+        batch = len(self.encoder_ids)
+        rows = len(input_ids) // batch
+        return [
+            self._slot(i, batch, rows, input_ids[i * rows].tolist(), model) for i in range(batch)
+        ]
+
+    def _slot(self, index: int, batch: int, rows: int, ids: list[int], model: Model) -> Slot:
+        encoder = model.decoder_start_id is not None
+        given = self.encoder_ids[index]
+        known = given.ndim == 1 and not given.is_floating_point() and bool((given >= 0).all())
+        tokens = (given.tolist() if known else []) if encoder else ids
+        mask = [1] * len(tokens) if self.mask is None else self.mask[index * rows].tolist()
+        own = mask[len(mask) - len(tokens) :]
+        visible = [token for token, seen in zip(tokens, own, strict=True) if seen]
+        hidden = tuple(token for token, seen in zip(tokens, own, strict=True) if not seen)
+        as_given = _as_text(visible, model)
+
+        missing, alarms = None, []
+        if not known:
+            missing = "The prompt came as inputs_embeds or encoder_outputs"
+        elif len(mask) > len(tokens):
+            missing = "The start of the prompt came only in a cache"
+        elif encoder and ids != [model.decoder_start_id]:
+            missing = "The decoder had a prompt of its own"
+        elif extra := self._other_inputs():
+            missing = f"The model was also given {', '.join(extra)}"
+        if missing:
+            alarms.append(f"{missing}, so this trace can be inspected but not run again.")
+        if not encoder and own != sorted(own):
+            alarms.append(
+                "The prompt is padded on the right or has masked tokens inside it. The trace "
+                "leaves them out, so running it again gives other logits. Pad on the left."
+            )
+        if self.hf_model.training:
+            alarms.append(
+                "The model was in training mode, where dropout makes the logits random. "
+                "Call model.eval() first."
+            )
+        if encoder:
+            prompt, hidden = Prompt(tuple(ids), tuple(visible), as_given), ()
+        else:
+            prompt = Prompt(tuple(visible), (), as_given)
+        return Slot(index, batch, rows, len(ids), prompt, hidden, model, not missing, tuple(alarms))
+
+    def _other_inputs(self) -> list[str]:
+        inputs = inspect.signature(self.hf_model.forward).parameters
+        return [
+            name
+            for name, value in self.arguments.items()
+            if isinstance(value, Tensor) and name in inputs and name not in _UNDERSTOOD
+        ]
+
+
+def _as_text(ids: list[int], model: Model) -> str | list[int]:
+    """The prompt as text, if that text means exactly these ids."""
+    tokenizer = getattr(model, "tokenizer", None)
+    if tokenizer is None:
+        return ids
+    texts = model.vocabulary.decode(ids), tokenizer.decode(ids)
+    return next((text for text in texts if model.vocabulary.encode(text) == ids), ids)
+
+
+def _pipeline_call() -> tuple[Mapping[str, Any], Any] | None:
+    """What the user gave the pipeline that is calling, and that pipeline's defaults.
+
+    A pipeline mixes the two before `generate` sees them, so only its frame can tell them apart.
+    """
+    frame = inspect.currentframe()
+    while frame:
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if (module, function) == ("transformers.pipelines.base", "forward"):
+            names = frame.f_locals
+            return names["forward_params"], names["self"]._default_generation_config
+        frame = frame.f_back
+    return None

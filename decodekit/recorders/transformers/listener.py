@@ -1,0 +1,36 @@
+"""What one recording has heard: its calls, and what it had to warn of."""
+
+from typing import Any
+
+from decodekit.config.no_effect import warn
+from decodekit.config.settings import Settings
+from decodekit.models.base import Model
+from decodekit.models.loading import load
+from decodekit.recorders.transformers.call import Call
+
+
+class Listener:
+    def __init__(self, hf_model: Any, tokenizer: Any, settings: Settings) -> None:
+        self.hf_model, self._tokenizer, self._settings = hf_model, tokenizer, settings
+        self._model = load(hf_model, tokenizer)
+        self.calls: list[Call] = []
+        self.warned: list[str] = []
+        self.unraised: list[str] = []
+
+    def begin(self, arguments: dict[str, Any]) -> Call:
+        call = Call(self.hf_model, arguments, self._current_model, self._settings)
+        self.calls.append(call)
+        return call
+
+    def warn(self, message: str) -> None:
+        self.warned.append(message)
+        try:
+            warn(message)
+        except Warning:  # a filter made it an error, which must not cost the user their result
+            self.unraised.append(message)
+
+    def _current_model(self) -> Model:
+        """A model holds a copy of the generation config, which users edit between calls."""
+        if self._model.generation_config != self.hf_model.generation_config.to_diff_dict():
+            self._model = load(self.hf_model, self._tokenizer)
+        return self._model

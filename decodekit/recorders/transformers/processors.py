@@ -1,0 +1,92 @@
+"""transformers' logits processors as stages."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodekit.recorders.transformers.arguments import Slot
+from decodekit.stages import STAGES
+from decodekit.stages.base import Custom, History
+
+# The setting from which transformers builds each processor.
+_SETTINGS = {
+    "RepetitionPenaltyLogitsProcessor": "repetition_penalty",
+    "NoRepeatNGramLogitsProcessor": "no_repeat_ngram_size",
+    "NoBadWordsLogitsProcessor": "bad_words_ids",
+    "MinLengthLogitsProcessor": "min_length",
+    "MinNewTokensLengthLogitsProcessor": "min_new_tokens",
+    "ForcedBOSTokenLogitsProcessor": "forced_bos_token_id",
+    "ForcedEOSTokenLogitsProcessor": "forced_eos_token_id",
+    "SuppressTokensLogitsProcessor": "suppress_tokens",
+    "SuppressTokensAtBeginLogitsProcessor": "begin_suppress_tokens",
+    "TemperatureLogitsWarper": "temperature",
+    "TopHLogitsWarper": "top_h",
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+    "MinPLogitsWarper": "min_p",
+    "TypicalLogitsWarper": "typical_p",
+    "EpsilonLogitsWarper": "epsilon_cutoff",
+    "EtaLogitsWarper": "eta_cutoff",
+    "UnbatchedClassifierFreeGuidanceLogitsProcessor": "guidance_scale",
+    "SequenceBiasLogitsProcessor": "sequence_bias",
+    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
+    "EncoderNoRepeatNGramLogitsProcessor": "encoder_no_repeat_ngram_size",
+    "PrefixConstrainedLogitsProcessor": "prefix_allowed_tokens_fn",
+    "InfNanRemoveLogitsProcessor": "remove_invalid_values",
+    "ExponentialDecayLengthPenalty": "exponential_decay_length_penalty",
+    "WatermarkLogitsProcessor": "watermarking_config",
+    "SynthIDTextWatermarkLogitsProcessor": "watermarking_config",
+    "LogitNormalization": "renormalize_logits",
+}
+# These remember the steps that they have seen, so they cannot serve a second run.
+_STATEFUL = (
+    "UnbatchedClassifierFreeGuidanceLogitsProcessor",
+    "SynthIDTextWatermarkLogitsProcessor",
+)
+
+MODELLED = tuple(name for name in _SETTINGS.values() if name in STAGES)
+
+
+def setting_of(processor: Any) -> str | None:
+    return _SETTINGS.get(type(processor).__name__)
+
+
+def as_stage(processor: Any, name: str | None, slot: Slot, taken: Collection[str]) -> Custom:
+    """Stages are ordered by name, so each gets one of its own."""
+    stem = name or Custom.wrap(processor).name
+    names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+    unique = next(name for name in names if name not in taken and name not in STAGES)
+    if type(processor).__name__ in _STATEFUL:
+        return Custom(unique)
+    return Custom(unique, Rerun(processor, slot.index, slot.batch, slot.rows, slot.padding))
+
+
+@dataclass(frozen=True, eq=False)
+class Rerun:
+    """Calls a processor in a later run, on a batch laid out like the one that it was made for."""
+
+    processor: Any
+    index: int
+    batch: int
+    rows: int
+    padding: tuple[int, ...]
+
+    def __call__(self, scores: Tensor, history: History) -> Tensor:
+        results = []
+        padding = history.ids.new_tensor(self.padding).expand(len(scores), -1)
+        ids = torch.cat([padding, history.ids], -1)
+        for start in range(0, len(scores), self.rows):
+            # The last row fills any spare place, and copies stand in for the other prompts.
+            rows = torch.arange(start, start + self.rows).clamp(max=len(scores) - 1)
+            rows = rows.repeat(self.batch)
+            results.append(self.processor(ids[rows], scores[rows]).split(self.rows)[self.index])
+        return torch.cat(results)[: len(scores)]
+
+    def __repr__(self) -> str:
+        return Custom.wrap(self.processor).name

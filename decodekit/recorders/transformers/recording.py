@@ -1,0 +1,69 @@
+"""`record`: turn a transformers model's own `generate` calls into traces."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from decodekit.config.no_effect import warn
+from decodekit.config.settings import Settings
+from decodekit.trace import Trace
+
+if TYPE_CHECKING:
+    from decodekit.recorders.transformers.listener import Listener
+
+
+class Recording:
+    """A context manager that collects the `generate` calls made while it is open."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    @property
+    def traces(self) -> list[Trace]:
+        """One per prompt, in the order of the calls. A call that still runs is there so far."""
+        return [trace for call in self._listener.calls for trace in call.traces]
+
+    @property
+    def notes(self) -> list[str]:
+        """The notes of every trace, and the reason for each call that has none."""
+        of_traces = (note for trace in self.traces for note in trace.notes)
+        return list(dict.fromkeys([*self._listener.warned, *of_traces]))
+
+    def __enter__(self) -> Recording:
+        from decodekit.recorders.transformers.patch import attach
+
+        attach(self._listener)
+        return self
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        from decodekit.recorders.transformers.patch import detach
+
+        detach(self._listener)
+        unraised, self._listener.unraised = self._listener.unraised, []
+        for message in unraised if kind is None else ():
+            warn(message)
+
+    def __repr__(self) -> str:
+        return f"Recording(traces={len(self.traces)}, notes={len(self.notes)})"
+
+
+def record(
+    hf_model: Any, tokenizer: Any = None, *, max_trace_bytes: int | None = None
+) -> Recording:
+    """Record every `hf_model.generate(...)` in a `with` block, without changing its result."""
+    from transformers import GenerationMixin, PreTrainedTokenizerBase
+
+    from decodekit.recorders.transformers.listener import Listener
+
+    # Adapters and torch.compile wrap the model that really generates.
+    modules = hf_model.modules() if hasattr(hf_model, "modules") else ()
+    generator = next((module for module in modules if isinstance(module, GenerationMixin)), None)
+    if generator is None:
+        raise ValueError(
+            f"record needs a transformers model that can generate, not {type(hf_model).__name__}. "
+            "For a pipeline, pass its .model; for a model from dk.load, its .hf_model."
+        )
+    if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
+        raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
+    budget = {} if max_trace_bytes is None else {"max_trace_bytes": max_trace_bytes}
+    return Recording(Listener(generator, tokenizer, Settings("transformers", **budget)))

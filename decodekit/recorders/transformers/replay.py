@@ -1,0 +1,209 @@
+"""One prompt's run, led by what transformers did and checked against it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decodekit.config.plan import Plan
+from decodekit.loop import Run
+from decodekit.recorders.transformers.arguments import Slot
+from decodekit.recorders.transformers.beams import LedBeams
+from decodekit.results.step import Sequence
+from decodekit.search.base import Pick
+from decodekit.stages.base import REMOVED, Custom, History
+from decodekit.tokens.prefix import Prefix
+from decodekit.trace import Trace
+
+_NOISE = 1e-4  # of probability mass: float32 sums can put a filter's cut one tail token away
+
+
+@dataclass(frozen=True)
+class Observed:
+    """One step of the whole batch. Token lists leave out the prompt."""
+
+    rows: list[list[int]]
+    logits: Tensor  # [rows, vocabulary]
+    scores: list[Tensor]  # the same shape: before any processor, and then after each
+    grown: list[list[int]]  # each row with its new token or, in beam search, every candidate
+    stops: list[bool]  # one for each of `grown`
+
+
+class Replay(Run):
+    def __init__(self, slot: Slot, plan: Plan, outputs: dict[int, int], notes: list[str]) -> None:
+        super().__init__(plan, slot.prompt)
+        self.slot, self.outputs, self.notes = slot, outputs, notes
+        self.alarms = list(slot.alarms)  # the notes that also draw a warning
+        self._final: tuple[Sequence, ...] | None = None
+        self._differing: set[int] = set()
+        if plan.settings.num_beams > 1:
+            self.search = LedBeams(plan, slot.prompt)
+
+    def follow(self, observed: Observed, following: list[list[int]] | None) -> None:
+        """Take the step that was observed. `following` holds the next step's rows, if known."""
+        first = self.slot.index * self.slot.rows
+        if isinstance(self.search, LedBeams):
+            rows, picks = self._beam_picks(self.search, observed, following)
+        else:
+            rows = [first + sample for sample in self.search.samples]
+            picks = [Pick(i, observed.grown[r][-1], observed.stops[r]) for i, r in enumerate(rows)]
+        whole = rows == list(range(len(observed.rows)))
+        at = torch.tensor(rows, device=observed.logits.device)
+        # Copies, so that one prompt's trace does not keep the whole batch alive.
+        logits, *scores = (
+            tensor if whole else tensor.index_select(0, at)
+            for tensor in (observed.logits, *observed.scores)
+        )
+        step = self.advance(logits.unbind(), picks, self._checked(logits, scores))
+        if any(math.isnan(c.prefix.raw_logprob) for c in step.candidates):
+            self._alarm("The model's logits contain NaN or +inf, so its choices mean nothing.")
+        for candidate in step.candidates:
+            if candidate.fate == "finished":
+                self._note_stops_from_the_prompt(candidate.prefix)
+
+    def confirm(self, returned: Tensor) -> None:
+        """Compare with what `generate` returned: [prompts × sequences, width + tokens]."""
+        count, start = self.plan.settings.num_return_sequences, self.slot.width
+        rows = returned[self.slot.index * count :][:count, start:].tolist()
+        ours: list[Any] = list(self.sequences("cancelled"))
+        if isinstance(self.search, LedBeams):
+            # Tied hypotheses can come in either order.
+            found = [next((s for s in self.search.ended if _spells(s, row)), None) for row in rows]
+            same = None not in found
+            ours = list(dict.fromkeys(filter(None, found))) or ours
+            same = same and len(ours) == len(rows)
+            cause = "Beam search ran out of allowed sequences, and returned filler."
+        else:
+            same = all(map(_spells, ours, rows))
+            cause = "With no EOS id, a row that has stopped is still extended."
+        if not same:
+            self._alarm(f"generate returned tokens that this trace lacks. A likely cause: {cause}")
+        self._final = tuple(ours)
+
+    def interrupt(self, error_name: str) -> None:
+        self.notes.append(f"The call ended with {error_name} after {len(self.steps)} steps.")
+        self._final = self.sequences("cancelled")
+
+    def trace(self) -> Trace:
+        model = self.slot.model
+        return Trace(
+            self.plan,
+            self.prompt,
+            tuple(self.steps),
+            self._final or self.sequences(),
+            model.name,
+            "transformers",
+            (*self.alarms, *self.notes),
+            model=model if self.slot.resumable else None,
+        )
+
+    @staticmethod
+    def cancelled(trace: Trace, note: str) -> Trace:
+        ended = (replace(s, finish_reason=s.finish_reason or "cancelled") for s in trace.sequences)
+        return replace(trace, sequences=tuple(ended), notes=(*trace.notes, note))
+
+    def _beam_picks(
+        self, search: LedBeams, observed: Observed, following: list[list[int]] | None
+    ) -> tuple[list[int], list[Pick]]:
+        """transformers fills spare places with copies and impossible beams. They are left out."""
+        index, first = self.slot.index, self.slot.index * self.slot.rows
+        live = [list(prefix.output()) for prefix in self.prefixes]
+        rows = [observed.rows.index(tokens, first, first + self.slot.rows) for tokens in live]
+        count = len(observed.grown) // self.slot.batch
+        own = slice(index * count, (index + 1) * count)
+        offered = [
+            Pick(live.index(tokens[:-1]), tokens[-1], stop)
+            for tokens, stop in zip(observed.grown[own], observed.stops[own], strict=True)
+            if tokens[:-1] in live
+        ]
+        final = observed.scores[-1][[rows[p.row] for p in offered], [p.token_id for p in offered]]
+        possible = (p for p, score in zip(offered, final.tolist(), strict=True) if score != REMOVED)
+        picks = list(dict.fromkeys(possible))
+        going_on = following and following[first : first + self.slot.rows]
+        search.dropped = {
+            p for p in picks if going_on and [*live[p.row], p.token_id] not in going_on
+        }
+        return rows, picks
+
+    def _checked(self, logits: Tensor, scores: list[Tensor]) -> dict[int, Tensor]:
+        """Each stage's output. Where a replay would give another, the step keeps this one."""
+        history = History(
+            self.prefixes, self.search.samples, self.plan.settings.seed, logits.device
+        )
+        effects: dict[int, Tensor] = {}
+        self._custom = []
+        for place, stage in enumerate(self.plan.stages):
+            before = effects.get(place - 1, logits)
+            if place not in self.outputs:
+                effects[place] = stage(before, history)
+                continue
+            theirs = effects[place] = scores[self.outputs[place]]
+            if isinstance(stage, Custom):
+                self._custom.append(place)
+            elif not _same(ours := stage(before, history), theirs):
+                self._custom.append(place)
+                self._report(place, ours, theirs)
+        return effects
+
+    def _report(self, place: int, ours: Tensor, theirs: Tensor) -> None:
+        if place in self._differing:
+            return
+        moved = (ours.softmax(-1) - theirs.softmax(-1)).abs().sum(-1) / 2  # [rows]
+        slight = moved <= _NOISE
+        if slight.all():
+            return
+        stage = self.plan.stages[place]
+        if all(map(_swaps_ties, ours[~slight], theirs[~slight])):
+            note = f"Tokens tied at {stage.name}'s cut. Running this again may keep others of them."
+            _add_once(self.notes, note)
+            return
+        self._differing.add(place)
+        padded = self.slot.padding and not stage.sampling_only
+        self._alarm(
+            f"transformers' {stage.name} differs from its replay, first at step {len(self.steps)}"
+            f"{', probably because it sees the padding' if padded else ''}. The trace shows "
+            "transformers' scores; running it again uses decodekit's."
+        )
+
+    def _note_stops_from_the_prompt(self, ended: Prefix) -> None:
+        """transformers matches a stop string across the prompt's end, and decodekit does not."""
+        piece = self.plan.vocabulary.piece
+        for stop in self.plan.settings.stop_strings:
+            data = stop.encode()
+            before = b"".join(map(piece, self.prompt.ids[-len(data) :]))
+            after = b"".join(map(piece, ended.output()[: len(data)]))
+            halves = ((data[:cut], data[cut:]) for cut in range(1, len(data)))
+            if any(before.endswith(head) and after.startswith(tail) for head, tail in halves):
+                note = f"The stop string {stop!r} began in the prompt, where a rerun does not look."
+                _add_once(self.notes, note)
+
+    def _alarm(self, message: str) -> None:
+        _add_once(self.alarms, message)
+
+
+def _add_once(messages: list[str], message: str) -> None:
+    if message not in messages:
+        messages.append(message)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    # NumPy's comparison is vectorised, unlike torch's on a CPU.
+    equal = np.array_equal(a.numpy(), b.numpy()) if a.is_cpu else torch.equal(a, b)
+    return equal or torch.allclose(a, b, rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
+def _swaps_ties(a: Tensor, b: Tensor) -> bool:
+    """Whether two rows keep the same scores, at other ids. transformers' sort is not stable."""
+    differ = a != b
+    return torch.equal(a[differ].sort().values, b[differ].sort().values)
+
+
+def _spells(sequence: Sequence, row: list[int]) -> bool:
+    """Whether the row is the sequence, followed by nothing but one padding token."""
+    ids = sequence.token_ids
+    return row[: len(ids)] == ids and len(set(row[len(ids) :])) <= 1

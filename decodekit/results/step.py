@@ -1,0 +1,187 @@
+"""What one step of a run recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from torch import Tensor
+
+from decodekit.checks.values import Number
+from decodekit.config.plan import Plan
+from decodekit.results.distributions import Distribution, run_stages
+from decodekit.results.logits import Rows, TopRows
+from decodekit.stages.base import History
+from decodekit.tokens.prefix import Prefix
+
+Fate = Literal["kept", "pruned", "finished"]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A token that a step drew, or that beam search weighed."""
+
+    prefix: Prefix  # the sequence with this token
+    logprob: float  # after the stages; these add up to `sum`
+    fate: Fate
+    margin: float | None = None  # above (+) or below (−) the line that it had to clear
+
+    @property
+    def parent(self) -> int:
+        """The row of this step that the candidate extends."""
+        return self.prefix.row
+
+    @property
+    def token_id(self) -> int:
+        return self.prefix.token_id
+
+    token = token_id
+
+    @property
+    def sum(self) -> float:
+        return self.prefix.total
+
+    def __repr__(self) -> str:
+        return (
+            f"Candidate(parent={self.parent}, token_id={self.token_id}, sum={self.sum:.3f}, "
+            f"fate={self.fate!r})"
+        )
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One outcome of a run, without its prompt."""
+
+    prefix: Prefix = field(repr=False)
+    text: str
+    score: float  # what beams are ranked by; for a sample, its log-probability after the stages
+    finish_reason: str | None  # None while it is still running
+    length: int = field(default=0, repr=False)  # what the length penalty counted, in beam search
+
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self.prefix.output())
+
+    @property
+    def logprobs(self) -> list[float]:
+        """Each token's log-probability under the model alone."""
+        return [node.raw_logprob for node in self.prefix.path()]
+
+    @property
+    def logprob(self) -> float:
+        return sum(self.logprobs)
+
+    @property
+    def rows(self) -> list[int]:
+        """The row of each step that this sequence passed through."""
+        return [node.row for node in self.prefix.path()]
+
+
+@dataclass(frozen=True)
+class TokenSummary:
+    raw_prob: float
+    prob: float
+    rank: int
+    entropy: float  # of the model's own distribution, in nats
+    survivors: int
+    removed_mass: float  # the raw probability of the tokens that stages removed
+    removed_by: str | None
+
+    @classmethod
+    def of(cls, d: Distribution, token_id: int) -> TokenSummary:
+        return cls(
+            raw_prob=float(d.raw.probs[token_id]),
+            prob=float(d.probs[token_id]),
+            rank=d.rank(token_id),
+            entropy=d.raw.entropy,
+            survivors=d.final.survivors,
+            removed_mass=float((d.raw.probs * ~d.final.keep).sum().clamp(max=1)),
+            removed_by=d.removed_by(token_id),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """The raw logits and what was picked. Everything else is derived again on request."""
+
+    plan: Plan
+    prefixes: tuple[Prefix, ...]  # one per row
+    samples: tuple[int, ...]  # each row's sample number
+    stored: Rows
+    effects: Mapping[int, Rows]  # the outputs of users' stages, which may not be repeatable
+    candidates: tuple[Candidate, ...]
+    texts: Mapping[int, str]  # the new text of each sample that has some
+    line: float | None = None  # the lowest sum that survived, in beam search
+    pool: tuple[Sequence, ...] = ()  # the finished beams that are held, best first
+    evicted: tuple[Sequence, ...] = ()  # those that this step pushed out, or did not let in
+    _summaries: dict[tuple[int, int], TokenSummary] = field(default_factory=dict)
+
+    @property
+    def index(self) -> int:
+        return self.prefixes[0].position
+
+    @property
+    def text(self) -> str:
+        """The first sample's new text, or the text on which all beams newly agree."""
+        return self.texts.get(0, "")
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The token of each candidate that was not pruned."""
+        return [c.token_id for c in self.candidates if c.fate != "pruned"]
+
+    @property
+    def token_id(self) -> int:
+        return self.candidates[0].token_id
+
+    @property
+    def beams(self) -> tuple[Candidate, ...]:
+        return self.candidates if self.plan.settings.num_beams > 1 else ()
+
+    @property
+    def logits(self) -> Tensor:
+        """A copy of the raw logits, [rows, vocabulary]."""
+        return self.stored.dense()
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the trace was over its budget, and kept only the top logits of this step."""
+        return isinstance(self.stored, TopRows)
+
+    def distribution(self, row: int = 0, plan: Plan | None = None) -> Distribution:
+        """Replay one row through the run's stages, or through those of another plan."""
+        row = Number(whole=True)("row", row)
+        if not -len(self.prefixes) <= row < len(self.prefixes):
+            raise ValueError(f"Step {self.index} has {len(self.prefixes)} rows, so no row {row}.")
+        plan = plan or self.plan
+        logits = self.stored.dense(row)
+        history = History(
+            (self.prefixes[row],), (self.samples[row],), plan.settings.seed, logits.device
+        )
+        scores = run_stages(plan.stages, logits, history, self.effects_under(plan, row))
+        return Distribution(plan.stages, scores, plan.vocabulary)
+
+    def effects_under(self, plan: Plan, row: int | None = None) -> dict[int, Tensor]:
+        """The recorded effects that still hold: nothing differs up to and including the stage."""
+        return {
+            place: rows.dense(row)
+            for place, rows in self.effects.items()
+            if plan.stages[: place + 1] == self.plan.stages[: place + 1]
+        }
+
+    def summary(self, row: int, token_id: int) -> TokenSummary:
+        if (row, token_id) not in self._summaries:
+            self._summaries[row, token_id] = TokenSummary.of(self.distribution(row), token_id)
+        return self._summaries[row, token_id]
+
+    def compacted(self) -> Step:
+        chosen = [c.parent for c in self.candidates], [c.token_id for c in self.candidates]
+        return replace(
+            self,
+            stored=TopRows.of(self.logits, chosen),
+            effects={i: TopRows.of(rows.dense(), chosen) for i, rows in self.effects.items()},
+        )
+
+    def __repr__(self) -> str:
+        return f"Step(index={self.index}, token_ids={self.token_ids}, text={self.text!r})"

@@ -1,0 +1,101 @@
+"""The data of a trace. `Trace` adds what needs the loop or the disk."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+
+import pandas as pd
+
+from decodekit.checks.values import Number
+from decodekit.config.plan import Plan
+from decodekit.config.settings import Settings
+from decodekit.models.base import Model
+from decodekit.results.step import Sequence, Step, TokenSummary
+from decodekit.stages.base import Stage
+from decodekit.tokens.prefix import Prompt
+from decodekit.tokens.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Log:
+    plan: Plan
+    prompt: Prompt
+    steps: tuple[Step, ...]
+    sequences: tuple[Sequence, ...]  # samples in order; beams best first
+    model_name: str
+    engine: str = "decodekit"  # what picked the tokens
+    notes: tuple[str, ...] = ()  # anything that limits how far the trace can be trusted
+    model: Model | None = field(default=None, kw_only=True)  # not saved
+
+    @property
+    def text(self) -> str:
+        return self.sequences[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.sequences[0].token_ids
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.sequences[0].finish_reason
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return list(self.prompt.source or self.prompt.ids)
+
+    @property
+    def settings(self) -> Settings:
+        return self.plan.settings
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.plan.stages
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.plan.vocabulary
+
+    @property
+    def approximate_steps(self) -> list[int]:
+        return [step.index for step in self.steps if step.approximate]
+
+    def summaries(self, sequence: int = 0) -> list[TokenSummary]:
+        """How likely each token of a sequence was, before and after the stages."""
+        count = len(self.sequences)
+        which = Number(-count, count - 1, whole=True)("sequence", sequence)
+        path = self.sequences[which].prefix.path()
+        return [self.steps[t].summary(node.row, node.token_id) for t, node in enumerate(path)]
+
+    def require_model(self, purpose: str) -> Model:
+        if self.model is None:
+            raise ValueError(
+                f"{purpose} needs the model, which this trace does not hold. Attach it with "
+                f"trace.with_model(dk.load({self.model_name!r}))."
+            )
+        return self.model
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per generated token or, for beam search, per candidate."""
+        beams, rows = self.settings.num_beams > 1, []
+        for step in self.steps:
+            for c in step.candidates:
+                row = {"step": step.index}
+                row |= {"parent": c.parent} if beams else {"sequence": step.samples[c.parent]}
+                token = {"token_id": c.token_id, "token": self.vocabulary.label(c.token_id)}
+                if beams:
+                    more = {"raw_logprob": c.prefix.raw_logprob, "logprob": c.logprob, "sum": c.sum}
+                    rows.append(row | token | more | {"fate": c.fate, "margin": c.margin})
+                else:
+                    summary = asdict(step.summary(c.parent, c.token_id))
+                    more = {"logprob": c.prefix.raw_logprob, "approximate": step.approximate}
+                    rows.append(row | token | more | summary)
+        return pd.DataFrame(rows)
+
+    def __repr__(self) -> str:
+        extra = f", dropped_prompt_tokens={self.prompt.dropped}" if self.prompt.dropped else ""
+        if self.approximate_steps:
+            extra += f", approximate_steps={len(self.approximate_steps)}"
+        return (
+            f"Trace(text={self.text!r}, steps={len(self.steps)}, "
+            f"finish_reason={self.finish_reason!r}{extra})"
+        )

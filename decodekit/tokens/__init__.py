@@ -1,0 +1,1 @@
+"""Token ids: their text, and the sequences that they form."""

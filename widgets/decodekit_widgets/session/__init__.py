@@ -1,0 +1,1 @@
+"""An explorer's state and work, with no widget in it."""

@@ -1,0 +1,47 @@
+"""The models that one explorer is using."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from decodekit.models.base import Model
+from decodekit.models.loading import load
+
+Progress = Callable[[str, float | None], None]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    backend: str = "torch"
+    dtype: str | None = None
+
+    @classmethod
+    def of(cls, model: Model) -> "Source":
+        return cls(model.name, model.backend)
+
+
+# Explorers share what is loaded by name, for as long as any of them uses it.
+_shared: WeakValueDictionary[Source, Model] = WeakValueDictionary()
+
+
+class Shelf:
+    """Holds the user's own model, and the latest one for each role. Others are let go."""
+
+    def __init__(self, own: Model | None = None) -> None:
+        self._own = {Source.of(own): own} if own else {}
+        self._held: dict[str, Model] = {}
+
+    def ready(self, source: Source, role: str = "A") -> Model | None:
+        model = self._own.get(source) or _shared.get(source)
+        if model:
+            self._held[role] = model
+        return model
+
+    def fetch(self, source: Source, progress: Progress, role: str = "A") -> Model:
+        if model := self.ready(source, role):
+            return model
+        progress("Starting", None)
+        model = load(source.name, backend=source.backend, dtype=source.dtype, progress=progress)
+        self._held[role] = _shared[source] = model
+        return model
