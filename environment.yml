@@ -9,6 +9,7 @@ dependencies:
   - jinja2>=3.1
   - jupyterlab>=4.4
   - matplotlib-base>=3.9
+  - msgspec>=0.19
   - numpy>=2
   - pandas>=2.2
   - pytorch-cpu>=2.13
@@ -20,6 +21,7 @@ dependencies:
   - hypothesis
   - nbval
   - pytest
+  - pytest-timeout
   - pytest-xdist
   - scipy
   - pip

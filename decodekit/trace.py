@@ -12,11 +12,11 @@ from decodekit.config.no_effect import warn_inert
 from decodekit.config.settings import Settings
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.search.follow import Followed, follow
 
 
-class Trace(Log):
+class Trace(TraceData):
     """Every step of one prompt's run: raw logits, picks and outcomes."""
 
     @classmethod

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -92,3 +93,9 @@ def test_importing_the_library_loads_nothing_slow_or_optional():
     loaded = {name.split(".")[0] for name in run.stdout.decode().split()}
     assert "decodekit" in loaded
     assert not loaded & {*JUPYTER, *ON_DEMAND, "decodekit_widgets"}
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text(encoding="utf-8")) for path in FILES.values())
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import decodekit as dk
 from decodekit.models.tokenizer import TokenizerVocabulary
-from decodekit.tokens.detokenizer import Text
+from decodekit.tokens.detokenizer import Detokenizer
 
 
 def speaker(*words):
@@ -29,7 +29,7 @@ def speaker(*words):
 
 
 def pieces(vocabulary, ids):
-    text, result = Text(vocabulary), []
+    text, result = Detokenizer(vocabulary), []
     for token_id in ids:
         before, text = text, text.push(token_id)
         result.append(text.released[len(before.released) :])

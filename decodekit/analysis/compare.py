@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from decodekit.analysis.other_side import Rival, rival_of
+from decodekit.analysis.other_side import OtherSide, other_side
 from decodekit.analysis.replay import (
     Place,
     evaluate,
@@ -26,7 +26,7 @@ from decodekit.models.base import Model
 from decodekit.results.distributions import Distribution
 from decodekit.results.logits import ExactRows
 from decodekit.results.step import Step
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
@@ -97,13 +97,13 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
 
     `b` is another trace, whole settings, changes to a's settings, a preset's name or a model.
     """
-    if not isinstance(a, Log):
+    if not isinstance(a, TraceData):
         raise ValueError(f"The first thing to compare must be a Trace, not {type(a).__name__}.")
-    rival = rival_of(a, b)
-    plan, notes, ids = rival.plan, list(rival.notes), a.token_ids
-    text_a, text_b = _outputs(a, rival, notes)
-    prefix, steps, seen = Prefix.root(rival.prompt), [], []
-    for (step, row, token_id), (logits, effects) in zip(route(a), rival.rows, strict=False):
+    side = other_side(a, b)
+    plan, notes, ids = side.plan, list(side.notes), a.token_ids
+    text_a, text_b = _outputs(a, side, notes)
+    prefix, steps, seen = Prefix.root(side.prompt), [], []
+    for (step, row, token_id), (logits, effects) in zip(route(a), side.rows, strict=False):
         t, own, other = step.index, step.distribution(row), evaluate(plan, prefix, logits, effects)
         kept = {
             place: ExactRows((result.scores,))
@@ -132,10 +132,10 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
     ended = next(((t, why) for t, why in enumerate(endings(plan, ids)) if why), None)
     if ended and ended[0] < len(steps):
         notes.append(f"On its own, b would end before step {ended[0]}, because of {ended[1]}.")
-    return Comparison(a, plan.settings, rival.name, tuple(steps), tuple(notes), tuple(seen))
+    return Comparison(a, plan.settings, side.name, tuple(steps), tuple(notes), tuple(seen))
 
 
-def _outputs(a: Trace, rival: Rival, notes: list[str]) -> tuple[list[int], list[int]]:
+def _outputs(a: Trace, side: OtherSide, notes: list[str]) -> tuple[list[int], list[int]]:
     """Each side's known output. Where it is empty, that side's picks are made step by step."""
     own = a.token_ids
     if is_foreign_draw(a):
@@ -144,11 +144,11 @@ def _outputs(a: Trace, rival: Rival, notes: list[str]) -> tuple[list[int], list[
             f"{a.engine} drew a's tokens with its own random numbers, so both sides' picks are "
             "drawn again here."
         )
-    if rival.plan.settings.num_beams == 1:
+    if side.plan.settings.num_beams == 1:
         return own, []
-    if rival.trace and not rival.plan.settings.sampling:
-        return own, rival.trace.token_ids
-    if rival.shares_logits and (search := replay(a, rival.plan)):
+    if side.trace and not side.plan.settings.sampling:
+        return own, side.trace.token_ids
+    if side.shares_logits and (search := replay(a, side.plan)):
         return own, search.sequences()[0].token_ids
     notes.append(
         "b's beam search needs logits that were not recorded, so the picks are each step's own "

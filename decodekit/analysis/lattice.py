@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from decodekit.results.step import Candidate
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.tokens.prefix import Prefix
 
 
@@ -22,14 +22,14 @@ class Column:
     line: int  # how many nodes lie above the survival line
 
 
-def lattice(log: Log, near_misses: int = 2) -> list[Column]:
+def lattice(trace: TraceData, near_misses: int = 2) -> list[Column]:
     """Every survivor of each step, and the best few of the candidates that it pruned."""
-    if log.settings.num_beams == 1:
+    if trace.settings.num_beams == 1:
         raise ValueError("A lattice needs a beam search. Set num_beams above 1.")
-    winner = set(log.sequences[0].prefix.path())
+    winner = set(trace.sequences[0].prefix.path())
     places: dict[Prefix | None, int] = {}
     columns = []
-    for step in log.steps:
+    for step in trace.steps:
         line = 1 + max((i for i, c in enumerate(step.beams) if c.fate != "pruned"), default=-1)
         nodes = tuple(
             Node(c, step.index, place, places.get(c.prefix.parent, 0), c.prefix in winner)

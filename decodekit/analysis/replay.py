@@ -14,7 +14,7 @@ from decodekit.config.settings import Settings
 from decodekit.loop import Run
 from decodekit.results.distributions import Distribution, check_scores, run_stages
 from decodekit.results.step import Step
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.search.base import Pick, Search
 from decodekit.search.beams import BeamSearch
 from decodekit.search.sampling import draw
@@ -24,52 +24,52 @@ from decodekit.tokens.prefix import Prefix
 Place = tuple[Step, int]  # a step, and one of its rows
 
 
-def replan(log: Log, changes: Mapping[str, Any]) -> Plan:
+def replan(trace: TraceData, changes: Mapping[str, Any]) -> Plan:
     """The plan that `rerun(**changes)` would follow."""
-    return plan_for(log, Settings.merge(log.settings, changes))
+    return plan_for(trace, Settings.merge(trace.settings, changes))
 
 
-def plan_for(log: Log, settings: Settings) -> Plan:
-    if log.model:
-        settings = inherit(settings, log.model.generation_config)
-    return make_plan(settings, log.vocabulary, len(log.prompt.ids), context_of(log))
+def plan_for(trace: TraceData, settings: Settings) -> Plan:
+    if trace.model:
+        settings = inherit(settings, trace.model.generation_config)
+    return make_plan(settings, trace.vocabulary, len(trace.prompt.ids), context_of(trace))
 
 
-def context_of(log: Log) -> int | None:
+def context_of(trace: TraceData) -> int | None:
     """The model's context length. Without the model it is known only if the run met it."""
-    if log.plan.limit_reason == "context":
-        return len(log.prompt.ids) + log.plan.max_steps - 1
-    return log.model.context_length if log.model else None
+    if trace.plan.limit_reason == "context":
+        return len(trace.prompt.ids) + trace.plan.max_steps - 1
+    return trace.model.context_length if trace.model else None
 
 
-def places(log: Log) -> dict[Prefix, Place]:
+def places(trace: TraceData) -> dict[Prefix, Place]:
     """Where the logits after each prefix are."""
-    return {p: (step, row) for step in log.steps for row, p in enumerate(step.prefixes)}
+    return {p: (step, row) for step in trace.steps for row, p in enumerate(step.prefixes)}
 
 
-def route(log: Log) -> list[tuple[Step, int, int]]:
+def route(trace: TraceData) -> list[tuple[Step, int, int]]:
     """The step, the row and the token at each position of the first sequence."""
-    path = log.sequences[0].prefix.path()
-    return [(step, node.row, node.token_id) for step, node in zip(log.steps, path, strict=False)]
+    path = trace.sequences[0].prefix.path()
+    return [(step, node.row, node.token_id) for step, node in zip(trace.steps, path, strict=False)]
 
 
-def is_finished(log: Log) -> bool:
-    return log.finish_reason not in (None, "cancelled")
+def is_finished(trace: TraceData) -> bool:
+    return trace.finish_reason not in (None, "cancelled")
 
 
-def is_foreign_draw(log: Log) -> bool:
+def is_foreign_draw(trace: TraceData) -> bool:
     """Whether the tokens came from another engine's random numbers."""
-    return log.engine != "decodekit" and log.settings.sampling and log.settings.top_k != 1
+    return trace.engine != "decodekit" and trace.settings.sampling and trace.settings.top_k != 1
 
 
-def replay(log: Log, plan: Plan) -> Search | None:
+def replay(trace: TraceData, plan: Plan) -> Search | None:
     """The search under another plan, or None if it asks for logits that were not recorded."""
-    known = places(log)
+    known = places(trace)
     plan = replace(plan, settings=plan.settings.replace(max_trace_bytes=2**62))
-    run = Run(plan, log.prompt)
+    run = Run(plan, trace.prompt)
     if plan.settings.num_beams == 1:
         del run.search.live[1:]  # samples do not affect each other
-    while (prefixes := run.prefixes) and (is_finished(log) or len(run.steps) < len(log.steps)):
+    while (prefixes := run.prefixes) and (is_finished(trace) or len(run.steps) < len(trace.steps)):
         if not all(prefix in known for prefix in prefixes):
             return None
         found = [known[prefix] for prefix in prefixes]
@@ -82,16 +82,16 @@ def replay(log: Log, plan: Plan) -> Search | None:
     return run.search
 
 
-def _rerank(log: Log, plan: Plan) -> Search | None:
+def _rerank(trace: TraceData, plan: Plan) -> Search | None:
     """`replay` for a beam search that differs only in how finished beams are scored."""
-    search, unused = _Reranking(plan, log.prompt), torch.empty(0)
-    for step in log.steps:
+    search, unused = _Reranking(plan, trace.prompt), torch.empty(0)
+    for step in trace.steps:
         if step.line is None:  # no beam had a token left
             search.live = []
         elif search.live:
             search.weights = [[c.prefix.raw_logprob, c.logprob, c.sum] for c in step.candidates]
             search.settle([Pick(c.parent, c.token_id) for c in step.candidates], unused, unused)
-    return None if search.live and is_finished(log) else search
+    return None if search.live and is_finished(trace) else search
 
 
 class _Reranking(BeamSearch):
@@ -108,15 +108,15 @@ def choices(plan: Plan) -> tuple[Any, ...]:
     return plan.stages, plan.max_steps, settings.num_beams, seed
 
 
-def _only_reranks(log: Log, plan: Plan) -> bool:
+def _only_reranks(trace: TraceData, plan: Plan) -> bool:
     ranked = plan.settings.num_beams > 1 and not plan.settings.stochastic_beams
-    return ranked and log.engine == "decodekit" and choices(plan) == choices(log.plan)
+    return ranked and trace.engine == "decodekit" and choices(plan) == choices(trace.plan)
 
 
-def same_text(log: Log, plan: Plan) -> bool:
+def same_text(trace: TraceData, plan: Plan) -> bool:
     """Whether the record shows that this plan gives the same first text."""
     try:
-        search = (_rerank if _only_reranks(log, plan) else replay)(log, plan)
+        search = (_rerank if _only_reranks(trace, plan) else replay)(trace, plan)
     except ValueError:
         if any(isinstance(stage, Custom) and not stage.function for stage in plan.stages):
             raise
@@ -125,7 +125,7 @@ def same_text(log: Log, plan: Plan) -> bool:
         return False
     best = search.sequences()[0]
     # A loaded vocabulary can spell the same tokens with another leading space.
-    return best.text == log.text or best.token_ids == log.token_ids
+    return best.text == trace.text or best.token_ids == trace.token_ids
 
 
 def evaluate(

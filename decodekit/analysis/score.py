@@ -20,7 +20,7 @@ from decodekit.models.prompts import encode_continuation
 from decodekit.results.distributions import Distribution
 from decodekit.stages.base import REMOVED
 from decodekit.stages.filters import Xtc
-from decodekit.tokens.detokenizer import Text
+from decodekit.tokens.detokenizer import Detokenizer
 from decodekit.tokens.prefix import Prefix
 
 # With Mirostat, each toss of XTC's coin leaves another state. Past this many, they are averaged.
@@ -75,7 +75,7 @@ def score(
 def endings(plan: Plan, ids: list[int]) -> Iterator[str | None]:
     """For each token, the setting that has ended the run before it, if one has."""
     settings, reason = plan.settings, None
-    text = Text(plan.vocabulary, settings.stop_strings)
+    text = Detokenizer(plan.vocabulary, settings.stop_strings)
     for count, token_id in enumerate(ids, 1):
         yield reason
         if reason:

@@ -24,7 +24,7 @@ from decodekit.checks.values import Number, plain, unknown
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, wanted_steps
 from decodekit.results.distributions import run_stages
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, History
 from decodekit.stages.filters import Mirostat
 
@@ -38,12 +38,12 @@ _SHIFTS = {"frequency_penalty", "presence_penalty", "dry_multiplier"}
 _SWITCHES = {"xtc_probability", "min_new_tokens", "min_length"}  # at a step, either on or off
 
 
-def stable_range(trace: Log, name: str, values: Iterable[float]) -> Span:
+def stable_range(trace: TraceData, name: str, values: Iterable[float]) -> Span:
     """The unbroken span of `values` around the current one that gives the same `trace.text`."""
     return deque(stable_spans(trace, name, values), maxlen=1)[0]
 
 
-def stable_spans(trace: Log, name: str, values: Iterable[float]) -> Iterator[Span]:
+def stable_spans(trace: TraceData, name: str, values: Iterable[float]) -> Iterator[Span]:
     """The span so far: first the current value alone, then after each value tried, outwards."""
     current = _current(trace, name)
     if isinstance(values, str) or not isinstance(values, Iterable):
@@ -54,10 +54,10 @@ def stable_spans(trace: Log, name: str, values: Iterable[float]) -> Iterator[Spa
     ordered = sorted(set(given))
     _check_knowable(trace)
     below, above = [v for v in ordered[::-1] if v < current], [v for v in ordered if v > current]
-    return _outwards(current, [_Side(trace, name, below), _Side(trace, name, above)])
+    return _outwards(current, [_Direction(trace, name, below), _Direction(trace, name, above)])
 
 
-def _outwards(current: float, sides: list[_Side]) -> Iterator[Span]:
+def _outwards(current: float, sides: list[_Direction]) -> Iterator[Span]:
     ends = [current, current]
     yield current, current
     for index in range(max(len(side.values) for side in sides)):
@@ -71,8 +71,8 @@ def _outwards(current: float, sides: list[_Side]) -> Iterator[Span]:
             yield ends[0], ends[1]
 
 
-def _current(trace: Log, name: str) -> Any:
-    if not isinstance(trace, Log):
+def _current(trace: TraceData, name: str) -> Any:
+    if not isinstance(trace, TraceData):
         raise ValueError(f"Expected a Trace, not {type(trace).__name__}.")
     if not isinstance(name, str) or name not in OPTIONS:
         raise unknown("setting", name, OPTIONS)
@@ -86,7 +86,7 @@ def _current(trace: Log, name: str) -> Any:
     return value
 
 
-def _check_knowable(trace: Log) -> None:
+def _check_knowable(trace: TraceData) -> None:
     if trace.approximate_steps:
         raise ValueError(
             f"{len(trace.approximate_steps)} steps of this trace are approximate, so it cannot be "
@@ -102,10 +102,10 @@ def _check_knowable(trace: Log) -> None:
         raise ValueError(" ".join([failure, *trace.notes]))
 
 
-class _Side:
+class _Direction:
     """The values on one side of the current one, nearest first."""
 
-    def __init__(self, trace: Log, name: str, values: list[float]) -> None:
+    def __init__(self, trace: TraceData, name: str, values: list[float]) -> None:
         self.trace, self.name, self.values, self.route = trace, name, values, route(trace)
         self.plan = cache(self._plan)
         self.safe = [-1] * len(self.route)  # each step keeps its token up to this index

@@ -17,7 +17,7 @@ from decodekit.plots import style
 from decodekit.plots.lettering import SANS, legible, write
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, PALE_BLUE, RED, Figure
 from decodekit.results.step import Sequence as Outcome
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import visible
 
@@ -35,12 +35,14 @@ _LOOKS = {  # fill, border, ink
 }
 
 
-def lattice(trace: Log, steps: slice | None = None, near_misses: int = 2, wrap: int = 10) -> Figure:
+def lattice(
+    trace: TraceData, steps: slice | None = None, near_misses: int = 2, wrap: int = 10
+) -> Figure:
     """Every beam of every step, with the finished hypotheses and their scores below.
 
     `steps` picks a span, such as `slice(10, 20)`. A new band starts after `wrap` steps.
     """
-    style.expect(trace, Log, "a Trace")
+    style.expect(trace, TraceData, "a Trace")
     if not isinstance(steps, slice | None) or (steps and steps.step not in (None, 1)):
         raise ValueError(f"steps must be a span such as slice(10, 20), not {steps!r:.80}.")
     wrap = Number(1, 100, whole=True)("wrap", wrap)
@@ -74,7 +76,7 @@ def _depth(column: layout.Column) -> int:
     return 1 + max(max(node.place, node.parent_place) for node in column.nodes)
 
 
-def _heading(axes: Axes, trace: Log, width: float) -> None:
+def _heading(axes: Axes, trace: TraceData, width: float) -> None:
     end = trace.vocabulary.decode(trace.prompt_ids[-200:]).replace("\n", "↵")
     prompt = legible(end, int((width - 1.8) / 0.075), keep_end=True)
     write(axes, _LEFT, 0.17, f"{trace.settings.num_beams} beams after “{prompt}”", SANS)
@@ -89,7 +91,11 @@ def _heading(axes: Axes, trace: Log, width: float) -> None:
 
 
 def _band(
-    axes: Axes, trace: Log, band: Sequence[layout.Column], top: float, ranks: Mapping[Prefix, int]
+    axes: Axes,
+    trace: TraceData,
+    band: Sequence[layout.Column],
+    top: float,
+    ranks: Mapping[Prefix, int],
 ) -> None:
     def middle(place: float) -> float:
         return top + _BAND_HEAD + _ROW * (place + 0.5)
@@ -135,7 +141,7 @@ def _edge(x: float, start: float, end: float, look: str) -> PathPatch:
 
 def _outcomes(
     axes: Axes,
-    trace: Log,
+    trace: TraceData,
     listed: list[Outcome],
     ranks: Mapping[Prefix, int],
     top: float,

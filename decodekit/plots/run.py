@@ -9,14 +9,14 @@ from decodekit.checks.values import Number
 from decodekit.plots import style
 from decodekit.plots.lettering import font, legible
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, Figure
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 
 _LABELLED = 80  # more tokens than this do not fit along the axis
 
 
-def steps(trace: Log, sequence: int = 0) -> Figure:
+def steps(trace: TraceData, sequence: int = 0) -> Figure:
     """Each token's probability, and each step's entropy and number of surviving tokens."""
-    style.expect(trace, Log, "a Trace")
+    style.expect(trace, TraceData, "a Trace")
     which = Number(0, len(trace.sequences) - 1, whole=True)("sequence", sequence)
     path = trace.sequences[which].prefix.path()
     if not path:

@@ -17,7 +17,7 @@ from decodekit.tokens.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Log:
+class TraceData:
     plan: Plan
     prompt: Prompt
     steps: tuple[Step, ...]

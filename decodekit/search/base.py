@@ -12,7 +12,7 @@ from torch import Tensor
 from decodekit.config.plan import Plan
 from decodekit.results.step import Candidate, Sequence
 from decodekit.stages.base import REMOVED
-from decodekit.tokens.detokenizer import Text
+from decodekit.tokens.detokenizer import Detokenizer
 from decodekit.tokens.prefix import Prefix, Prompt
 
 
@@ -25,7 +25,7 @@ class Pick(NamedTuple):
 @dataclass(frozen=True)
 class Branch:
     prefix: Prefix
-    text: Text
+    text: Detokenizer
     sample: int = 0
     finish_reason: str | None = None
 
@@ -51,7 +51,9 @@ class Search(ABC):
 
     def __init__(self, plan: Plan, prompt: Prompt) -> None:
         self.plan, self.settings = plan, plan.settings
-        self.live = [Branch(Prefix.root(prompt), Text(plan.vocabulary, plan.settings.stop_strings))]
+        self.live = [
+            Branch(Prefix.root(prompt), Detokenizer(plan.vocabulary, plan.settings.stop_strings))
+        ]
 
     @abstractmethod
     def propose(self, scores: Tensor) -> list[Pick]:

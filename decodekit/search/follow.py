@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from decodekit.models.prompts import encode_continuation
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.tokens.prefix import Prefix
 
 
@@ -31,26 +31,26 @@ class Followed:
         return self.message
 
 
-def follow(log: Log, wanted: Any, complete: Callable[[list[int]], Log]) -> Followed:
+def follow(trace: TraceData, wanted: Any, complete: Callable[[list[int]], TraceData]) -> Followed:
     """`complete` searches again from given tokens, so that finished texts are compared."""
-    if log.settings.num_beams == 1 or log.settings.stochastic_beams:
+    if trace.settings.num_beams == 1 or trace.settings.stochastic_beams:
         raise ValueError("follow needs a beam search ranked by score. For others, use dk.score.")
-    ids = encode_continuation(log.vocabulary, log.prompt, wanted)
-    if len(ids) > log.plan.max_steps:
-        raise ValueError(f"The text has {len(ids)} tokens; the run allowed {log.plan.max_steps}.")
-    forced = list(log.settings.forced_token_ids)
+    ids = encode_continuation(trace.vocabulary, trace.prompt, wanted)
+    if len(ids) > trace.plan.max_steps:
+        raise ValueError(f"The text has {len(ids)} tokens; the run allowed {trace.plan.max_steps}.")
+    forced = list(trace.settings.forced_token_ids)
     if ids[: len(forced)] != forced[: len(ids)]:
         message = "It cannot occur: this run was forced to start with other tokens."
         return Followed(ids, "removed", message, removed_by="forced_token_ids")
-    winner = log.sequences[0]
+    winner = trace.sequences[0]
     if winner.token_ids[: len(ids)] == ids:
         message = "The winning beam starts with this text."
         return Followed(ids, "won", message, None, None, None, winner.text, *[winner.score] * 2)
 
-    found = replace(_trail(log, ids), winner_score=winner.score)
+    found = replace(_trail(trace, ids), winner_score=winner.score)
     if found.removed_by:
         return found
-    if log.model is None:
+    if trace.model is None:
         return replace(found, message=f"{found.message} Scoring the rest needs the model.")
     other = complete(ids)
     best = other.sequences[0]
@@ -67,10 +67,10 @@ def follow(log: Log, wanted: Any, complete: Callable[[list[int]], Log]) -> Follo
     return replace(found, verdict=verdict, message=message, completion=best.text, score=best.score)
 
 
-def _trail(log: Log, ids: list[int]) -> Followed:
+def _trail(trace: TraceData, ids: list[int]) -> Followed:
     """Where the recorded search let go of the text."""
-    prefix = Prefix.root(log.prompt)
-    for step, token_id in zip(log.steps, ids, strict=False):
+    prefix = Prefix.root(trace.prompt)
+    for step, token_id in zip(trace.steps, ids, strict=False):
         row, prefix = step.prefixes.index(prefix), prefix.extend(token_id)
         candidate = next((c for c in step.candidates if c.prefix == prefix), None)
         if candidate and candidate.fate == "kept":
@@ -82,13 +82,13 @@ def _trail(log: Log, ids: list[int]) -> Followed:
             message = f"It cannot occur: {_removal(stage, step.index)}"
             return Followed(ids, "removed", message, step.index, removed_by=stage)
         total = step.prefixes[row].total + float(d.final.scores[token_id])
-        ends = token_id in log.settings.eos_token_id  # an ending has a line of its own
-        line = step.candidates[: log.settings.num_beams][-1].sum if ends else step.line
+        ends = token_id in trace.settings.eos_token_id  # an ending has a line of its own
+        line = step.candidates[: trace.settings.num_beams][-1].sum if ends else step.line
         margin = (candidate.margin or 0.0) if candidate else total - (line or 0.0)
         how = f"{-margin:.3f} below the survival line" if margin <= 0 else "by not being drawn"
-        message = f"Pruned at step {step.index} on “{log.vocabulary.label(token_id)}”, {how}."
+        message = f"Pruned at step {step.index} on “{trace.vocabulary.label(token_id)}”, {how}."
         return Followed(ids, "unknown", message, step.index, margin)
-    if len(ids) > len(log.steps):
+    if len(ids) > len(trace.steps):
         return Followed(ids, "unknown", "It was still alive when the search stopped early.")
     return Followed(ids, "unknown", "It survived as far as it goes, but another beam won.")
 

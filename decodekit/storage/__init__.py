@@ -5,17 +5,17 @@ from os import PathLike
 
 from torch import Tensor
 
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.storage import container
 from decodekit.storage.reading import unpack
 from decodekit.storage.writing import pack
 
 
-def save(log: Log, path: str | PathLike[str]) -> None:
-    container.write(container.as_path(path), *pack(log))
+def save(trace: TraceData, path: str | PathLike[str]) -> None:
+    container.write(container.as_path(path), *pack(trace))
 
 
-def load(path: str | PathLike[str]) -> Log:
+def load(path: str | PathLike[str]) -> TraceData:
     file = container.as_path(path)
     document, tensors = container.read(file)
     try:
@@ -24,11 +24,11 @@ def load(path: str | PathLike[str]) -> Log:
         raise ValueError(f"{file} is not a valid trace: {error}") from error
 
 
-def flatten(log: Log) -> tuple[str, dict[str, Tensor]]:
+def flatten(trace: TraceData) -> tuple[str, dict[str, Tensor]]:
     """What a file would hold, for pickle."""
-    document, tensors = pack(log)
+    document, tensors = pack(trace)
     return container.to_json(document), tensors
 
 
-def restore(text: str, tensors: dict[str, Tensor]) -> Log:
+def restore(text: str, tensors: dict[str, Tensor]) -> TraceData:
     return unpack(json.loads(text), tensors)

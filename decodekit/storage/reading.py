@@ -12,7 +12,7 @@ from decodekit.checks.values import check_ids
 from decodekit.config.plan import Plan
 from decodekit.results.logits import ExactRows, Rows, TopRows
 from decodekit.results.step import Candidate, Sequence, Step
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom
 from decodekit.storage.plans import read_plan, read_prompt
 from decodekit.storage.schema import DOCUMENT, check_shape, require
@@ -21,7 +21,7 @@ from decodekit.tokens.prefix import Prefix
 T = TypeVar("T")
 
 
-def unpack(document: Any, tensors: Mapping[str, Tensor]) -> Log:
+def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
     check_shape(document, DOCUMENT, "trace")
     plan = read_plan(document, tensors)
     prompt = read_prompt(document["prompt"], plan.vocabulary.size)
@@ -43,7 +43,7 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> Log:
             step.distribution()
         except (RuntimeError, IndexError, OverflowError, ValueError) as error:
             raise ValueError(f"its stages cannot be replayed ({error}).") from error
-    return Log(
+    return TraceData(
         plan,
         prompt,
         steps,

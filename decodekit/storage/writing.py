@@ -11,27 +11,27 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.settings import Settings
 from decodekit.results.logits import ExactRows, Rows, TopRows
 from decodekit.results.step import Sequence, Step
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, Stage
 from decodekit.storage.container import byte_tensor
 
 
-def pack(log: Log) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    tables, prompt, pieces = _Tables(log), log.prompt, log.vocabulary.pieces
+def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    tables, prompt, pieces = _Tables(trace), trace.prompt, trace.vocabulary.pieces
     document = {
-        "model_name": log.model_name,
-        "engine": log.engine,
-        "notes": log.notes,
+        "model_name": trace.model_name,
+        "engine": trace.engine,
+        "notes": trace.notes,
         "prompt": {f.name: getattr(prompt, f.name) for f in fields(prompt)},
-        "special_ids": sorted(log.vocabulary.special_ids),
-        "preset": log.settings.preset,
-        "settings": _settings(log.settings),
+        "special_ids": sorted(trace.vocabulary.special_ids),
+        "preset": trace.settings.preset,
+        "settings": _settings(trace.settings),
         # As compiled, so that a later change to a preset cannot change what the file shows.
-        "stages": [_stage(stage) for stage in log.stages],
-        "max_steps": log.plan.max_steps,
-        "limit_reason": log.plan.limit_reason,
-        "steps": [tables.step(step) for step in log.steps],
-        "sequences": tables.refer(log.sequences),
+        "stages": [_stage(stage) for stage in trace.stages],
+        "max_steps": trace.plan.max_steps,
+        "limit_reason": trace.plan.limit_reason,
+        "steps": [tables.step(step) for step in trace.steps],
+        "sequences": tables.refer(trace.sequences),
         "outcomes": tables.outcomes,
     }
     tensors = {
@@ -68,7 +68,7 @@ def _stage(stage: Stage) -> dict[str, Any]:
 class _Tables:
     """What steps share: rows of logits, and finished sequences. Each is stored once."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, trace: TraceData) -> None:
         self.exact: list[Tensor] = []
         self.top: list[TopRows] = []
         self.outcomes: list[dict[str, Any]] = []
@@ -77,7 +77,7 @@ class _Tables:
         # Two samples can share their tokens, but not the row that they came from.
         self._candidates = {
             (c.prefix, c.parent): index
-            for step in log.steps
+            for step in trace.steps
             for index, c in enumerate(step.candidates)
         }
 

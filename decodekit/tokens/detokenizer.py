@@ -10,7 +10,7 @@ _INCOMPLETE = "\ufffd"
 
 
 @dataclass(frozen=True)
-class Text:
+class Detokenizer:
     """The text of one sequence so far. Immutable, so that beams can branch from it."""
 
     vocabulary: Vocabulary
@@ -23,7 +23,7 @@ class Text:
     read: int = 0  # characters of the window's text that are already released or held
     context: int = 0  # leading tokens of the window that were there for context
 
-    def push(self, token_id: int) -> Text:
+    def push(self, token_id: int) -> Detokenizer:
         if token_id in self.vocabulary.special_ids:
             name = self.vocabulary.piece(token_id).decode(errors="replace")
             return replace(self.flush(), stopped=True) if name in self.stop_strings else self
@@ -37,7 +37,7 @@ class Text:
             read, context = len(self.vocabulary.decode(window)), len(window)
         return self._add(new, window, read, context)
 
-    def flush(self) -> Text:
+    def flush(self) -> Detokenizer:
         """Release what is held, because no token follows."""
         if self.stopped:
             return self
@@ -45,12 +45,12 @@ class Text:
         last = self._add(text[self.read :], self.window, len(text), self.context)
         return replace(last, released=last.released + last.held, held="")
 
-    def _add(self, new: str, window: tuple[int, ...], read: int, context: int) -> Text:
+    def _add(self, new: str, window: tuple[int, ...], read: int, context: int) -> Detokenizer:
         pending = self.held + new
         hits = [at for stop in self.stop_strings if (at := pending.find(stop)) >= 0]
         cut = min(hits) if hits else self._possible_stop(pending)
         released, held = self.released + pending[:cut], "" if hits else pending[cut:]
-        return Text(
+        return Detokenizer(
             self.vocabulary, self.stop_strings, released, held, bool(hits), window, read, context
         )
 

@@ -11,7 +11,7 @@ Convert = Callable[[Trace, Any], Any]
 
 
 @dataclass(frozen=True)
-class Call:
+class EngineCall:
     trace: Trace
     arguments: Mapping[str, Any]
 
@@ -38,7 +38,7 @@ class Call:
 @dataclass(frozen=True)
 class Dialect:
     names: Mapping[str, str | tuple[str, Convert]]  # setting -> its name there, and its form
-    write: Callable[[Call], str]
+    write: Callable[[EngineCall], str]
     greedy: Mapping[str, Any] | None = None  # how to ask for it, if not with do_sample
     reorders: bool = False
 
@@ -71,7 +71,7 @@ def _dtype(trace: Trace) -> str:
 
 
 def decodekit_call(trace: Trace, values: Mapping[str, Any]) -> str:
-    call, model = Call(trace, values), trace.model
+    call, model = EngineCall(trace, values), trace.model
     backend = model.backend if model else "torch"
     options = ", backend='onnx'" if backend == "onnx" else ""
     if hf_model := getattr(model, "hf_model", None):
@@ -86,7 +86,7 @@ def decodekit_call(trace: Trace, values: Mapping[str, Any]) -> str:
     )
 
 
-def _transformers(call: Call) -> str:
+def _transformers(call: EngineCall) -> str:
     source = call.trace.prompt.source
     auto = "AutoModelForSeq2SeqLM" if source else "AutoModelForCausalLM"
     ids = f"tokenizer.encode({call.text})" if call.text else call.ids
@@ -103,7 +103,7 @@ def _transformers(call: Call) -> str:
     )
 
 
-def _vllm(call: Call) -> str:
+def _vllm(call: EngineCall) -> str:
     prompt = call.text or f"{{'prompt_token_ids': {call.ids}}}"
     return (
         f"from vllm import LLM, SamplingParams\n\nparams = SamplingParams(\n{call.lines()})\n"
@@ -121,7 +121,7 @@ _SAMPLERS = {
 } | _same("top_n_sigma top_k top_p min_p temperature")
 
 
-def _llama_cpp(call: Call) -> str:
+def _llama_cpp(call: EngineCall) -> str:
     names = [_SAMPLERS[stage.name] for stage in call.trace.stages if stage.name in _SAMPLERS]
     samplers = literal(list(dict.fromkeys([*names, "temperature"])))
     return (
@@ -134,7 +134,7 @@ def _llama_cpp(call: Call) -> str:
     )
 
 
-def _ctranslate2(call: Call) -> str:
+def _ctranslate2(call: EngineCall) -> str:
     ids = f"tokenizer.encode({call.text})" if call.text else call.ids
     return (
         "import ctranslate2\nfrom transformers import AutoTokenizer\n\n"
@@ -145,7 +145,7 @@ def _ctranslate2(call: Call) -> str:
     )
 
 
-def _internlm(call: Call) -> str:
+def _internlm(call: EngineCall) -> str:
     return (
         "import torch\n\n# generator is a SequenceGenerator: InternLM's, or decodekit's\n"
         f"output = generator.generate(\n    torch.tensor([{call.ids}]),\n{call.lines()})\n"

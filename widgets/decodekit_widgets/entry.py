@@ -13,7 +13,7 @@ from decodekit.models.loading import DEFAULT_MODEL
 from decodekit.trace import Trace
 from decodekit_widgets.explorer import Explorer
 from decodekit_widgets.inspector import Inspector
-from decodekit_widgets.session.models import Source
+from decodekit_widgets.session.models import ModelSource
 from decodekit_widgets.session.request import NEW_TOKENS, Request
 from decodekit_widgets.session.results import Result
 from decodekit_widgets.viewer import Viewer
@@ -38,13 +38,13 @@ def explore(
     recorded, own = None, None
     if isinstance(model, Trace):
         own = checked(model).model
-        source = Source.of(own) if own else Source(model.model_name)
+        source = ModelSource.of(own) if own else ModelSource(model.model_name)
         request = Request(source, model.prompt, model.settings)
         recorded = Result(request, Scene(model))
     elif isinstance(model, Model):
-        own, request = model, Request(Source.of(model), DEFAULT_PROMPT, Settings())
+        own, request = model, Request(ModelSource.of(model), DEFAULT_PROMPT, Settings())
     elif isinstance(model, str | PathLike):
-        request = Request(Source(fspath(model)), DEFAULT_PROMPT, Settings())
+        request = Request(ModelSource(fspath(model)), DEFAULT_PROMPT, Settings())
     else:
         raise ValueError(
             f"explore takes a model, its name or a Trace, not {type(model).__name__}. "

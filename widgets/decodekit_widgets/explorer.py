@@ -23,7 +23,7 @@ from decodekit_widgets.controls.sidebar import Sidebar
 from decodekit_widgets.inspector import Inspector, explain
 from decodekit_widgets.panel import styled
 from decodekit_widgets.session import runner
-from decodekit_widgets.session.models import Shelf, Source
+from decodekit_widgets.session.models import LoadedModels, ModelSource
 from decodekit_widgets.session.request import Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.worker import Worker
@@ -43,7 +43,11 @@ class Explorer(Viewer):
         super().__init__(Inspector(self._act))
         self.error: str | None = None
         self._lock, self._settled = self._inspector.lock, Event()
-        self._worker, self._shelf, self._results = Worker(threads), Shelf(model), Results(recorded)
+        self._worker, self._models, self._results = (
+            Worker(threads),
+            LoadedModels(model),
+            Results(recorded),
+        )
         self._request = request
         self._turn = 0  # counts requests; the worker publishes only for the current one
         self._shown = 0  # the turn whose text is on show
@@ -65,7 +69,9 @@ class Explorer(Viewer):
     def set(self, *, model: str | None = None, prompt: Any = None, **settings: Any) -> None:
         """Change the model's name, the prompt or any settings, as the controls would."""
         with self._lock:
-            request = self._request if model is None else self._request.with_model(Source(model))
+            request = (
+                self._request if model is None else self._request.with_model(ModelSource(model))
+            )
             request = request if prompt is None else request.with_prompt(prompt)
             self._submit(request.with_settings(settings))
 
@@ -94,7 +100,7 @@ class Explorer(Viewer):
         with self._lock:
             self._cancel()
             self._settled.set()
-            self._shelf, self._results, self._code.trace = Shelf(), Results(), None
+            self._models, self._results, self._code.trace = LoadedModels(), Results(), None
             super().close()
 
     def _await_snapshot(self) -> None:
@@ -122,7 +128,7 @@ class Explorer(Viewer):
         self._request, self.error = request, None
         self._settled.clear()
         self.controls["stop"].disabled = False
-        run, model = self._show_controls(), self._shelf.ready(request.source)
+        run, model = self._show_controls(), self._models.ready(request.source)
         if run and model and not self._results.known(request):
             self._inspector.preview(run, model.name)
         self._worker.submit(self._answer(request, run, self._turn))
@@ -130,7 +136,7 @@ class Explorer(Viewer):
     def _show_controls(self) -> Run | None:
         request, recorded, run = self._request, self._results.recorded, None
         settings, vocabulary = request.settings, recorded and recorded.scene.trace.vocabulary
-        if model := self._shelf.ready(request.source):
+        if model := self._models.ready(request.source):
             vocabulary = model.vocabulary
             with suppress(ValueError):  # the worker meets the same error, and reports it
                 settings = inherit(settings, model.generation_config)
@@ -141,10 +147,10 @@ class Explorer(Viewer):
 
     def _answer(self, request: Request, run: Run | None, turn: int) -> Iterator[None]:
         """The worker's job."""
-        results, shelf = self._results, self._shelf
+        results, models = self._results, self._models
 
-        def fetch(source: Source, role: str) -> Model:
-            return shelf.fetch(source, lambda *news: self._progress(source, *news), role)
+        def fetch(source: ModelSource, role: str) -> Model:
+            return models.fetch(source, lambda *news: self._progress(source, *news), role)
 
         try:
             if known := results.known(request):
@@ -193,7 +199,7 @@ class Explorer(Viewer):
                 self._code.show(scene.trace)
                 self._settle()
 
-    def _progress(self, source: Source, message: str, fraction: float | None) -> None:
+    def _progress(self, source: ModelSource, message: str, fraction: float | None) -> None:
         with self._lock:
             if not self._settled.is_set():  # a newer request waits for this load too
                 self._inspector.report(f"{source.name}: {message}…", fraction)
@@ -204,7 +210,7 @@ class Explorer(Viewer):
                 return
             last, failed = self._results.last, self._request
             self._rest_on(last.scene if last else self._inspector.scene)
-            if last and not self._shelf.ready(failed.source):  # so that the sliders still work
+            if last and not self._models.ready(failed.source):  # so that the sliders still work
                 # A change of model drops the forks and the EOS ids, which a typo must not cost.
                 alone = failed == last.request.with_model(failed.source)
                 self._request = last.request if alone else failed.with_model(last.request.source)

@@ -9,7 +9,7 @@ from decodekit.results.step import Step
 from decodekit.trace import Trace
 from decodekit_widgets.views import page
 from decodekit_widgets.views.markup import render
-from decodekit_widgets.views.scene import Focus, Spot, locate, scene_of
+from decodekit_widgets.views.scene import Focus, Selection, locate, scene_of
 
 EXPORT_TABLES = 10_000
 
@@ -21,7 +21,7 @@ def export_html(trace: Trace | Comparison, path: str | PathLike[str]) -> Path:
     scene = scene_of(trace)
     details = {
         f"{step.index}:{sample}": page.detail(
-            scene, Focus(step.index, sample), Spot(step, row, _picked(step, row))
+            scene, Focus(step.index, sample), Selection(step, row, _picked(step, row))
         )
         for step in steps
         for row, sample in enumerate(step.samples)

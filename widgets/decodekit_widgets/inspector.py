@@ -16,7 +16,7 @@ from decodekit_widgets.views import page
 from decodekit_widgets.views.beams import page_of
 from decodekit_widgets.views.chips import SHADES
 from decodekit_widgets.views.markup import render
-from decodekit_widgets.views.scene import Focus, Scene, Spot, locate
+from decodekit_widgets.views.scene import Focus, Scene, Selection, locate
 from decodekit_widgets.views.table import DRAWS
 
 
@@ -30,8 +30,8 @@ class Inspector:
         self.lock = RLock()
         self.scene: Scene | None = None
         self.focus = Focus()
-        self.spot: Spot | None = None  # what the table shows
-        self._source: Scene | None = None  # the scene that the spot is in
+        self.selection: Selection | None = None  # what the table shows
+        self._source: Scene | None = None  # the scene that the selection is in
         self._plan: Plan | None = None
         self._on_action = on_action
         self._drawn: tuple[Any, ...] = ()
@@ -101,9 +101,9 @@ class Inspector:
 
     def settings_for(self, action: str, number: int) -> Mapping[str, Any]:
         """What a click on a table row, a branch or a finding asks for. Nothing, if it is stale."""
-        scene, spot = self.scene, self.spot
-        if spot and action == "fork":
-            return {"forced_token_ids": (*spot.step.prefixes[spot.row].output(), number)}
+        scene, selection = self.scene, self.selection
+        if selection and action == "fork":
+            return {"forced_token_ids": (*selection.step.prefixes[selection.row].output(), number)}
         if scene and action == "branch" and number < len(scene.branches):
             return {"forced_token_ids": list(scene.branches)[number]}
         if scene and scene.findings and action == "try" and number < len(scene.findings):
@@ -112,7 +112,7 @@ class Inspector:
 
     def forget(self) -> None:
         with self.lock:
-            self.scene = self._source = self.spot = self._plan = self._on_action = None
+            self.scene = self._source = self.selection = self._plan = self._on_action = None
             self._drawn = ()
 
     def _receive(self, message: dict[str, str]) -> None:
@@ -128,15 +128,22 @@ class Inspector:
         if scene is None or source is None or not source.trace.steps:
             return
         view = page_of(scene.trace, focus) if scene.beams else (focus.sample, focus.shade)
-        spot = locate(source.trace, focus, self._plan)
-        table = (spot.step, spot.row, spot.plan, source.comparison, focus.find, focus.draws)
+        selection = locate(source.trace, focus, self._plan)
+        table = (
+            selection.step,
+            selection.row,
+            selection.plan,
+            source.comparison,
+            focus.find,
+            focus.draws,
+        )
         try:
             with self.overview.hold_sync():
                 if self._drawn[:2] != (scene, view):
                     self.overview.html = page.overview(scene, focus)
-                self.overview.selected = spot.key
+                self.overview.selected = selection.key
             if self._drawn[2:] != (table,):
-                self.detail.html = page.detail(source, focus, spot)
+                self.detail.html = page.detail(source, focus, selection)
         except Exception as error:  # a user's stage runs here when it is replayed
             self.report(error=explain(error))
-        self.spot, self._drawn = spot, (scene, view, table)
+        self.selection, self._drawn = selection, (scene, view, table)

@@ -9,7 +9,7 @@ from decodekit.config.plan import inherit, make_plan, switched_on
 from decodekit.config.settings import ARGUMENT, DEFAULT, MODEL_CONFIG, Settings
 from decodekit.stages import STAGES
 from decodekit.trace import Trace
-from decodekit_widgets.dialects import DIALECTS, Call, Dialect, decodekit_call
+from decodekit_widgets.dialects import DIALECTS, Dialect, EngineCall, decodekit_call
 from decodekit_widgets.keywords import as_written
 
 ENGINES = ("decodekit", *DIALECTS)
@@ -28,7 +28,7 @@ def snippet(trace: Trace, engine: str = "decodekit") -> str:
         dialect = DIALECTS[engine]
         values, lost = _carry(trace, engine, dialect)
         caveats += lost + _differences(trace, engine, dialect, values)
-        code = dialect.write(Call(trace, dialect.rename(trace, values)))
+        code = dialect.write(EngineCall(trace, dialect.rename(trace, values)))
     if trace.settings.sampling and (engine != "decodekit" or trace.engine != "decodekit"):
         caveats.append("the random numbers differ: expect the same distribution, not this text.")
     return "".join(f"{CAVEAT}{caveat}\n" for caveat in caveats) + code

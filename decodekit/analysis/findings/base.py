@@ -16,7 +16,7 @@ from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT, PRESET
 from decodekit.results.distributions import Distribution, run_stages
 from decodekit.results.step import TokenSummary
-from decodekit.results.trace_data import Log
+from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, History, Stage
 
 Changes = dict[str, Any]
@@ -35,10 +35,10 @@ class Finding:
         return f"{self.kind}: {self.message}" + (f" Try {changes}." if changes else "")
 
 
-class Case:
+class Evidence:
     """The first sequence of a trace."""
 
-    def __init__(self, trace: Log) -> None:
+    def __init__(self, trace: TraceData) -> None:
         self.trace, self.settings, self.route = trace, trace.settings, route(trace)
         self.ids = trace.token_ids
         # The steps at which the search had a say.

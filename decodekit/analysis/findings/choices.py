@@ -2,7 +2,7 @@
 
 from os.path import commonprefix
 
-from decodekit.analysis.findings.base import Case, Changes, Finding, percent
+from decodekit.analysis.findings.base import Changes, Evidence, Finding, percent
 
 _TAIL_MASS = 0.01  # of the token and all that are less likely
 _TAIL_RATIO = 0.01  # of its probability to the best token's
@@ -10,21 +10,23 @@ _TIE = 0.005  # between two logits
 _SHARED, _SHARED_TOKENS = 0.75, 4
 
 
-def tail_draw(case: Case) -> Finding | None:
-    settings = case.settings
+def tail_draw(evidence: Evidence) -> Finding | None:
+    settings = evidence.settings
     if settings.num_beams > 1 or not settings.sampling:
         return None
-    steps = [t for t in case.free if _in_tail(case, t)]
+    steps = [t for t in evidence.free if _in_tail(evidence, t)]
     if not steps:
         return None
-    t = min(steps, key=lambda t: case.summaries[t].raw_prob)
-    worst = case.summaries[t]
+    t = min(steps, key=lambda t: evidence.summaries[t].raw_prob)
+    worst = evidence.summaries[t]
     message = (
-        f"{case.token(case.ids[t])} at step {t} was the model's choice number {worst.rank:,}, with "
-        f"{percent(worst.raw_prob)}."
+        f"{evidence.token(evidence.ids[t])} at step {t} was the model's choice number "
+        f"{worst.rank:,}, with {percent(worst.raw_prob)}."
     )
     if len(steps) > 1:
-        message += f" {len(steps)} of {len(case.free)} tokens came from the last 1% of probability."
+        message += (
+            f" {len(steps)} of {len(evidence.free)} tokens came from the last 1% of probability."
+        )
     changes: Changes = {"temperature": 1.0} if settings.temperature > 1 else {}
     if settings.engine.has("min_p"):
         changes["min_p"] = max(settings.min_p, 0.05)
@@ -34,54 +36,60 @@ def tail_draw(case: Case) -> Finding | None:
         changes["temperature"] = settings.temperature / 2
     changes |= {name: 0 for name in ("min_keep", "mirostat") if getattr(settings, name)}
     # Plain sampling lands there once in a hundred draws, so only many more are a fault.
-    alarm = len(steps) >= 3 and len(steps) > 5 * _TAIL_MASS * len(case.free)
+    alarm = len(steps) >= 3 and len(steps) > 5 * _TAIL_MASS * len(evidence.free)
     return Finding("tail_draw", message, tuple(steps), changes, alarm)
 
 
-def _in_tail(case: Case, t: int) -> bool:
-    if case.summaries[t].raw_prob > _TAIL_MASS or case.summaries[t].survivors == 1:
+def _in_tail(evidence: Evidence, t: int) -> bool:
+    if evidence.summaries[t].raw_prob > _TAIL_MASS or evidence.summaries[t].survivors == 1:
         return False
     # Judged after the penalties: a token that they promote was not drawn by luck.
-    probs = case.unfiltered(t).softmax(-1)
-    own = probs[case.ids[t]]
+    probs = evidence.unfiltered(t).softmax(-1)
+    own = probs[evidence.ids[t]]
     return bool(own < _TAIL_RATIO * probs.max() and (probs * (probs <= own)).sum() <= _TAIL_MASS)
 
 
-def near_tie(case: Case) -> Finding | None:
-    if case.settings.num_beams > 1 or case.trace.vocabulary.size < 2:
+def near_tie(evidence: Evidence) -> Finding | None:
+    if evidence.settings.num_beams > 1 or evidence.trace.vocabulary.size < 2:
         return None
     ties = {}
-    for t in case.free:
-        if case.summaries[t].survivors == 1:
-            values, ids = (part.tolist() for part in case.unfiltered(t).topk(2))
-            if values[0] - values[1] < _TIE and case.ids[t] in ids:
-                ties[t] = values[0] - values[1], ids[ids[0] == case.ids[t]]
+    for t in evidence.free:
+        if evidence.summaries[t].survivors == 1:
+            values, ids = (part.tolist() for part in evidence.unfiltered(t).topk(2))
+            if values[0] - values[1] < _TIE and evidence.ids[t] in ids:
+                ties[t] = values[0] - values[1], ids[ids[0] == evidence.ids[t]]
     if not ties:
         return None
     t, (gap, other) = next(iter(ties.items()))
-    lead = f"beat {case.token(other)} by {gap:.1g}" if gap else f"tied with {case.token(other)}"
-    message = (
-        f"At step {t}, the logit of {case.token(case.ids[t])} {lead}. Another precision, device or "
-        "batch may tip it, unless the tokens up to there are pinned."
+    lead = (
+        f"beat {evidence.token(other)} by {gap:.1g}"
+        if gap
+        else f"tied with {evidence.token(other)}"
     )
-    changes = {"forced_token_ids": case.ids[: max(ties) + 1]}
+    message = (
+        f"At step {t}, the logit of {evidence.token(evidence.ids[t])} {lead}. Another precision, "
+        "device or batch may tip it, unless the tokens up to there are pinned."
+    )
+    changes = {"forced_token_ids": evidence.ids[: max(ties) + 1]}
     return Finding("near_tie", message, tuple(ties), changes, False)
 
 
-def beam_collapse(case: Case) -> Finding | None:
-    settings, steps = case.settings, case.trace.steps
+def beam_collapse(evidence: Evidence) -> Finding | None:
+    settings, steps = evidence.settings, evidence.trace.steps
     if settings.num_beams == 1 or settings.stochastic_beams or not steps:
         return None
     beams = [sequence.token_ids for sequence in steps[-1].pool]
-    shared = case.free[: max(len(commonprefix(beams)) - case.free.start, 0)]  # noqa: RUF071
-    if len(beams) < 2 or len(shared) < max(_SHARED_TOKENS, _SHARED * len(case.free)):
+    shared = evidence.free[: max(len(commonprefix(beams)) - evidence.free.start, 0)]  # noqa: RUF071
+    if len(beams) < 2 or len(shared) < max(_SHARED_TOKENS, _SHARED * len(evidence.free)):
         return None
     message = (
         f"All {len(beams)} finished beams share their first {shared.stop} tokens, of the winner's "
-        f"{len(case.ids)}, so they are one text with different endings."
+        f"{len(evidence.ids)}, so they are one text with different endings."
     )
     distinct = settings.engine.has("stochastic_beams")
-    changes = ({"stochastic_beams": True} if distinct else {"num_beams": 1}) | case.sampling_on()
+    changes = (
+        {"stochastic_beams": True} if distinct else {"num_beams": 1}
+    ) | evidence.sampling_on()
     return Finding(
         "beam_collapse", message, tuple(shared), changes, settings.num_return_sequences > 1
     )

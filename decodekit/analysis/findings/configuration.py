@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from decodekit.analysis.findings.base import Case, Changes, Finding, listing, percent
+from decodekit.analysis.findings.base import Changes, Evidence, Finding, listing, percent
 from decodekit.analysis.replay import replan, total_variation
 from decodekit.config.no_effect import inert_settings
 from decodekit.config.options import OPTIONS
@@ -20,66 +20,66 @@ _USUAL_TOP_K, _USUAL_TOP_P = 50, 0.95
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # whoever passes one wants it
 
 
-def no_variation(case: Case) -> Finding | None:
-    settings, steps = case.settings, case.free
+def no_variation(evidence: Evidence) -> Finding | None:
+    settings, steps = evidence.settings, evidence.free
     if settings.num_beams > 1 or not steps:
         return None
-    final = math.prod(case.summaries[t].prob for t in steps)
-    raw = math.prod(case.summaries[t].raw_prob for t in steps)
+    final = math.prod(evidence.summaries[t].prob for t in steps)
+    raw = math.prod(evidence.summaries[t].raw_prob for t in steps)
     if raw >= _CERTAIN or final < (_VARIED if raw < _IMPLAUSIBLE else _CERTAIN):
         return None
 
     def culprit(plan: Plan) -> Stage | None:
-        return _narrowest(case, plan, max(_VARIED, (raw + _CERTAIN) / 2))
+        return _narrowest(evidence, plan, max(_VARIED, (raw + _CERTAIN) / 2))
 
     def gentler(stage: Stage) -> list[Changes]:
         if stage.name == "greedy":
-            return [case.sampling_on()]
-        if stage.name == "top_k" and settings.top_k < _USUAL_TOP_K < case.trace.vocabulary.size:
+            return [evidence.sampling_on()]
+        if stage.name == "top_k" and settings.top_k < _USUAL_TOP_K < evidence.trace.vocabulary.size:
             return [{"top_k": _USUAL_TOP_K}]
         if stage.name == "top_p" and settings.top_p < _USUAL_TOP_P:
             return [{"top_p": _USUAL_TOP_P}]
         return []
 
-    inert = inert_settings(case.trace.plan)
+    inert = inert_settings(evidence.trace.plan)
     alarm = any(name in inert and settings.origin(name) == ARGUMENT for name in _SAMPLING)
     if settings.sampling:
-        stage = culprit(case.trace.plan)
+        stage = culprit(evidence.trace.plan)
         if stage is None:
             return None
-        single = all(case.summaries[t].survivors == 1 for t in steps) and all(
-            _last_cut(case, t) is stage for t in steps[:_PROBES]
+        single = all(evidence.summaries[t].survivors == 1 for t in steps) and all(
+            _last_cut(evidence, t) is stage for t in steps[:_PROBES]
         )
         effect = "only one token at every step" if single else "other tokens hardly a chance"
-        cause = f"Sampling is on, but {case.cause(stage)} leaves {effect}"
+        cause = f"Sampling is on, but {evidence.cause(stage)} leaves {effect}"
         # A filter that trims a confident model down to its one answer is doing its job.
         narrow = raw < _VARIED or settings.top_k == 1
         by_default = stage.name == "top_k" and settings.origin("top_k") == PRESET
         alarm = alarm or (narrow and not by_default)
     else:
         switch = "temperature" if settings.temperature <= 0 else "do_sample"
-        cause = f"Decoding is greedy because of {case.setting(switch)}"
+        cause = f"Decoding is greedy because of {evidence.setting(switch)}"
     seeds = "every seed gives" if final > 0.995 else f"{percent(final)} of seeds give"
     message = (
         f"{cause}, so {seeds} this text. The model alone would give it {percent(raw)} of the time."
     )
-    return Finding("no_variation", message, tuple(steps), case.repair(culprit, gentler), alarm)
+    return Finding("no_variation", message, tuple(steps), evidence.repair(culprit, gentler), alarm)
 
 
-def _last_cut(case: Case, t: int) -> Stage | None:
+def _last_cut(evidence: Evidence, t: int) -> Stage | None:
     """The stage after which one token is left."""
-    return next((r.stage for r in case.distribution(t).stages if r.survivors == 1), None)
+    return next((r.stage for r in evidence.distribution(t).stages if r.survivors == 1), None)
 
 
-def _narrowest(case: Case, plan: Plan, enough: float) -> Stage | None:
+def _narrowest(evidence: Evidence, plan: Plan, enough: float) -> Stage | None:
     """The stage that adds most to the best tokens' probability, unless that is below `enough`."""
     if not plan.settings.sampling:
         return plan.stages[-1]
     gains, chance = [0.0] * len(plan.stages), 1.0
     # The model's least certain steps settle the question soonest.
-    steps = sorted(case.free, key=lambda t: case.summaries[t].raw_prob)
-    for t in steps[:_PROBES] if plan is case.trace.plan else steps:
-        d = case.distribution(t, plan)
+    steps = sorted(evidence.free, key=lambda t: evidence.summaries[t].raw_prob)
+    for t in steps[:_PROBES] if plan is evidence.trace.plan else steps:
+        d = evidence.distribution(t, plan)
         favourite = d.probs.argmax()  # a changed plan can be just as sure of another token
         probs = [float(result.probs[favourite]) for result in (d.raw, *d.stages)]
         chance *= probs[-1]
@@ -93,32 +93,32 @@ def _narrowest(case: Case, plan: Plan, enough: float) -> Stage | None:
     return plan.stages[gains.index(max(gains))] if gains else None
 
 
-def inert_setting(case: Case) -> Finding | None:
-    inert = inert_settings(case.trace.plan)
+def inert_setting(evidence: Evidence) -> Finding | None:
+    inert = inert_settings(evidence.trace.plan)
     if not inert:
         return None
     sentences = []
     for reason in dict.fromkeys(inert.values()):
-        names = [case.setting(name) for name in inert if inert[name] == reason]
+        names = [evidence.setting(name) for name in inert if inert[name] == reason]
         sentences.append(
             f"{listing(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}."
         )
-    alarm = any(case.settings.origin(name) == ARGUMENT for name in inert)
+    alarm = any(evidence.settings.origin(name) == ARGUMENT for name in inert)
     changes: Changes = {}
     while inert:  # dropping one setting can strand another that depends on it
         changes |= {name: OPTIONS[name].default for name in inert}
         if "max_length" in changes:  # changing it alone would drop the limit that does act
-            changes["max_new_tokens"] = case.settings.max_new_tokens
+            changes["max_new_tokens"] = evidence.settings.max_new_tokens
         inert = {
             name: reason
-            for name, reason in inert_settings(replan(case.trace, changes)).items()
+            for name, reason in inert_settings(replan(evidence.trace, changes)).items()
             if name not in changes
         }
     return Finding("inert_setting", " ".join(sentences), (), changes, alarm)
 
 
-def hidden_default(case: Case) -> Finding | None:
-    settings, plan = case.settings, case.trace.plan
+def hidden_default(evidence: Evidence) -> Finding | None:
+    settings, plan = evidence.settings, evidence.trace.plan
     hidden = [
         stage
         for stage in plan.stages
@@ -127,12 +127,12 @@ def hidden_default(case: Case) -> Finding | None:
         and settings.origin(stage.name) in (PRESET, MODEL_CONFIG)
         and (settings.sampling or not stage.sampling_only)
     ]
-    if not hidden or not case.free:
+    if not hidden or not evidence.free:
         return None
     without = replace(plan, stages=tuple(stage for stage in plan.stages if stage not in hidden))
     # Filters show most where the model is unsure, and penalties where a favourite lost.
-    probes = {case.free[0], case.free[-1]} | {
-        max(case.free, key=lambda t: getattr(case.summaries[t], measure))
+    probes = {evidence.free[0], evidence.free[-1]} | {
+        max(evidence.free, key=lambda t: getattr(evidence.summaries[t], measure))
         for measure in ("removed_mass", "entropy", "rank")
     }
     changes = {stage.name: OPTIONS[stage.name].default for stage in hidden}
@@ -143,11 +143,20 @@ def hidden_default(case: Case) -> Finding | None:
     start = " ".join(
         f"{source} {listing(names)}."
         for origin, source in sources.items()
-        if (names := [case.assignment(name) for name in changes if settings.origin(name) == origin])
+        if (
+            names := [
+                evidence.assignment(name) for name in changes if settings.origin(name) == origin
+            ]
+        )
     )
     try:
         shift, t = max(
-            (total_variation(case.distribution(t).probs, case.distribution(t, without).probs), t)
+            (
+                total_variation(
+                    evidence.distribution(t).probs, evidence.distribution(t, without).probs
+                ),
+                t,
+            )
             for t in probes
         )
     except ValueError:  # a recorded stage cannot run on other input

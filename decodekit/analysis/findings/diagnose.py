@@ -1,8 +1,8 @@
 """Say what is wrong with a run, on what evidence, and which settings to try."""
 
 from decodekit.analysis.findings import choices, configuration, endings, loops
-from decodekit.analysis.findings.base import Case, Finding
-from decodekit.results.trace_data import Log
+from decodekit.analysis.findings.base import Evidence, Finding
+from decodekit.results.trace_data import TraceData
 
 __all__ = ["Finding", "diagnose"]
 
@@ -20,10 +20,10 @@ _CHECKS = (
 )
 
 
-def diagnose(trace: Log) -> list[Finding]:
+def diagnose(trace: TraceData) -> list[Finding]:
     """At most one finding of each kind about the first sequence, alarms first. No model is run."""
-    if not isinstance(trace, Log):
+    if not isinstance(trace, TraceData):
         raise ValueError(f"Expected a Trace, not {type(trace).__name__}.")
-    case = Case(trace)
-    findings = [finding for check in _CHECKS if (finding := check(case))]
+    evidence = Evidence(trace)
+    findings = [finding for check in _CHECKS if (finding := check(evidence))]
     return sorted(findings, key=lambda finding: not finding.alarm)

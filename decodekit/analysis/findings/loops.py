@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from decodekit.analysis.findings.base import Case, Changes, Finding, percent
+from decodekit.analysis.findings.base import Changes, Evidence, Finding, percent
 from decodekit.analysis.replay import replan
 from decodekit.config.settings import Settings
 from decodekit.tokens.vocabulary import visible
@@ -15,21 +15,25 @@ _REPEATED = 6  # no loop has fewer repeated tokens, so banning a shorter n-gram 
 _BROKEN = 0.001  # the chance of that many more repeats, below which a penalty is enough
 
 
-def loop(case: Case) -> Finding | None:
-    found = _longest_loop(case.ids[case.free.start :], case.trace.finish_reason != "eos")
+def loop(evidence: Evidence) -> Finding | None:
+    found = _longest_loop(
+        evidence.ids[evidence.free.start :], evidence.trace.finish_reason != "eos"
+    )
     if not found:
         return None
     length, period, start = found
-    start += case.free.start
-    phrase = visible(b"".join(map(case.trace.vocabulary.piece, case.ids[start : start + period])))
+    start += evidence.free.start
+    phrase = visible(
+        b"".join(map(evidence.trace.vocabulary.piece, evidence.ids[start : start + period]))
+    )
     phrase = phrase if len(phrase) <= 60 else f"{phrase[:59]}…"
     steps = range(start, start + length)
-    belief = np.mean([case.summaries[t].raw_prob for t in steps[-period:]])
+    belief = np.mean([evidence.summaries[t].raw_prob for t in steps[-period:]])
     message = (
         f"“{phrase}” comes {length // period} times in a row from step {start}. In the last "
         f"round, the model gives its tokens {percent(float(belief))} on average."
     )
-    return Finding("loop", message, tuple(steps), _remedy(case, steps[period:]))
+    return Finding("loop", message, tuple(steps), _remedy(evidence, steps[period:]))
 
 
 def _longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | None:
@@ -50,14 +54,14 @@ def _longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | No
     return max(found, key=lambda item: (item[0], -item[1]), default=None)
 
 
-def _remedy(case: Case, repeats: range) -> Changes:
+def _remedy(evidence: Evidence, repeats: range) -> Changes:
     """The mildest that this engine has, of those that break the loop at its start and its end."""
-    if case.settings.engine.has("no_repeat_ngram_size"):
+    if evidence.settings.engine.has("no_repeat_ngram_size"):
         return {"no_repeat_ngram_size": 4}
-    for changes in _penalties(case.settings):
-        plan = replan(case.trace, changes)
+    for changes in _penalties(evidence.settings):
+        plan = replan(evidence.trace, changes)
         chances = (
-            math.prod(float(case.distribution(t, plan).probs[case.ids[t]]) for t in steps)
+            math.prod(float(evidence.distribution(t, plan).probs[evidence.ids[t]]) for t in steps)
             for steps in (repeats[:_REPEATED], repeats[-_REPEATED:])
         )
         try:

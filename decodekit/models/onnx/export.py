@@ -32,7 +32,7 @@ class _Past(DynamicCache):
         return self.tensors[2 * layer], self.tensors[2 * layer + 1]
 
 
-class _Step(nn.Module):
+class _ExportedStep(nn.Module):
     """The usual Hugging Face signature, plus the positions whose logits are wanted."""
 
     def __init__(self, hf_model: Any) -> None:
@@ -100,7 +100,7 @@ def export(hf_model: Any, target: Path) -> None:
     inputs, axes = _example(hf_model.config)
     state = [f"{i}.{part}" for i in range(len(inputs[-1]) // 2) for part in ("key", "value")]
     _phase(0.1, "tracing the model")
-    traced = torch.export.export(_Step(hf_model).eval(), inputs, dynamic_shapes=axes)
+    traced = torch.export.export(_ExportedStep(hf_model).eval(), inputs, dynamic_shapes=axes)
     _phase(0.3, "translating the graph")
     program = torch.onnx.export(
         traced,

@@ -24,7 +24,7 @@ _PAUSE_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all"
 
 
 @dataclass(frozen=True)
-class _State:
+class _HeldPast:
     prefixes: Sequence[Prefix]
     past: list[np.ndarray]  # [rows, heads, width, head size] each; a pass never writes to them
 
@@ -48,7 +48,7 @@ class OnnxModel(Model):
         self._check_signature()
         # Other exporters' graphs may ignore padding, or assume one new token after a past.
         self.batches_prompts = self._own_export = "logits_to_keep" in self._inputs
-        self._state: _State | None = None
+        self._state: _HeldPast | None = None
 
     def reset(self) -> None:
         self._state = None
@@ -63,10 +63,10 @@ class OnnxModel(Model):
             past = [self._empty(name, len(prefixes)) for name in self._past]
         _rest_torch_threads()
         logits, *present = self._session.run(self._outputs, self._feed(prefixes, feed, past, keep))
-        self._state = _State(prefixes, present) if present else None
+        self._state = _HeldPast(prefixes, present) if present else None
         return torch.from_numpy(logits)[:, -keep:]
 
-    def _can_resume(self, state: _State, reuse: Reuse) -> bool:
+    def _can_resume(self, state: _HeldPast, reuse: Reuse) -> bool:
         new = len(reuse.feed[0])
         # Padding for a longer row that has ended can push the others past the context.
         width = state.past[0].shape[2] - reuse.crop + new

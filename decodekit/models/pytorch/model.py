@@ -30,7 +30,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # by version an
 
 
 @dataclass
-class _State:
+class _HeldCache:
     prefixes: Sequence[Prefix]
     width: int = 0  # columns in the cache, padding included
     cache: Any = None
@@ -64,7 +64,7 @@ class TorchModel(Model):
         self.batches_prompts = config.is_encoder_decoder or (
             "position_ids" in self._accepts and _attention_only(config)
         )
-        self._state: _State | None = None
+        self._state: _HeldCache | None = None
 
     def reset(self) -> None:
         self._state = None
@@ -78,7 +78,7 @@ class TorchModel(Model):
                 self._resume(state, reuse)
                 feed = reuse.feed
             else:
-                state = _State(prefixes, encoded=self._encode(prefixes))
+                state = _HeldCache(prefixes, encoded=self._encode(prefixes))
                 feed = pad_left([prefix.ids() for prefix in prefixes])
             state.prefixes, state.width = prefixes, state.width + len(feed[0])
             output = self.hf_model(**self._inputs(state, feed, keep), return_dict=True)
@@ -86,7 +86,7 @@ class TorchModel(Model):
         self._state = state if isinstance(state.cache, Cache) else None
         return output.logits[:, -keep:]
 
-    def _can_resume(self, state: _State, reuse: Reuse) -> bool:
+    def _can_resume(self, state: _HeldCache, reuse: Reuse) -> bool:
         # Padding for a longer row that has ended can push the others past the context.
         cache, width = state.cache, state.width - reuse.crop + len(reuse.feed[0])
         if self.context_length and width > self.context_length:
@@ -97,7 +97,7 @@ class TorchModel(Model):
         own = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
         return all(type(layer) is DynamicLayer for layer in own.layers)
 
-    def _resume(self, state: _State, reuse: Reuse) -> None:
+    def _resume(self, state: _HeldCache, reuse: Reuse) -> None:
         if reuse.crop:
             state.cache.crop(-reuse.crop)
             state.width -= reuse.crop
@@ -115,7 +115,7 @@ class TorchModel(Model):
         ids = pad_sequence(sources, batch_first=True)
         return self.hf_model.get_encoder()(input_ids=ids, attention_mask=mask)[0], mask
 
-    def _inputs(self, state: _State, feed: list[tuple[int, ...]], keep: int) -> dict[str, Any]:
+    def _inputs(self, state: _HeldCache, feed: list[tuple[int, ...]], keep: int) -> dict[str, Any]:
         ids = torch.tensor(feed, device=self.hf_model.device)
         inputs: dict[str, Any] = (
             {"logits_to_keep": keep} if "logits_to_keep" in self._accepts else {}

@@ -59,7 +59,7 @@ def record_ctranslate2(  # type: ignore[misc]
         raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
     merged = _recordable(Settings.merge(settings, values))
     model = CTranslate2Model(generator, tokenizer, check_free)
-    steps = _Recording(model, start(model, prompt, merged), hooks)
+    steps = _EngineStream(model, start(model, prompt, merged), hooks)
     if stream:
         return steps
     for _ in steps:
@@ -67,7 +67,7 @@ def record_ctranslate2(  # type: ignore[misc]
     return steps.trace
 
 
-class _Recording(Stream):
+class _EngineStream(Stream):
     def __init__(self, model: CTranslate2Model, run: Run, hooks: Hooks) -> None:
         super().__init__(model, run, hooks)
         feed = Feed(model.generator, model.tokens(run.prompt.ids), _options(model, run))

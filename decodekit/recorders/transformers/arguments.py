@@ -17,7 +17,7 @@ _UNDERSTOOD = ("inputs", "input_ids", "attention_mask", "decoder_input_ids", "in
 
 
 @dataclass(frozen=True)
-class Slot:
+class BatchSlot:
     """One prompt's place in the batch."""
 
     index: int
@@ -32,7 +32,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Request:
+class CallArguments:
     hf_model: Any
     arguments: Mapping[str, Any]
     processors: list[Any]
@@ -49,7 +49,7 @@ class Request:
         arguments: Mapping[str, Any],
         processors: list[Any],
         built_from: Mapping[str, Any],
-    ) -> Request:
+    ) -> CallArguments:
         """`built_from` holds the arguments from which transformers built its processors."""
         written, defaults = _pipeline_call() or (arguments, None)
         passed = written.get("generation_config")
@@ -78,7 +78,7 @@ class Request:
             return "assisted decoding is not supported"
         return None if mode in _MODES else f"{mode.replace('_', ' ')} is not supported"
 
-    def slots(self, input_ids: Tensor, model: Model) -> list[Slot]:
+    def slots(self, input_ids: Tensor, model: Model) -> list[BatchSlot]:
         """`input_ids` [rows, width] is what the first step starts from."""
         batch = len(self.encoder_ids)
         rows = len(input_ids) // batch
@@ -86,7 +86,7 @@ class Request:
             self._slot(i, batch, rows, input_ids[i * rows].tolist(), model) for i in range(batch)
         ]
 
-    def _slot(self, index: int, batch: int, rows: int, ids: list[int], model: Model) -> Slot:
+    def _slot(self, index: int, batch: int, rows: int, ids: list[int], model: Model) -> BatchSlot:
         encoder = model.decoder_start_id is not None
         given = self.encoder_ids[index]
         known = given.ndim == 1 and not given.is_floating_point() and bool((given >= 0).all())
@@ -122,7 +122,9 @@ class Request:
             prompt, hidden = Prompt(tuple(ids), tuple(visible), as_given), ()
         else:
             prompt = Prompt(tuple(visible), (), as_given)
-        return Slot(index, batch, rows, len(ids), prompt, hidden, model, not missing, tuple(alarms))
+        return BatchSlot(
+            index, batch, rows, len(ids), prompt, hidden, model, not missing, tuple(alarms)
+        )
 
     def _other_inputs(self) -> list[str]:
         inputs = inspect.signature(self.hf_model.forward).parameters

@@ -9,7 +9,7 @@ from decodekit.search.beams import BeamSearch
 from decodekit.tokens.prefix import Prompt
 
 
-class LedBeams(BeamSearch):
+class RecordedBeams(BeamSearch):
     """Sums alone cannot tell: ties fall either way, and some versions rank draws as drawn."""
 
     def __init__(self, plan: Plan, prompt: Prompt) -> None:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
-from decodekit.recorders.transformers.arguments import Request
+from decodekit.recorders.transformers.arguments import CallArguments
 from decodekit.recorders.transformers.replay import Observed, Replay
 from decodekit.recorders.transformers.settings import plan_for
 from decodekit.trace import Trace
 
 
-class Call:
+class CallRecorder:
     """It is told of the two lists, then of each step's scores and tokens, then of the end."""
 
     def __init__(
@@ -26,7 +26,7 @@ class Call:
     ) -> None:
         self.traces: list[Trace] = []  # replaced whole, so that any thread may read it
         self._failures: list[str] = []
-        self._live: _Live | None = _Live(hf_model, arguments, model, base)
+        self._live: _RunningCall | None = _RunningCall(hf_model, arguments, model, base)
 
     def begin(self, processors: list[Any], built_from: dict[str, Any]) -> bool:
         """Whether the call can be recorded."""
@@ -72,7 +72,7 @@ class Call:
         return list(dict.fromkeys([*self._failures, *alarms]))
 
     @contextmanager
-    def _guard(self) -> Iterator[_Live | None]:
+    def _guard(self) -> Iterator[_RunningCall | None]:
         try:
             yield self._live
         except Exception as error:
@@ -89,10 +89,10 @@ class Call:
         self.traces = [Replay.cancelled(trace, note) for trace in self.traces]
 
 
-class _Live:
+class _RunningCall:
     """The state of a call that is under way."""
 
-    request: Request
+    call: CallArguments
     criteria: Any
 
     def __init__(
@@ -109,8 +109,8 @@ class _Live:
         """The reason why the call cannot be recorded, if there is one."""
         if self.replays:
             return "it decodes more than once"
-        self.request = Request.of(self.hf_model, self.arguments, processors, built_from)
-        if self.request.beams:
+        self.call = CallArguments.of(self.hf_model, self.arguments, processors, built_from)
+        if self.call.beams:
             # Beam search shows its processors log-probabilities, and not the logits.
             thread = get_ident()
 
@@ -119,22 +119,22 @@ class _Live:
                     self.output = output
 
             self.hooks.enter_context(self.hf_model.register_forward_hook(keep))
-        return self.request.unsupported
+        return self.call.unsupported
 
     def open_step(self, input_ids: Tensor, scores: Tensor) -> None:
         if not self.replays:
             model = self.model()
             if scores.shape[-1] != model.vocab_size:
                 raise ValueError(f"{scores.shape[-1]} scores for {model.vocab_size} tokens")
-            slots = self.request.slots(input_ids, model)
+            slots = self.call.slots(input_ids, model)
             self.replays = [
-                Replay(slot, *plan_for(self.request, self.criteria, slot, model, self.base))
+                Replay(slot, *plan_for(self.call, self.criteria, slot, model, self.base))
                 for slot in slots
             ]
         self.rows = input_ids[:, self.replays[0].slot.width :].tolist()
         self._advance(self.rows)
         self.scores = [_copy(scores)]
-        beams = self.request.beams
+        beams = self.call.beams
         self.logits = (
             _copy(self.output.logits[:, -1]).to(scores.device) if beams else self.scores[0]
         )
@@ -144,7 +144,7 @@ class _Live:
         grown = input_ids[:, self.replays[0].slot.width :].tolist()
         self.pending = Observed(self.rows, self.logits, self.scores, grown, stops.tolist())
         # Which of several tied beams go on shows only in the next step's rows.
-        if not self.request.beams:
+        if not self.call.beams:
             self._advance(None)
 
     def finish(self, result: Any, failure: str | None) -> None:

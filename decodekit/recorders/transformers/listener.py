@@ -6,19 +6,19 @@ from decodekit.config.no_effect import warn
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.models.loading import load
-from decodekit.recorders.transformers.call import Call
+from decodekit.recorders.transformers.call import CallRecorder
 
 
 class Listener:
     def __init__(self, hf_model: Any, tokenizer: Any, settings: Settings) -> None:
         self.hf_model, self._tokenizer, self._settings = hf_model, tokenizer, settings
         self._model = load(hf_model, tokenizer)
-        self.calls: list[Call] = []
+        self.calls: list[CallRecorder] = []
         self.warned: list[str] = []
         self.unraised: list[str] = []
 
-    def begin(self, arguments: dict[str, Any]) -> Call:
-        call = Call(self.hf_model, arguments, self._current_model, self._settings)
+    def begin(self, arguments: dict[str, Any]) -> CallRecorder:
+        call = CallRecorder(self.hf_model, arguments, self._current_model, self._settings)
         self.calls.append(call)
         return call
 

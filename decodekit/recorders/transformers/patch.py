@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process as lp
 
-from decodekit.recorders.transformers.call import Call
+from decodekit.recorders.transformers.call import CallRecorder
 from decodekit.recorders.transformers.listener import Listener
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
@@ -57,7 +57,7 @@ class Patch:
         self.listeners: list[Listener] = []
         self._running = 0
         # The calls of this thread's innermost `generate`: one for each recording.
-        self._calls: ContextVar[list[Call] | None] = ContextVar("calls", default=None)
+        self._calls: ContextVar[list[CallRecorder] | None] = ContextVar("calls", default=None)
         stand_ins: dict[str, Callable[..., Any]] = {
             "generate": self._generate,
             "_get_logits_processor": self._processors,
@@ -129,7 +129,7 @@ class Patch:
 
 
 class _Processors(LogitsProcessorList):
-    def __init__(self, processors: Any, calls: list[Call]) -> None:
+    def __init__(self, processors: Any, calls: list[CallRecorder]) -> None:
         super().__init__(processors)
         self.calls = calls
 
@@ -144,7 +144,7 @@ class _Processors(LogitsProcessorList):
 
 
 class _Criteria(StoppingCriteriaList):
-    def __init__(self, criteria: Any, calls: list[Call]) -> None:
+    def __init__(self, criteria: Any, calls: list[CallRecorder]) -> None:
         super().__init__(criteria)
         self.calls = calls
 

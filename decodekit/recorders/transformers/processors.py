@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodekit.recorders.transformers.arguments import Slot
+from decodekit.recorders.transformers.arguments import BatchSlot
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, History
 
@@ -57,18 +57,20 @@ def setting_of(processor: Any) -> str | None:
     return _SETTINGS.get(type(processor).__name__)
 
 
-def as_stage(processor: Any, name: str | None, slot: Slot, taken: Collection[str]) -> Custom:
+def as_stage(processor: Any, name: str | None, slot: BatchSlot, taken: Collection[str]) -> Custom:
     """Stages are ordered by name, so each gets one of its own."""
     stem = name or Custom.wrap(processor).name
     names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
     unique = next(name for name in names if name not in taken and name not in STAGES)
     if type(processor).__name__ in _STATEFUL:
         return Custom(unique)
-    return Custom(unique, Rerun(processor, slot.index, slot.batch, slot.rows, slot.padding))
+    return Custom(
+        unique, ProcessorStage(processor, slot.index, slot.batch, slot.rows, slot.padding)
+    )
 
 
 @dataclass(frozen=True, eq=False)
-class Rerun:
+class ProcessorStage:
     """Calls a processor in a later run, on a batch laid out like the one that it was made for."""
 
     processor: Any

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from decodekit.config.plan import Plan
 from decodekit.loop import Run
-from decodekit.recorders.transformers.arguments import Slot
-from decodekit.recorders.transformers.beams import LedBeams
+from decodekit.recorders.transformers.arguments import BatchSlot
+from decodekit.recorders.transformers.beams import RecordedBeams
 from decodekit.results.step import Sequence
 from decodekit.search.base import Pick
 from decodekit.stages.base import REMOVED, Custom, History
@@ -35,19 +35,21 @@ class Observed:
 
 
 class Replay(Run):
-    def __init__(self, slot: Slot, plan: Plan, outputs: dict[int, int], notes: list[str]) -> None:
+    def __init__(
+        self, slot: BatchSlot, plan: Plan, outputs: dict[int, int], notes: list[str]
+    ) -> None:
         super().__init__(plan, slot.prompt)
         self.slot, self.outputs, self.notes = slot, outputs, notes
         self.alarms = list(slot.alarms)  # the notes that also draw a warning
         self._final: tuple[Sequence, ...] | None = None
         self._differing: set[int] = set()
         if plan.settings.num_beams > 1:
-            self.search = LedBeams(plan, slot.prompt)
+            self.search = RecordedBeams(plan, slot.prompt)
 
     def follow(self, observed: Observed, following: list[list[int]] | None) -> None:
         """Take the step that was observed. `following` holds the next step's rows, if known."""
         first = self.slot.index * self.slot.rows
-        if isinstance(self.search, LedBeams):
+        if isinstance(self.search, RecordedBeams):
             rows, picks = self._beam_picks(self.search, observed, following)
         else:
             rows = [first + sample for sample in self.search.samples]
@@ -71,7 +73,7 @@ class Replay(Run):
         count, start = self.plan.settings.num_return_sequences, self.slot.width
         rows = returned[self.slot.index * count :][:count, start:].tolist()
         ours: list[Any] = list(self.sequences("cancelled"))
-        if isinstance(self.search, LedBeams):
+        if isinstance(self.search, RecordedBeams):
             # Tied hypotheses can come in either order.
             found = [next((s for s in self.search.ended if _spells(s, row)), None) for row in rows]
             same = None not in found
@@ -108,7 +110,7 @@ class Replay(Run):
         return replace(trace, sequences=tuple(ended), notes=(*trace.notes, note))
 
     def _beam_picks(
-        self, search: LedBeams, observed: Observed, following: list[list[int]] | None
+        self, search: RecordedBeams, observed: Observed, following: list[list[int]] | None
     ) -> tuple[list[int], list[Pick]]:
         """transformers fills spare places with copies and impossible beams. They are left out."""
         index, first = self.slot.index, self.slot.index * self.slot.rows

@@ -12,7 +12,7 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, inherit, make_plan
 from decodekit.config.settings import ARGUMENT, MODEL_CONFIG, PRESET, Settings
 from decodekit.models.base import Model
-from decodekit.recorders.transformers.arguments import Request, Slot
+from decodekit.recorders.transformers.arguments import BatchSlot, CallArguments
 from decodekit.recorders.transformers.processors import MODELLED, as_stage, setting_of
 from decodekit.stages.base import Custom
 
@@ -30,12 +30,12 @@ _UNDERSTOOD = (EosTokenCriteria, MaxLengthCriteria, StopStringCriteria)
 
 
 def plan_for(
-    request: Request, criteria: Any, slot: Slot, model: Model, base: Settings
+    call: CallArguments, criteria: Any, slot: BatchSlot, model: Model, base: Settings
 ) -> tuple[Plan, dict[int, int], list[str]]:
     """The plan; for each stage's place, which of the observed scores is its output; and notes."""
-    values, notes = _values(request, criteria, slot, base)
-    settings = _with_origins(request, values, model, base)
-    own = request.arguments.get("logits_processor") or ()
+    values, notes = _values(call, criteria, slot, base)
+    settings = _with_origins(call, values, model, base)
+    own = call.arguments.get("logits_processor") or ()
 
     def plan() -> Plan:
         return make_plan(settings, model.vocabulary, len(slot.prompt.ids))
@@ -43,7 +43,7 @@ def plan_for(
     planned = [stage.name for stage in plan().stages]
     outputs: dict[str, int] = {}
     custom: list[Custom] = []
-    for after, processor in enumerate(request.processors, start=1):
+    for after, processor in enumerate(call.processors, start=1):
         name = None if any(processor is mine for mine in own) else setting_of(processor)
         if name == "min_length" and settings.min_new_tokens:
             name = "min_new_tokens"  # transformers enforces it twice over
@@ -55,7 +55,7 @@ def plan_for(
             name = None
         custom.append(as_stage(processor, name, slot, outputs))
         outputs[custom[-1].name] = after
-        if name and name not in request.explicit:
+        if name and name not in call.explicit:
             notes.append(f"The stage {name} comes from the model's config.")
         if custom[-1].function is None:
             notes.append(f"The stage {custom[-1].name} keeps state, so it cannot run again.")
@@ -74,10 +74,10 @@ def plan_for(
 
 
 def _values(
-    request: Request, criteria: Any, slot: Slot, base: Settings
+    call: CallArguments, criteria: Any, slot: BatchSlot, base: Settings
 ) -> tuple[dict[str, Any], list[str]]:
     """The values in force, bent to what `Settings` allows in ways that change no score."""
-    config, notes = request.config, []
+    config, notes = call.config, []
     values = {name: plain(getattr(config, name, None)) for name in (*_SEARCH, *MODELLED)}
     values["do_sample"] = bool(config.do_sample)
     for name in _ID_LISTS:
@@ -93,14 +93,14 @@ def _values(
 
     wanted = (criteria.max_length or config.max_length) - slot.width
     steps = min(wanted, limits.STEPS, limits.RUN_TOKENS // slot.rows)
-    total_is_set = "max_length" in request.explicit or "max_length" in slot.model.generation_config
+    total_is_set = "max_length" in call.explicit or "max_length" in slot.model.generation_config
     if config.max_new_tokens is None and total_is_set and steps == wanted:
         values |= {"max_length": len(slot.prompt.ids) + steps, "max_new_tokens": None}
         if slot.padding:
             notes.append(f"max_length also counted {len(slot.padding)} tokens of padding.")
     else:
         values["max_new_tokens"] = steps
-        if config.max_new_tokens is not None and "max_length" in request.explicit:
+        if config.max_new_tokens is not None and "max_length" in call.explicit:
             notes.append("max_length had no effect, because max_new_tokens takes precedence.")
     if config.min_new_tokens is not None:
         values |= {"min_new_tokens": min(config.min_new_tokens, steps), "min_length": None}
@@ -118,12 +118,12 @@ def _values(
 
 
 def _with_origins(
-    request: Request, values: dict[str, Any], model: Model, base: Settings
+    call: CallArguments, values: dict[str, Any], model: Model, base: Settings
 ) -> Settings:
     given: dict[str, Any] = {}
     inherited: dict[str, tuple[Any, str]] = {}
     for name in (*_SEARCH, *MODELLED, "max_new_tokens", "max_length"):
-        value, origin = values.get(name), _origin(request, name, values, model, base)
+        value, origin = values.get(name), _origin(call, name, values, model, base)
         if origin == ARGUMENT:
             given[name] = value
         elif origin:
@@ -135,20 +135,20 @@ def _with_origins(
 
 
 def _origin(
-    request: Request, name: str, values: dict[str, Any], model: Model, base: Settings
+    call: CallArguments, name: str, values: dict[str, Any], model: Model, base: Settings
 ) -> str | None:
     """None where the preset already gives this value."""
     value, configured = values.get(name), model.generation_config.get(name)
     if name == "max_length" and name not in values:
         return None
-    if name in request.explicit:
+    if name in call.explicit:
         return ARGUMENT
     if configured is not None:
         # Only an argument can keep the model's value from returning in a rerun.
         return MODEL_CONFIG if value == configured else ARGUMENT
     if (OPTIONS[name].default if value is None else value) == getattr(base, name):
         return None
-    default_length = name == "max_new_tokens" and request.config.max_new_tokens is None
-    if default_length or value == getattr(request.pipeline_defaults, name, None):
+    default_length = name == "max_new_tokens" and call.config.max_new_tokens is None
+    if default_length or value == getattr(call.pipeline_defaults, name, None):
         return PRESET
     return ARGUMENT

@@ -13,7 +13,7 @@ from decodekit.tokens.vocabulary import Vocabulary
 from decodekit_widgets.controls.group import Emit, Group
 from decodekit_widgets.controls.prompt import PromptBox
 from decodekit_widgets.panel import set_class, styled
-from decodekit_widgets.session.models import Source
+from decodekit_widgets.session.models import ModelSource
 from decodekit_widgets.session.request import BEAMS, COMPARE, SAMPLING, Request
 
 MODELS = (
@@ -92,11 +92,11 @@ class Header(Group):
                 self.widgets["other_model"].value = ""
             set_class(self.widgets["other_model"], "dk-hidden", False)
         elif name := name.strip():
-            source = Source(name, self._backends.get(name, "torch"))
+            source = ModelSource(name, self._backends.get(name, "torch"))
             self.emit(lambda request: request.with_model(source))
 
     def _backend(self, backend: str) -> None:
-        self.emit(lambda request: request.with_model(Source(request.source.name, backend)))
+        self.emit(lambda request: request.with_model(ModelSource(request.source.name, backend)))
 
     def _preset(self, preset: str) -> None:
         self.emit(lambda request: request.with_preset(preset or None))

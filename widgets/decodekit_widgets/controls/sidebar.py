@@ -42,12 +42,12 @@ class Sidebar(Group):
 
     def show(self, request: Request, settings: Settings, plan: Plan | None) -> None:
         self.sliders.show(settings, plan)
-        order, rival = self.widgets["order"], request.rival
+        order, side_b = self.widgets["order"], request.side_b
         with self.showing():
             set_class(self._versus, "dk-hidden", not request.comparing)
             self.widgets["follow"].value = request.follow
-            self.widgets["changes_b"].value = rival.changes
-            self.widgets["preset_b"].value = rival.preset or ""
+            self.widgets["changes_b"].value = side_b.changes
+            self.widgets["preset_b"].value = side_b.preset or ""
             if plan:
                 names = [s.name for s in plan.stages if s.name not in ("greedy", "log_softmax")]
                 options, chosen = tuple((stage_label(name), name) for name in names), order.value
@@ -96,7 +96,7 @@ class Sidebar(Group):
 
     def _side_b(self) -> w.Box:
         def change(**values: Any) -> None:
-            self.emit(lambda request: replace(request, rival=replace(request.rival, **values)))
+            self.emit(lambda request: replace(request, side_b=replace(request.side_b, **values)))
 
         def pin(on: bool) -> None:
             self.emit(lambda request: request.with_pin(on))

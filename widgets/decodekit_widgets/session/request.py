@@ -13,7 +13,7 @@ from decodekit.models.base import Model
 from decodekit.models.prompts import normalise_prompt
 from decodekit.stages import STAGES
 from decodekit.tokens.prefix import Prompt
-from decodekit_widgets.session.models import Source
+from decodekit_widgets.session.models import ModelSource
 
 SAMPLING, BEAMS, COMPARE = "Sampling", "Beams", "Compare"
 SAME, LOW_PRECISION = "same as A", "A in bfloat16"
@@ -29,7 +29,7 @@ _ACROSS_PRESETS = ("eos_token_id", "stop_strings", "max_input_length", "max_trac
 
 
 @dataclass(frozen=True)
-class Rival:
+class SideB:
     """Side B of the Compare tab, as changes to side A."""
 
     model: str = SAME
@@ -40,13 +40,13 @@ class Rival:
 
 @dataclass(frozen=True)
 class Request:
-    source: Source
+    source: ModelSource
     prompt: Any
     settings: Settings
     parked: Mapping[str, Any] | None = None  # the other kind of search's settings
     comparing: bool = False
     follow: str = ""
-    rival: Rival = field(default_factory=Rival)
+    side_b: SideB = field(default_factory=SideB)
 
     def same_run(self, other: Request) -> bool:
         mine = (self.source, self.prompt, self.settings)
@@ -61,7 +61,7 @@ class Request:
     def with_prompt(self, prompt: Any) -> Request:
         return replace(self._unforked(), prompt=normalise_prompt(prompt))
 
-    def with_model(self, source: Source) -> Request:
+    def with_model(self, source: ModelSource) -> Request:
         if source.name == self.source.name:
             return replace(self, source=source)
         # Ids mean something else to another model, so a recorded prompt goes back to its text.
@@ -87,8 +87,8 @@ class Request:
         return replace(request, parked={"num_beams": self.settings.num_beams} | parked)
 
     def with_pin(self, pinned: bool) -> Request:
-        rival = Rival(self.rival.model, changes="", pinned=self.settings if pinned else None)
-        return replace(self, rival=rival)
+        side_b = SideB(self.side_b.model, changes="", pinned=self.settings if pinned else None)
+        return replace(self, side_b=side_b)
 
     def start(self, model: Model) -> Run:
         # A slider should not run into an error that another slider has to clear.

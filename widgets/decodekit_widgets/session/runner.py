@@ -13,7 +13,7 @@ from decodekit.loop import Run, drive
 from decodekit.models.base import Model
 from decodekit.trace import Trace
 from decodekit_widgets.keywords import read_keywords
-from decodekit_widgets.session.models import Source
+from decodekit_widgets.session.models import ModelSource
 from decodekit_widgets.session.request import LOW_PRECISION, SAME, SAMPLING, Request
 from decodekit_widgets.views.scene import Scene
 
@@ -21,7 +21,7 @@ _INTERVAL = 0.05  # seconds between snapshots, at least
 _DRAWING_SHARE = 0.25  # of the time, at most, however large the views grow
 _ALONG_A = ("seed", "max_new_tokens", "forced_token_ids")
 
-Fetch = Callable[[Source, str], Model]  # a source and its role -> the model
+Fetch = Callable[[ModelSource, str], Model]  # a source and its role -> the model
 
 
 def stream(
@@ -85,21 +85,22 @@ def warm(trace: Trace, sample: int) -> Iterator[None]:
 
 
 def _comparison(trace: Trace, request: Request, fetch: Fetch) -> Generator[None, None, Comparison]:
-    rival, own = request.rival, trace.settings
-    changes: dict[str, Any] = read_keywords(rival.changes)
-    if rival.pinned:  # B still walks along A's tokens, under A's noise
+    side_b, own = request.side_b, trace.settings
+    changes: dict[str, Any] = read_keywords(side_b.changes)
+    if side_b.pinned:  # B still walks along A's tokens, under A's noise
         shared = {name: getattr(own, name) for name in _ALONG_A}
-        own = rival.pinned.replace(num_return_sequences=1, **shared)
-    if rival.preset == SAME:
+        own = side_b.pinned.replace(num_return_sequences=1, **shared)
+    if side_b.preset == SAME:
         settings = own.replace(**changes)
     else:
         given = dict(own.given) | {"seed": own.seed, "do_sample": own.sampling}
-        settings = Settings(rival.preset, **given | changes)
-    if rival.model == SAME:
+        settings = Settings(side_b.preset, **given | changes)
+    if side_b.model == SAME:
         return compare(trace, settings)
-    low = rival.model == LOW_PRECISION
+    low = side_b.model == LOW_PRECISION
     model = fetch(
-        Source(request.source.name, dtype="bfloat16") if low else Source(rival.model), "B"
+        ModelSource(request.source.name, dtype="bfloat16") if low else ModelSource(side_b.model),
+        "B",
     )
     yield
     # One step is enough to carry B's model and settings; A's tokens are then scored in one pass.

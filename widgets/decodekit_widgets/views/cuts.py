@@ -25,7 +25,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Cut:
+class CutChart:
     title: str
     caption: str
     kept: str  # SVG paths in a 100 × 100 box
@@ -57,7 +57,7 @@ def _x(rank: float, ranks: int) -> float:
     return 100 * math.log1p(rank) / math.log1p(ranks)
 
 
-def _cut(before: StageResult, after: StageResult, ranks: int) -> Cut:
+def _cut(before: StageResult, after: StageResult, ranks: int) -> CutChart:
     ranked, ids = (part[0] for part in top(before.probs[None], min(ranks, before.survivors)))
     probs, keep = ranked.cpu().numpy(), after.keep[ids].cpu().numpy()
     # Far ranks share a bar, but no bar straddles a cut.
@@ -74,7 +74,7 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> Cut:
     share = float(before.probs[after.keep].sum()) if after.survivors < before.survivors else 1.0
     counts = f"{before.survivors:,} → {after.survivors:,}"
     name = "no filter" if before is after else stage_label(after.name)
-    return Cut(
+    return CutChart(
         f"{name} {'' if before is after else stage_value(after.stage)}",
         f"{after.survivors:,} tokens" if before is after else f"{counts}, mass {percent(share)}",
         bars[True],

@@ -9,7 +9,7 @@ from decodekit_widgets.views.beams import beams
 from decodekit_widgets.views.cuts import cuts
 from decodekit_widgets.views.markup import render
 from decodekit_widgets.views.ribbon import ribbon
-from decodekit_widgets.views.scene import Focus, Scene, Spot, key_of, locate
+from decodekit_widgets.views.scene import Focus, Scene, Selection, key_of, locate
 from decodekit_widgets.views.table import table
 from decodekit_widgets.views.versus import versus, versus_step
 
@@ -28,17 +28,20 @@ def overview(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
     return body + _findings(scene)
 
 
-def detail(scene: Scene, focus: Focus, spot: Spot) -> Markup:
+def detail(scene: Scene, focus: Focus, selection: Selection) -> Markup:
     """One step, token by token."""
     if scene.comparison and scene.comparison.steps:
         return versus_step(scene.comparison, focus)
-    d, label = spot.step.distribution(spot.row, spot.plan), scene.trace.vocabulary.label
-    ids = spot.step.prefixes[spot.row].ids()
+    d, label = (
+        selection.step.distribution(selection.row, selection.plan),
+        scene.trace.vocabulary.label,
+    )
+    ids = selection.step.prefixes[selection.row].ids()
     return render(
         "detail",
-        spot=spot,
+        selection=selection,
         context=("…" if len(ids) > _CONTEXT else "") + "".join(map(label, ids[-_CONTEXT:])),
-        table=table(spot, d, focus, scene.editable),
+        table=table(selection, d, focus, scene.editable),
         cuts=cuts(d),
     )
 

@@ -42,7 +42,7 @@ class Focus:
 
 
 @dataclass(frozen=True)
-class Spot:
+class Selection:
     """A focus, fitted to a trace."""
 
     step: Step
@@ -73,20 +73,20 @@ def scene_of(subject: Trace | Comparison) -> Scene:
 
 def key_of(trace: Trace, node: Prefix) -> str:
     """Names a token of the trace in the page, as step:sample:token."""
-    return Spot(trace.steps[node.position - 1], node.row, node.token_id).key
+    return Selection(trace.steps[node.position - 1], node.row, node.token_id).key
 
 
-def locate(trace: Trace, focus: Focus, plan: Plan | None = None) -> Spot:
+def locate(trace: Trace, focus: Focus, plan: Plan | None = None) -> Selection:
     if trace.settings.num_beams == 1:
         path = trace.sequences[min(focus.sample, len(trace.sequences) - 1)].prefix.path()
         node = path[min(focus.step, len(path) - 1)]
-        return Spot(trace.steps[node.position - 1], node.row, node.token_id, plan)
+        return Selection(trace.steps[node.position - 1], node.row, node.token_id, plan)
     step = trace.steps[min(focus.step, len(trace.steps) - 1)]
     if focus.token_id is None and not focus.sample:  # nothing was picked, so follow the winner
         path = trace.sequences[0].prefix.path()
         node = path[min(step.index, len(path) - 1)]
-        return Spot(trace.steps[node.position - 1], node.row, node.token_id, plan)
+        return Selection(trace.steps[node.position - 1], node.row, node.token_id, plan)
     best = max(
         step.candidates, key=lambda c: (c.parent == focus.sample, c.token_id == focus.token_id)
     )
-    return Spot(step, best.parent, best.token_id, plan)
+    return Selection(step, best.parent, best.token_id, plan)

@@ -12,7 +12,7 @@ from decodekit.search.sampling import draw
 from decodekit.stages.base import REMOVED
 from decodekit.tokens.vocabulary import Vocabulary
 from decodekit_widgets.views.markup import number, render, stage_label, stage_value
-from decodekit_widgets.views.scene import Focus, Spot
+from decodekit_widgets.views.scene import Focus, Selection
 
 ROWS = 10
 DRAWS = 1_000
@@ -31,13 +31,13 @@ class Row:
     count: int = 0
 
 
-def table(spot: Spot, d: Distribution, focus: Focus, editable: bool) -> Markup:
-    results, notes = _columns(d), _notes(spot, d)
+def table(selection: Selection, d: Distribution, focus: Focus, editable: bool) -> Markup:
+    results, notes = _columns(d), _notes(selection, d)
     found = find_tokens(d.vocabulary, focus.find)
     ids = _listed(d, [*notes, *found])
     probs = torch.stack([result.probs[ids] for result in results], 1)  # [tokens, columns]
     alive = torch.stack([result.keep[ids] for result in results], 1).tolist()
-    counts = _counts(spot, d) if focus.draws else Counter()
+    counts = _counts(selection, d) if focus.draws else Counter()
     rows = []
     for token_id, row, keeps in zip(ids, probs.tolist(), alive, strict=True):
         at = None if keeps[-1] else keeps.index(False)
@@ -50,7 +50,7 @@ def table(spot: Spot, d: Distribution, focus: Focus, editable: bool) -> Markup:
     others = _others(d, ids, [sum(column) for column in zip(*alive, strict=True)], counts.total())
     return render(
         "table",
-        spot=spot,
+        selection=selection,
         columns=[(r.name, stage_value(r.stage), r.survivors) for r in results],
         rows=rows,
         others=others,
@@ -80,22 +80,23 @@ def _columns(d: Distribution) -> list[StageResult]:
     return [result for result in (d.raw, *d.stages) if result.name != "log_softmax"]
 
 
-def _notes(spot: Spot, d: Distribution) -> dict[int, str]:
+def _notes(selection: Selection, d: Distribution) -> dict[int, str]:
     """What became of the tokens that the step picked from this row."""
-    step, settings = spot.step, (spot.plan or spot.step.plan).settings
+    step, settings = selection.step, (selection.plan or selection.step.plan).settings
     if step.beams:
         return {
             c.token_id: c.fate + (f" {number(c.margin or 0.0)}" if c.fate == "pruned" else "")
             for c in step.beams
-            if c.parent == spot.row and not spot.plan  # new settings may bring other fates
+            if c.parent == selection.row
+            and not selection.plan  # new settings may bring other fates
         }
     if step.index < len(settings.forced_token_ids):
         return {settings.forced_token_ids[step.index]: "forced"}
-    if spot.plan is None:
-        return {spot.token_id: "chosen"}
+    if selection.plan is None:
+        return {selection.token_id: "chosen"}
     if not d.final.survivors:
         return {}
-    sample = (step.samples[spot.row],)
+    sample = (step.samples[selection.row],)
     return {draw(d.final.scores[None], settings.seed, sample, step.index)[0]: "chosen"}
 
 
@@ -117,8 +118,8 @@ def _others(d: Distribution, ids: list[int], listed_alive: list[int], count: int
     return Row(None, "", None, mass, at, f"{left[-1]:,} left", "dk-others", count)
 
 
-def _counts(spot: Spot, d: Distribution) -> Counter[int]:
+def _counts(selection: Selection, d: Distribution) -> Counter[int]:
     if not d.final.survivors:
         return Counter()
-    seed = (spot.plan or spot.step.plan).settings.seed
+    seed = (selection.plan or selection.step.plan).settings.seed
     return Counter(multinomial(d.probs, DRAWS, replacement=True, seed=seed).tolist())
