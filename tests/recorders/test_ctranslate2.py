@@ -64,7 +64,7 @@ def reported(monkeypatch):
     rows, on_token = [], ct2_feed.Feed._on_token
 
     def spy(feed, result):
-        rows.append(feed.to_tensor(result.logits)[0])
+        rows.append(ct2_feed.to_tensor(result.logits)[0])
         return on_token(feed, result)
 
     monkeypatch.setattr(ct2_feed.Feed, "_on_token", spy)
