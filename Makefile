@@ -4,10 +4,16 @@ BIN := .venv/bin
 LAB := .venv/.onnx
 READY := .venv/.dev
 
-.PHONY: lab test lint bench install-check wheel-check git-check constraints notebooks screenshots
+.PHONY: lab quick test lint bench install-check wheel-check git-check constraints notebooks screenshots
 
 lab: $(LAB)
 	$(BIN)/jupyter lab --notebook-dir=notebooks --LabApp.default_url=/lab/tree/01-explore.ipynb $(ARGS)
+
+# The model cache is empty, so that a test that lacks its `download` marker fails on every machine.
+quick: $(READY)
+	empty=$$(mktemp -d) && trap 'rm -rf "$$empty"' EXIT && \
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE="$$empty" OMP_NUM_THREADS=1 \
+	$(BIN)/pytest -n 2 -m "not download and not browser" $(ARGS)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)

@@ -103,6 +103,17 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
+def pages_with_examples(pages):
+    """As parameters. A page whose code names one of the hub models above needs a download."""
+    params = []
+    for page in filter(examples, pages):
+        code = "".join(examples(page))
+        downloads = any(name in code for name in (DISTILGPT2, GPT2, SMOL, NEO, FLAN))
+        marks = [pytest.mark.download] if downloads else []
+        params.append(pytest.param(page, id=page.name, marks=marks))
+    return params
+
+
 def run_examples(page):
     """Run a Markdown page's Python blocks in order, in one namespace."""
     from decodekit_widgets import Viewer

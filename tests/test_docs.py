@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import examples, run_examples
+from helpers import pages_with_examples, run_examples
 
 import decodekit as dk
 import decodekit_widgets
@@ -14,7 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", pages_with_examples(PAGES))
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)

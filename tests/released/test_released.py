@@ -5,7 +5,7 @@ import pickle
 from pathlib import Path
 
 import pytest
-from helpers import run_examples
+from helpers import pages_with_examples, run_examples
 
 import decodekit as dk
 
@@ -13,7 +13,7 @@ RELEASE = Path(__file__).parent / "5421adb"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("page", sorted(RELEASE.glob("examples/*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", pages_with_examples(sorted(RELEASE.glob("examples/*.md"))))
 def test_its_documented_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page)
