@@ -191,7 +191,7 @@ class Store:
         onnx.save(counting_graph(), self.graph)
         tiny("gpt2").save_pretrained(self.folder)
         patch.setenv("DECODEKIT_CACHE", str(self.cache.parent))
-        patch.setattr(store, "_EXPORTER", self.exporter)
+        patch.setattr(onnx_store, "_EXPORTER", self.exporter)
         self.ends_with("")
 
     def ends_with(self, code):
