@@ -5,6 +5,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -254,15 +255,37 @@ def test_a_generator_can_be_dropped_together_with_its_stream(converted, tokenize
     assert alive() is None
 
 
-def test_python_exits_with_a_stream_left_open(converted):
+def test_python_exits_with_streams_left_open_even_if_a_thread_waits_behind_one(converted):
     code = f"""
-import ctranslate2, transformers, decodekit as dk
+import ctranslate2, threading, transformers, decodekit as dk
 tokenizer = transformers.AutoTokenizer.from_pretrained({converted!r}[:-4])
 steps = dk.record_ctranslate2(ctranslate2.Generator({converted!r}), tokenizer, "a", stream=True)
 print(next(steps).index)
+
+shared = ctranslate2.Generator({converted!r})
+ahead = dk.record_ctranslate2(shared, tokenizer, "a", stream=True)
+next(ahead)
+behind = lambda: print(len(dk.record_ctranslate2(shared, tokenizer, "a", **{LONG}).steps))
+threading.Thread(target=behind).start()
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=300)
-    assert (result.returncode, result.stdout.strip(), result.stderr) == (0, b"0", b"")
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=240)
+    assert (result.returncode, result.stdout.split(), result.stderr) == (0, [b"0", b"30"], b"")
+
+
+def test_a_feed_lasts_until_the_engine_lets_go_of_its_callback():
+    """Python joins the feeds at exit. A worker that let go any later would abort the process."""
+    held = []
+    engine = SimpleNamespace(
+        num_generators=1, generate_batch=lambda prompts, callback, **_: held.append(callback)
+    )
+    feed = ct2_feed.Feed(engine, ["a"], {"include_prompt_in_result": False})
+    feed.close()
+    assert feed.take() is None
+    feed.thread.join(0.2)
+    assert feed.thread.is_alive()
+    held.clear()
+    feed.thread.join(5)
+    assert not feed.thread.is_alive()
 
 
 def test_int8_is_recorded_as_such_with_its_own_numbers(converted, tokenizer, record):

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import atexit
-from queue import SimpleQueue
-from threading import Thread, get_ident
+import weakref
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import Thread, get_ident, main_thread
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from decodekit.models.ctranslate2 import to_tensor
+
+_POLL_SECONDS = 0.5
+_RELEASE_SECONDS = 10
 
 _running: set[Feed] = set()
 
@@ -52,9 +57,11 @@ class Feed:
         self._wake.put(None)
 
     def _generate(self, prompt: list[str], options: dict[str, Any]) -> None:
+        callback, released = self._on_token, SimpleQueue[object]()
+        _watch = weakref.ref(callback, released.put)  # it reports only while it is held
         try:
             self.generator.generate_batch(
-                [prompt], callback=self._on_token, return_logits_vocab=True, **options
+                [prompt], callback=callback, return_logits_vocab=True, **options
             )
             self._answers.put(EOFError("it has no more tokens"))
         except Exception as error:
@@ -63,6 +70,10 @@ class Feed:
             # The worker lets go of the callback last. Were that to free the generator, the worker
             # would wait for itself and abort the process.
             self.generator = None
+            # Letting go takes the GIL. If Python is exiting by then, the process aborts or hangs.
+            del callback
+            with suppress(Empty):
+                released.get(timeout=_RELEASE_SECONDS)
             _running.discard(self)
 
     def _on_token(self, result: Any) -> bool:
@@ -70,8 +81,19 @@ class Feed:
         if result.step >= self._first and not self.closed:
             logits = to_tensor(result.logits).flatten()
             self._answers.put(Token(result.token_id, logits, result.is_last))
-            self._wake.get()
+            self._wait_for_reader()
         return self.closed
+
+    def _wait_for_reader(self) -> None:
+        main = main_thread()
+        while not self.closed:
+            with suppress(Empty):
+                self._wake.get(timeout=_POLL_SECONDS)
+                return
+            # Python joins its threads before `_stop_all`, and one may be queued behind this feed.
+            abandoned = self.reader == main.ident and not main.is_alive()
+            if abandoned and self.generator.num_queued_batches:
+                self.close()
 
 
 def check_free(generator: Any) -> None:
