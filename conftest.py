@@ -1,6 +1,8 @@
-"""Marks the tests that need a download or a browser, so that `make quick` can leave them out."""
+"""Marks the tests that need a download or a browser, and keeps a run from waiting for ever."""
 
+import faulthandler
 import inspect
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +10,9 @@ import pytest
 
 BROWSER_TESTS = Path(__file__).parent / "tests" / "browser"
 HUB_MODELS = {"DISTILGPT2", "GPT2", "SMOL", "NEO", "FLAN"}  # the constants of tests/helpers.py
+LONG_TIMEOUT = 1800  # seconds; below faulthandler_timeout in pyproject.toml
+EXIT_TIMEOUT = 60
+WORKER_EXIT_TIMEOUT = 9  # after 10, xdist kills a worker without a word
 
 
 def needs_download(item):
@@ -25,5 +30,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker("download")
         if item.path.is_relative_to(BROWSER_TESTS):
             item.add_marker("browser")
+        if item.get_closest_marker("download") or item.get_closest_marker("browser"):
+            item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))
         if item.path.name == "08-backends.ipynb" and not has_backends:
             item.add_marker(pytest.mark.skip("It needs the onnx and ctranslate2 extras."))
+
+
+def pytest_unconfigure(config):
+    """If Python then hangs on its way out, print every thread's stack and end the process."""
+    seconds = WORKER_EXIT_TIMEOUT if hasattr(config, "workerinput") else EXIT_TIMEOUT
+    # Unlike atexit's hooks, this one runs before Python waits for threads and executors.
+    threading._register_atexit(
+        lambda: faulthandler.dump_traceback_later(seconds, exit=True, file=2)
+    )

@@ -86,7 +86,10 @@ def serve(folder, programs=PROGRAMS, examples=True):
         yield json.loads(info)
     finally:
         server.terminate()
-        server.wait()
+        try:
+            server.wait(PATIENCE / 1000)
+        finally:
+            server.kill()
 
 
 class Notebook:
