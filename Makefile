@@ -10,10 +10,13 @@ lab: $(LAB)
 	$(BIN)/jupyter lab --notebook-dir=notebooks --LabApp.default_url=/lab/tree/01-explore.ipynb $(ARGS)
 
 # The model cache is empty, so that a test that lacks its `download` marker fails on every machine.
+# The tiny ONNX exports are kept until the exporter or its libraries change; `test` makes its own.
 quick: $(READY)
 	empty=$$(mktemp -d) && trap 'rm -rf "$$empty"' EXIT && \
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE="$$empty" OMP_NUM_THREADS=1 \
-	$(BIN)/pytest -n 2 -m "not download and not browser" $(ARGS)
+	DECODEKIT_TEST_EXPORTS=.pytest_cache/exports \
+	$(BIN)/pytest -n 2 -m "not download and not browser" --dist=worksteal \
+		-o faulthandler_timeout=330 $(ARGS)
 
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 $(ARGS)

@@ -1,19 +1,23 @@
 from functools import cache
 
 import pytest
-from helpers import DISTILGPT2
 
-import decodekit as dk
+# The fixtures import what they need, because xdist's controller loads this file before it starts
+# any worker, and would take seconds over torch.
 
 
 @pytest.fixture(scope="session")
 def real():
     """name -> a real model, loaded once and left untuned so that it is its own oracle."""
+    import decodekit as dk
+
     return cache(lambda name: dk.load(name, tune=False))
 
 
 @pytest.fixture
 def distil(real):
+    from helpers import DISTILGPT2
+
     model = real(DISTILGPT2)
     model.clear_cache()
     return model

@@ -32,7 +32,8 @@ def exports(tmp_path_factory):
         tiny(kind).save_pretrained(folder / kind)
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
         shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-        patch.setenv("DECODEKIT_CACHE", str(shared / "exports"))
+        kept = os.environ.get("DECODEKIT_TEST_EXPORTS")  # between runs of `make quick`
+        patch.setenv("DECODEKIT_CACHE", kept or str(shared / "exports"))
         models = pool.map(lambda kind: dk.load(folder / kind, backend="onnx"), KINDS)
         return dict(zip(KINDS, models, strict=True))
 
