@@ -9,7 +9,6 @@ import torch
 from helpers import FLAN, SMOL, constant, tiny, tree
 
 import decodekit as dk
-from decodekit.models.tokenizer import TokenizerVocabulary
 
 LONG = "The old keeper climbed the stairs, lit the lamp and looked out over the water at the"
 
@@ -152,7 +151,8 @@ def test_a_chat_prompt_has_one_bos(real):
     tokenizer.add_bos_token = True
     bos, messages = tokenizer.bos_token_id, [{"role": "user", "content": "Hi"}]
     assert tokenizer.encode("Hi")[0] == bos
-    ids = TokenizerVocabulary(tokenizer, len(tokenizer)).encode_chat(messages)
+    model = dk.load(real(SMOL).hf_model, tokenizer)
+    ids = dk.generate(model, messages, max_new_tokens=1).prompt_ids
     template = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
     assert ids == template["input_ids"]
     assert ids[0] == bos != ids[1]

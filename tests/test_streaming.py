@@ -10,12 +10,11 @@ import pytest
 import tokenizers
 import torch
 import transformers as tf
-from helpers import DISTILGPT2, FLAN, SMOL, toy
+from helpers import DISTILGPT2, FLAN, SMOL, tiny, toy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import decodekit as dk
-from decodekit.models.tokenizer import TokenizerVocabulary
 from decodekit.tokens.detokenizer import Detokenizer
 
 
@@ -47,7 +46,9 @@ def byte_fallback():
     core.decoder = steps.Sequence(
         [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
     )
-    return TokenizerVocabulary(tf.PreTrainedTokenizerFast(tokenizer_object=core), len(names))
+    hf = tiny("llama")
+    hf.resize_token_embeddings(len(names), mean_resizing=False)
+    return dk.load(hf, tf.PreTrainedTokenizerFast(tokenizer_object=core)).vocabulary
 
 
 @pytest.mark.parametrize("text", ["😀😀😀 a", "a\n漢字😀é", "a  a 😀\n\n😀"])

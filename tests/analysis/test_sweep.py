@@ -22,8 +22,6 @@ from helpers import DISTILGPT2, constant, tiny, toy
 
 import decodekit as dk
 from decodekit.analysis.sweep import workers
-from decodekit.analysis.sweep.runs import ends_in_loop, repetition
-from decodekit.results.step import Step
 
 sweep = partial(dk.sweep, progress=False)
 PROMPTS = [[1], [3, 4, 5]]
@@ -103,7 +101,7 @@ def test_runs_share_forward_passes_and_prefixes():
 
 def test_no_step_and_so_no_logits_outlive_their_turn():
     def count():
-        return sum(type(item) is Step for item in gc.get_objects())
+        return sum(type(item) is dk.Step for item in gc.get_objects())
 
     held = []
     model = dk.FunctionModel(lambda ids: (len(ids) == 20 and held.append(count())) or [0.0] * 4, 4)
@@ -291,6 +289,11 @@ def test_a_row_that_does_not_repeat_is_reopened_on_its_tokens_with_a_note():
 
 
 def test_repetition_and_loops_follow_their_definitions():
+    def measure(column, ids):
+        forced = {"forced_token_ids": ids, "max_new_tokens": len(ids)}
+        return sweep(toy(eos=None), [[0]], [forced], 1)[column].item()
+
+    repetition, ends_in_loop = partial(measure, "repetition"), partial(measure, "ends_in_loop")
     assert repetition([1, 2, 3, 4, 1, 2, 3, 4]) == pytest.approx(1 / 5)
     assert repetition([1, 1]) == 0
     assert ends_in_loop([9, 1, 2, 3, 1, 2, 3, 1, 2, 3, 1])

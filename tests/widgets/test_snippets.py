@@ -1,14 +1,22 @@
 import ast
 import math
+from contextlib import closing
 
 import pytest
 import torch
 from helpers import tiny, toy
 
 import decodekit as dk
-from decodekit_widgets.snippets import ENGINES, snippet
+from decodekit_widgets import explore
+from decodekit_widgets.snippets import ENGINES
 
 AWKWARD = 'He said """hi"""\n\'\'\' \\ {x} \u2028 #'
+
+
+def snippet(trace, engine="decodekit"):
+    with closing(explore(trace)) as explorer:
+        assert explorer.wait(60)
+        return explorer.code(engine)
 
 
 def executed(code, **names):
