@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from threading import Lock
-from typing import Any
+from typing import Any, Unpack
 
 from decodekit.checks import limits
 from decodekit.checks.values import callables, check_ids, logit_row
 from decodekit.config.no_effect import warn_inert, warn_unmodelled
+from decodekit.config.options import Keywords
 from decodekit.config.plan import inherit, make_plan
 from decodekit.config.settings import MODEL_CONFIG, Settings
 from decodekit.loop import Run, drive
@@ -19,7 +20,6 @@ from decodekit.models.base import Model
 from decodekit.models.prompts import id_list, prompt_list
 from decodekit.results.distributions import Distribution, check_scores, run_stages
 from decodekit.results.step import Step
-from decodekit.stages.base import History
 from decodekit.tokens.prefix import Prefix, Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 from decodekit.trace import Trace
@@ -109,21 +109,36 @@ def _observe(hooks: Hooks, step: Step) -> None:
 
 
 def stream(
-    model: Model, prompt: Any, settings: Settings | None = None, *, hooks: Hooks = (), **values: Any
+    model: Model,
+    prompt: Any,
+    settings: Settings | None = None,
+    *,
+    hooks: Hooks = (),
+    **values: Unpack[Keywords],
 ) -> Stream:
     """Yield each step as it is taken. The steps' `text` joins to the whole text."""
     return Stream(model, start(model, prompt, Settings.merge(settings, values)), hooks)
 
 
 def astream(
-    model: Model, prompt: Any, settings: Settings | None = None, *, hooks: Hooks = (), **values: Any
+    model: Model,
+    prompt: Any,
+    settings: Settings | None = None,
+    *,
+    hooks: Hooks = (),
+    **values: Unpack[Keywords],
 ) -> AsyncStream:
     """`stream` for `async for`."""
     return AsyncStream(stream(model, prompt, settings, hooks=hooks, **values))
 
 
 def generate(
-    model: Model, prompt: Any, settings: Settings | None = None, *, hooks: Hooks = (), **values: Any
+    model: Model,
+    prompt: Any,
+    settings: Settings | None = None,
+    *,
+    hooks: Hooks = (),
+    **values: Unpack[Keywords],
 ) -> Trace:
     """Decode a prompt (text, chat messages or ids), and record every step."""
     return generate_batch(model, [prompt], settings, hooks=hooks, **values)[0]
@@ -135,7 +150,7 @@ def generate_batch(
     settings: Settings | None = None,
     *,
     hooks: Hooks = (),
-    **values: Any,
+    **values: Unpack[Keywords],
 ) -> list[Trace]:
     """Decode several prompts in shared forward passes. Each comes out as it would alone."""
     merged, observers = Settings.merge(settings, values), callables("hooks", hooks)
@@ -152,7 +167,7 @@ def distribution(
     *,
     prompt: Any = (),
     vocabulary: Vocabulary | None = None,
-    **values: Any,
+    **values: Unpack[Keywords],
 ) -> Distribution:
     """Run the stages on one row of logits, with no model.
 
@@ -180,9 +195,7 @@ def distribution(
     # With no logits for the earlier steps, Mirostat is taken to have met its target on each.
     total = -len(output) * merged.mirostat_tau * math.log(2)
     prefix = replace(Prefix.root(Prompt(tuple(before))).extend_by(output), total=total)
-    scores = run_stages(
-        plan.stages, row[None], History((prefix,), (0,), plan.settings.seed, row.device)
-    )
+    scores = run_stages(plan.stages, row[None], plan.history((prefix,), row))
     check_scores(plan.stages, scores, len(output))
     return Distribution(plan.stages, scores, plan.vocabulary)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from types import MappingProxyType
@@ -11,46 +11,57 @@ from typing import Any
 from torch import Tensor
 
 from decodekit.config.plan import Plan, inherit, make_plan
-from decodekit.config.settings import Settings
+from decodekit.config.settings import SearchKind, Settings
 from decodekit.models.base import Model, check_model
 from decodekit.models.prompts import encode_prompt
+from decodekit.results.budget import TraceBudget
 from decodekit.results.distributions import check_scores, run_stages
-from decodekit.results.logits import TOP_ENTRIES, TOP_ROW_BYTES, ExactRows
+from decodekit.results.logits import ExactRows
 from decodekit.results.step import Sequence as Result
 from decodekit.results.step import Step
 from decodekit.search.base import Outcome, Pick, Search
 from decodekit.search.beams import BeamSearch
 from decodekit.search.sampling import Sampling
 from decodekit.search.stochastic import StochasticBeamSearch
-from decodekit.stages.base import Custom, History
+from decodekit.stages.base import Custom
 from decodekit.tokens.prefix import Prefix, Prompt
 
 BATCH_ROWS = 32  # runs are batched up to this many rows
+SEARCHES: dict[SearchKind, type[Search]] = {
+    SearchKind.SAMPLES: Sampling,
+    SearchKind.RANKED_BEAMS: BeamSearch,
+    SearchKind.STOCHASTIC_BEAMS: StochasticBeamSearch,
+}
+# Is given each step and its scores (raw, then after each stage), and returns what to keep of it.
+Observer = Callable[[Step, list[Tensor]], Step | None]
+
+
+def prepare(model: Model, prompt: Any, settings: Settings) -> tuple[Plan, Prompt]:
+    check_model(model)
+    settings = inherit(settings, model.generation_config)
+    encoded = encode_prompt(model, prompt, settings.max_input_length)
+    return make_plan(settings, model.vocabulary, len(encoded.ids), model.context_length), encoded
 
 
 class Run:
     """One prompt being decoded. It is fed logits, and knows nothing of where they come from."""
 
-    def __init__(self, plan: Plan, prompt: Prompt) -> None:
-        self.plan, self.prompt, settings = plan, prompt, plan.settings
-        self.search: Search
-        if settings.num_beams == 1:
-            self.search = Sampling(plan, prompt)
-        else:
-            policy = StochasticBeamSearch if settings.stochastic_beams else BeamSearch
-            self.search = policy(plan, prompt)
+    def __init__(
+        self,
+        plan: Plan,
+        prompt: Prompt,
+        search: type[Search] | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self.plan, self.prompt = plan, prompt
+        self.search = (search or SEARCHES[plan.settings.search])(plan, prompt)
         self.steps: list[Step] = []
-        self.max_rows: int = max(settings.num_beams, settings.num_return_sequences)
+        self._observer = observer or TraceBudget(plan)
         self._custom = [i for i, stage in enumerate(plan.stages) if isinstance(stage, Custom)]
-        self._budget: int = settings.max_trace_bytes
 
     @classmethod
     def start(cls, model: Model, prompt: Any, settings: Settings) -> Run:
-        check_model(model)
-        settings = inherit(settings, model.generation_config)
-        encoded = encode_prompt(model, prompt, settings.max_input_length)
-        plan = make_plan(settings, model.vocabulary, len(encoded.ids), model.context_length)
-        return cls(plan, encoded)
+        return cls(*prepare(model, prompt, settings))
 
     @property
     def prefixes(self) -> tuple[Prefix, ...]:
@@ -62,14 +73,18 @@ class Run:
         rows: Sequence[Tensor],
         picks: list[Pick] | None = None,
         effects: Mapping[int, Tensor] | None = None,
+        outputs: Mapping[int, Tensor] | None = None,
     ) -> Step:
-        """Take one step. A recorder also passes what its engine picked, and its stages' outputs."""
+        """Take one step. A recorder also passes its engine's picks, and stages' outputs by place.
+
+        The step keeps `effects`, which a replay would not give. `outputs` only save work.
+        """
         # The step works on a copy of the search, so that an interrupt leaves no half of it.
-        search, stages, prefixes = copy(self.search), self.plan.stages, self.prefixes
+        search, prefixes, effects = copy(self.search), self.prefixes, effects or {}
         stored, samples = ExactRows(tuple(rows)), search.samples
         logits = stored.dense()
-        history = History(prefixes, samples, self.plan.settings.seed, logits.device)
-        scores = run_stages(stages, logits, history, effects)
+        history = self.plan.history(prefixes, logits, samples)
+        scores = run_stages(self.plan.stages, logits, history, {**(outputs or {}), **effects})
         if picks is None:
             outcome = self._decide(search, scores)
         else:
@@ -79,16 +94,18 @@ class Run:
             prefixes,
             samples,
             stored,
-            MappingProxyType({i: ExactRows(tuple(scores[i + 1])) for i in self._custom}),
+            MappingProxyType(
+                {i: ExactRows(tuple(scores[i + 1])) for i in {*self._custom, *effects}}
+            ),
             outcome.candidates,
             MappingProxyType(outcome.texts),
             outcome.line,
             outcome.pool,
             outcome.evicted,
         )
-        kept = self._within_budget(step, logits)
+        kept = self._observer(step, scores)
         self.search = search
-        self.steps.append(kept)
+        self.steps += [kept] if kept else []
         return step
 
     def sequences(self, unfinished: str | None = None) -> tuple[Result, ...]:
@@ -107,16 +124,6 @@ class Run:
             raise
         return search.settle(search.pick(final), final, logits)
 
-    def _within_budget(self, step: Step, logits: Tensor) -> Step:
-        copies, later = 1 + len(self._custom), self.plan.max_steps - step.index - 1
-        # Room is kept for every later step in its compact form.
-        reserve = later * self.max_rows * TOP_ROW_BYTES * copies
-        if logits.shape[-1] <= 3 * TOP_ENTRIES or copies * logits.nbytes + reserve <= self._budget:
-            self._budget -= copies * logits.nbytes
-            return step
-        self._budget -= copies * len(logits) * TOP_ROW_BYTES
-        return step.compacted()
-
 
 def drive(model: Model, runs: Sequence[Run]) -> Iterator[tuple[Run, Step]]:
     """Step the runs to their ends. Nothing is computed until the next item is asked for."""
@@ -130,7 +137,7 @@ def drive(model: Model, runs: Sequence[Run]) -> Iterator[tuple[Run, Step]]:
 def _batches(model: Model, runs: Sequence[Run]) -> Iterator[list[Run]]:
     batch: list[Run] = []
     for run in runs:
-        rows = run.max_rows + sum(other.max_rows for other in batch)
+        rows = sum(other.plan.settings.max_rows for other in (*batch, run))
         if batch and (
             rows > BATCH_ROWS or not (model.batches_prompts or run.prompt == batch[0].prompt)
         ):

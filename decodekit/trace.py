@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
 from decodekit import storage
 from decodekit.checks.values import Number
 from decodekit.config.no_effect import warn_inert
+from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
@@ -34,7 +35,7 @@ class Trace(TraceData):
         """Write one safetensors file. An existing one is replaced only by a complete new one."""
         storage.save(self, path)
 
-    def rerun(self, **changes: Any) -> Trace:
+    def rerun(self, **changes: Unpack[Keywords]) -> Trace:
         """Generate again from the same prompt and seed, with some settings changed."""
         model = self.require_model("Generating again")
         prompt = self.prompt.given if "max_input_length" in changes else self.prompt

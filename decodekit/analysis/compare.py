@@ -144,7 +144,7 @@ def _outputs(a: Trace, side: OtherSide, notes: list[str]) -> tuple[list[int], li
             f"{a.engine} drew a's tokens with its own random numbers, so both sides' picks are "
             "drawn again here."
         )
-    if side.plan.settings.num_beams == 1:
+    if not side.plan.settings.has_beams:
         return own, []
     if side.trace and not side.plan.settings.sampling:
         return own, side.trace.token_ids
@@ -154,7 +154,7 @@ def _outputs(a: Trace, side: OtherSide, notes: list[str]) -> tuple[list[int], li
         "b's beam search needs logits that were not recorded, so the picks are each step's own "
         "choice, not the winning beam's. Compare with a trace of b to see its winner."
     )
-    return (own if a.settings.num_beams == 1 else []), []
+    return (own if not a.settings.has_beams else []), []
 
 
 def _alone(own: Distribution, other: Distribution) -> list[int]:

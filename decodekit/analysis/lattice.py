@@ -24,7 +24,7 @@ class Column:
 
 def lattice(trace: TraceData, near_misses: int = 2) -> list[Column]:
     """Every survivor of each step, and the best few of the candidates that it pruned."""
-    if trace.settings.num_beams == 1:
+    if not trace.settings.has_beams:
         raise ValueError("A lattice needs a beam search. Set num_beams above 1.")
     winner = set(trace.sequences[0].prefix.path())
     places: dict[Prefix | None, int] = {}

@@ -18,7 +18,7 @@ from decodekit.results.trace_data import TraceData
 from decodekit.search.base import Pick, Search
 from decodekit.search.beams import BeamSearch
 from decodekit.search.sampling import draw
-from decodekit.stages.base import REMOVED, Custom, History
+from decodekit.stages.base import REMOVED, Custom
 from decodekit.tokens.prefix import Prefix
 
 Place = tuple[Step, int]  # a step, and one of its rows
@@ -65,11 +65,12 @@ def is_foreign_draw(trace: TraceData) -> bool:
 def replay(trace: TraceData, plan: Plan) -> Search | None:
     """The search under another plan, or None if it asks for logits that were not recorded."""
     known = places(trace)
-    plan = replace(plan, settings=plan.settings.replace(max_trace_bytes=2**62))
-    run = Run(plan, trace.prompt)
-    if plan.settings.num_beams == 1:
-        del run.search.live[1:]  # samples do not affect each other
-    while (prefixes := run.prefixes) and (is_finished(trace) or len(run.steps) < len(trace.steps)):
+    if not plan.settings.has_beams:  # samples do not affect each other
+        plan = replace(plan, settings=plan.settings.replace(num_return_sequences=1))
+    run = Run(plan, trace.prompt, observer=lambda step, scores: None)
+    while (prefixes := run.prefixes) and (
+        is_finished(trace) or prefixes[0].position < len(trace.steps)
+    ):
         if not all(prefix in known for prefix in prefixes):
             return None
         found = [known[prefix] for prefix in prefixes]
@@ -78,27 +79,19 @@ def replay(trace: TraceData, plan: Plan) -> Search | None:
         custom = (place for place in held[0] if isinstance(plan.stages[place], Custom))
         effects = {place: torch.cat([row[place] for row in held]) for place in custom}
         run.advance([step.stored.dense(row)[0] for step, row in found], effects=effects)
-        run.steps[-1] = found[0][0]  # only the count matters, and this frees the copied rows
     return run.search
 
 
 def _rerank(trace: TraceData, plan: Plan) -> Search | None:
     """`replay` for a beam search that differs only in how finished beams are scored."""
-    search, unused = _Reranking(plan, trace.prompt), torch.empty(0)
+    search = BeamSearch(plan, trace.prompt)
     for step in trace.steps:
         if step.line is None:  # no beam had a token left
             search.live = []
         elif search.live:
-            search.weights = [[c.prefix.raw_logprob, c.logprob, c.sum] for c in step.candidates]
-            search.settle([Pick(c.parent, c.token_id) for c in step.candidates], unused, unused)
+            weights = [[c.prefix.raw_logprob, c.logprob, c.sum] for c in step.candidates]
+            search.rank([Pick(c.parent, c.token_id) for c in step.candidates], weights)
     return None if search.live and is_finished(trace) else search
-
-
-class _Reranking(BeamSearch):
-    weights: list[list[float]]
-
-    def weigh(self, picks: list[Pick], logprobs: Tensor, logits: Tensor) -> list[list[float]]:
-        return self.weights
 
 
 def choices(plan: Plan) -> tuple[Any, ...]:
@@ -109,7 +102,7 @@ def choices(plan: Plan) -> tuple[Any, ...]:
 
 
 def _only_reranks(trace: TraceData, plan: Plan) -> bool:
-    ranked = plan.settings.num_beams > 1 and not plan.settings.stochastic_beams
+    ranked = plan.settings.ranks_beams
     return ranked and trace.engine == "decodekit" and choices(plan) == choices(trace.plan)
 
 
@@ -132,7 +125,7 @@ def evaluate(
     plan: Plan, prefix: Prefix, logits: Tensor, effects: Mapping[int, Tensor] | None = None
 ) -> Distribution:
     """One row of logits [1, vocabulary] through a plan. Leaving no token is not an error here."""
-    history = History((prefix,), (0,), plan.settings.seed, logits.device)
+    history = plan.history((prefix,), logits)
     scores = run_stages(plan.stages, logits, history, effects)
     if not (logits.max() < torch.inf and scores[-1].max() < torch.inf):
         check_scores(plan.stages, scores, prefix.position)
@@ -148,7 +141,7 @@ def pick(plan: Plan, position: int, scores: Tensor) -> int | None:
         return None
     if not settings.sampling:
         return int(scores.argmax())
-    return draw(scores[None], settings.seed, (0,), position)[0]
+    return draw(scores[None], plan.seed, (0,), position)[0]
 
 
 def extended(prefix: Prefix, token_id: int, d: Distribution) -> Prefix:

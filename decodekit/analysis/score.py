@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 from torch import Tensor
 
 from decodekit.analysis.replay import evaluate, extended
 from decodekit.checks import limits
+from decodekit.config.options import Keywords
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
 from decodekit.loop import Run
@@ -30,7 +31,11 @@ Weighted = list[tuple[Prefix, float]]  # states of the same tokens, with their l
 
 
 def score(
-    model: Model, prompt: Any, continuation: Any, settings: Settings | None = None, **values: Any
+    model: Model,
+    prompt: Any,
+    continuation: Any,
+    settings: Settings | None = None,
+    **values: Unpack[Keywords],
 ) -> pd.DataFrame:
     """A row per token of `continuation` (text or ids), from one forward pass.
 
@@ -54,7 +59,7 @@ def score(
             logprob, removed_by = (0.0, None) if fits else (REMOVED, "forced_token_ids")
         total += logprob
         # Beam search weighs whole sequences, so the product is not how often it returns one.
-        running = math.nan if plan.settings.num_beams > 1 and total > REMOVED else total
+        running = math.nan if plan.settings.has_beams and total > REMOVED else total
         rows.append(
             {
                 "token_id": token_id,

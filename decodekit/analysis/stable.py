@@ -25,17 +25,11 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, wanted_steps
 from decodekit.results.distributions import run_stages
 from decodekit.results.trace_data import TraceData
-from decodekit.stages.base import Custom, History
-from decodekit.stages.filters import Mirostat
+from decodekit.stages import STAGES
+from decodekit.stages.base import Custom
+from decodekit.stages.filters import Filter, Mirostat
 
 Span = tuple[float, float]
-
-# A step keeps its token on one unbroken interval of these settings, provided that only `_ORDERLY`
-# stages follow. Each moves a cut one way along a fixed ranking, or moves the scores linearly.
-_CUTS = {"temperature", "top_k", "top_p", "min_p", "epsilon_cutoff", "eta_cutoff", "top_n_sigma"}
-_ORDERLY = {"temperature", "top_k", "top_p", "min_p", "greedy"}
-_SHIFTS = {"frequency_penalty", "presence_penalty", "dry_multiplier"}
-_SWITCHES = {"xtc_probability", "min_new_tokens", "min_length"}  # at a step, either on or off
 
 
 def stable_range(trace: TraceData, name: str, values: Iterable[float]) -> Span:
@@ -140,7 +134,7 @@ class _Direction:
         trace = self.trace
         by_itself = trace.finish_reason in ("eos", "stop") or not is_finished(trace)
         return (
-            plan.settings.num_beams == trace.settings.num_beams == 1
+            not (plan.settings.has_beams or trace.settings.has_beams)
             and not any(isinstance(s, Mirostat | Custom) for s in (*plan.stages, *trace.stages))
             and (plan.max_steps == trace.plan.max_steps or by_itself)
             and plan.max_steps >= len(self.route)
@@ -159,7 +153,7 @@ class _Direction:
         plan, (step, row, token_id) = self.plan(index), self.route[t]
         assert plan
         logits, names = step.stored.dense(row), [stage.name for stage in plan.stages]
-        history = History((step.prefixes[row],), (0,), plan.settings.seed, logits.device)
+        history = plan.history((step.prefixes[row],), logits)
         cut = names.index(self.name) + 1 if self.name in names else len(names)
         middle = run_stages(plan.stages[:cut], logits, history)[-1]
         # A setting often leaves a step as the last value did, and then the rest is known.
@@ -178,12 +172,7 @@ class _Direction:
     def _reach(self, t: int, index: int) -> int:
         """The last index up to which step `t`, which holds at `index`, is sure to hold."""
         names = self._names(index)
-        after = set(names[names.index(self.name) + 1 :]) if self.name in names else None
-        if after is None or not (
-            self.name in _SWITCHES
-            or (self.name in _CUTS and after <= _ORDERLY)
-            or (self.name in _SHIFTS and after <= {"temperature", "greedy"})
-        ):
+        if self.name not in names or not _unbroken(names[names.index(self.name) :]):
             return index
         last = index
         while last + 1 < self.broken and self._names(last + 1) == names:
@@ -198,3 +187,13 @@ class _Direction:
     def _names(self, index: int) -> list[str]:
         plan = self.plan(index)
         return [stage.name for stage in plan.stages] if plan else []
+
+
+def _unbroken(names: list[str]) -> bool:
+    """Whether a step keeps its token on one interval of the first stage's values."""
+    own, *later = (STAGES[name] for name in names)
+    if own.value_acts_as == "shift":
+        return all(stage.keeps_cuts and not issubclass(stage, Filter) for stage in later)
+    return own.value_acts_as == "switch" or (
+        own.value_acts_as == "cut" and all(stage.keeps_cuts for stage in later)
+    )

@@ -6,17 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from torch import Tensor
+
 from decodekit.checks import limits
 from decodekit.checks.values import unknown
 from decodekit.config.options import OPTIONS, check_setting_ids
 from decodekit.config.settings import MODEL_CONFIG, RANDOM, Settings
 from decodekit.draw.noise import new_seed
 from decodekit.stages import STAGES
-from decodekit.stages.base import Custom, Stage
+from decodekit.stages.base import Custom, History, Stage
 from decodekit.stages.temperature import Greedy
+from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
-
-_OFF_AT_ZERO = ("temperature", "top_k", "top_n_sigma")  # and below it, where an engine allows that
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,17 @@ class Plan:
     stages: tuple[Stage, ...]
     max_steps: int
     limit_reason: str  # why a sequence that reaches `max_steps` ends
+
+    @property
+    def seed(self) -> int:
+        assert self.settings.seed is not None  # `inherit` picks one
+        return self.settings.seed
+
+    def history(
+        self, prefixes: tuple[Prefix, ...], logits: Tensor, samples: tuple[int, ...] = (0,)
+    ) -> History:
+        """What the stages may know of the rows of `logits`."""
+        return History(prefixes, samples, self.seed, logits.device)
 
 
 def inherit(settings: Settings, generation_config: Mapping[str, Any]) -> Settings:
@@ -58,7 +70,7 @@ def make_plan(
 def stage_order(settings: Settings) -> tuple[str, ...]:
     """The engine's order for this kind of search, before any reordering."""
     engine = settings.engine
-    if settings.num_beams > 1 and not settings.stochastic_beams:
+    if settings.ranks_beams:
         return engine.beam_order
     return engine.mirostat_order if settings.mirostat and engine.mirostat_order else engine.order
 
@@ -66,7 +78,7 @@ def stage_order(settings: Settings) -> tuple[str, ...]:
 def switched_on(settings: Settings, name: str) -> bool:
     """Whether a setting differs from the value at which it does nothing."""
     value = getattr(settings, name)
-    return bool(value != OPTIONS[name].default and not (name in _OFF_AT_ZERO and value <= 0))
+    return bool(value != OPTIONS[name].default and not (OPTIONS[name].off_at_zero and value <= 0))
 
 
 def wanted_steps(settings: Settings, prompt_length: int) -> int:
@@ -74,13 +86,13 @@ def wanted_steps(settings: Settings, prompt_length: int) -> int:
     total, new = settings.max_length, settings.max_new_tokens
     total_wins = "max_length" in settings.given and "max_new_tokens" not in settings.given
     if total is None or (new is not None and not total_wins):
-        return int(new or settings.engine.new_tokens)
+        return new or settings.engine.new_tokens
     if total <= prompt_length:
         raise ValueError(
             f"max_length is {total} ({settings.origin('max_length')}) and counts the prompt, which "
             f"has {prompt_length} tokens. Raise it, or set max_new_tokens."
         )
-    return int(total - prompt_length)
+    return total - prompt_length
 
 
 def _check(settings: Settings, vocab_size: int, wanted: int, steps: int) -> None:
@@ -89,7 +101,7 @@ def _check(settings: Settings, vocab_size: int, wanted: int, steps: int) -> None
         raise ValueError(f"num_beams is {beams}, but there are only {vocab_size} tokens.")
     if 1 < beams < returned:
         raise ValueError(f"num_return_sequences ({returned}) cannot exceed num_beams ({beams}).")
-    if beams == 1 and returned > 1 and not settings.sampling:
+    if not settings.has_beams and returned > 1 and not settings.sampling:
         raise ValueError(
             f"num_return_sequences is {returned}, but greedy search (do_sample=False or "
             "temperature=0) has one outcome. Sample, or raise num_beams."
@@ -98,13 +110,13 @@ def _check(settings: Settings, vocab_size: int, wanted: int, steps: int) -> None
         raise ValueError(
             "stochastic_beams samples, which do_sample=False or temperature=0 forbids."
         )
-    if settings.mirostat and beams > 1:
+    if settings.mirostat and settings.has_beams:
         raise ValueError("mirostat steers one sequence, so it cannot be used with num_beams.")
     if settings.min_new_tokens > wanted:
         raise ValueError(
             f"min_new_tokens ({settings.min_new_tokens}) exceeds max_new_tokens ({wanted})."
         )
-    rows = max(beams, returned)
+    rows = settings.max_rows
     limits.check("The number of steps", steps, limits.STEPS)
     limits.check("Samples or beams × vocabulary size", rows * vocab_size, limits.STEP_LOGITS)
     limits.check("Samples or beams × max_new_tokens", rows * steps, limits.RUN_TOKENS)
@@ -136,15 +148,14 @@ def _stages(settings: Settings, vocabulary: Vocabulary, last_step: int) -> tuple
             arguments[option] = value(settings) if callable(value) else value
         stages.append(kind(**arguments))
     stages = _reorder(stages, settings.order)
-    if settings.num_beams == 1 and not settings.sampling:
+    if not settings.has_beams and not settings.sampling:
         stages.append(Greedy())
     return tuple(stages)
 
 
 def _min_keep(settings: Settings) -> int:
     # A beam needs a token to continue with even when every EOS id survives.
-    beams = settings.num_beams > 1 and not settings.stochastic_beams
-    return int(max(settings.min_keep, max(2, len(settings.eos_token_id) + 1) if beams else 1))
+    return max(settings.min_keep, 1 + settings.ranks_beams * max(len(settings.eos_token_id), 1))
 
 
 def _reorder(stages: list[Stage], order: tuple[str, ...]) -> list[Stage]:

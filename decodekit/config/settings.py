@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from enum import Enum
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
 from decodekit.checks.values import unknown
-from decodekit.config.options import OPTIONS
+from decodekit.config.options import OPTIONS, Keywords, OptionKeywords, Options
 from decodekit.config.presets import PRESETS, Preset
 
-ARGUMENT, MODEL_CONFIG, PRESET, DEFAULT, RANDOM = (
-    "argument",
-    "model config",
-    "preset",
-    "default",
-    "random",
-)
+ARGUMENT, MODEL_CONFIG = "argument", "model config"
+PRESET, DEFAULT, RANDOM = "preset", "default", "random"
 
 # What other engines call a setting. The nearest spelling would often be a wrong suggestion.
 _OTHER_NAMES = {
@@ -46,7 +42,13 @@ _NOT_NEEDED = (
 )
 
 
-class Settings:
+class SearchKind(Enum):
+    SAMPLES = "samples"  # greedy search is the case where the stages leave one token
+    RANKED_BEAMS = "ranked beams"
+    STOCHASTIC_BEAMS = "stochastic beams"
+
+
+class Settings(Options):
     """What to decode with. Read any setting as an attribute; `None` turns one off.
 
     An argument beats the model's config, which beats the preset, which beats the default.
@@ -56,7 +58,7 @@ class Settings:
     given: Mapping[str, Any]  # the arguments
     inherited: Mapping[str, tuple[Any, str]]  # name -> (value, origin), filled in by a run
 
-    def __init__(self, preset: str | None = None, **values: Any) -> None:
+    def __init__(self, preset: str | None = None, **values: Unpack[OptionKeywords]) -> None:
         if not isinstance(preset, str | None) or preset not in PRESETS:
             raise unknown("preset", preset, filter(None, PRESETS))
         vars(self).update(preset=preset, inherited={})
@@ -69,9 +71,9 @@ class Settings:
             raise ValueError(f"settings must be a Settings, not {type(base).__name__}.")
         return (base or cls()).replace(**changes)
 
-    def replace(self, **changes: Any) -> Settings:
+    def replace(self, **changes: Unpack[Keywords]) -> Settings:
         preset = changes.pop("preset", self.preset)
-        given = dict(self.given)
+        given: dict[str, Any] = dict(self.given)
         if "max_length" in changes:
             given.pop("max_new_tokens", None)  # it would override the change
         kept = {
@@ -81,7 +83,8 @@ class Settings:
         }
         if "seed" in changes:
             kept.pop("seed", None)  # so that seed=None asks for a new one
-        return Settings(preset, **given | changes).inherit(kept)
+        given.update(changes)
+        return Settings(preset, **given).inherit(kept)
 
     def inherit(self, values: Mapping[str, tuple[Any, str]]) -> Settings:
         """A copy whose inherited values are these (value, origin) pairs."""
@@ -95,12 +98,31 @@ class Settings:
         return PRESETS[self.preset]
 
     @property
+    def search(self) -> SearchKind:
+        if self.num_beams == 1:
+            return SearchKind.SAMPLES
+        return SearchKind.STOCHASTIC_BEAMS if self.stochastic_beams else SearchKind.RANKED_BEAMS
+
+    @property
+    def has_beams(self) -> bool:
+        return self.search is not SearchKind.SAMPLES
+
+    @property
+    def ranks_beams(self) -> bool:
+        return self.search is SearchKind.RANKED_BEAMS
+
+    @property
+    def max_rows(self) -> int:
+        """The most sequences that one step extends."""
+        return max(self.num_beams, self.num_return_sequences)
+
+    @property
     def sampling(self) -> bool:
         if self.temperature <= 0 and self.engine.zero_temperature_is_greedy:
             return False
         if self.do_sample is None:
-            return bool(self.num_beams == 1 or self.stochastic_beams)
-        return bool(self.do_sample)
+            return not self.ranks_beams
+        return self.do_sample
 
     def origin(self, name: str) -> str:
         if name not in OPTIONS:
@@ -138,14 +160,6 @@ class Settings:
         if not self.engine.has(name):
             raise ValueError(f"The {self.preset} preset has no {name}. Drop one or the other.")
         return value
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in OPTIONS:
-            raise AttributeError(f"Settings has no attribute {name!r}.")
-        return self._lookup(name)[0]
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *OPTIONS]
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Settings are frozen. Use settings.replace(...).")

@@ -1,7 +1,7 @@
 """Fetch a model's files through transformers, with plain errors and a progress callback."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from threading import RLock
@@ -12,29 +12,36 @@ from safetensors import SafetensorError
 from tqdm import tqdm
 from transformers.utils import logging
 
-Progress = Callable[[str, float | None], None]  # a message, and the fraction done if it is known
+from decodekit.models.checkpoint import Checkpoint, Progress
 
 _TOKENIZER_FILES = ("token*", "*vocab*", "*.model", "*.spm", "tekken*")
 _logging_lock = RLock()
 
 
-def fetch_config(name: str, trust_remote_code: bool = False) -> Any:
-    folder = Path(name)
+def fetch_config(source: Checkpoint) -> Any:
+    source.report("Fetching the tokenizer")
+    name, folder = source.name, Path(source.name)
     with _explained(name):
         if folder.is_dir() and not any(folder.glob("*config.json")):
             raise ValueError("The folder has no config.json.")
         if not folder.is_dir() and (folder.is_absolute() or name.startswith(".")):
             raise ValueError("There is no such folder.")
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=source.trust_remote_code
+        )
 
 
-def fetch_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def fetch_tokenizer(source: Checkpoint) -> Any:
     """None for a folder with no tokenizer, where transformers would make up an empty one."""
-    folder = Path(name)
+    name, folder = source.name, Path(source.name)
+    if source.tokenizer is not None:
+        return source.tokenizer
     if folder.is_dir() and not any(any(folder.glob(files)) for files in _TOKENIZER_FILES):
         return None
     with _explained(name):
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return transformers.AutoTokenizer.from_pretrained(
+            name, trust_remote_code=source.trust_remote_code
+        )
 
 
 def fetch_generation_config(name: str, config: Any) -> dict[str, Any]:
@@ -47,15 +54,15 @@ def fetch_generation_config(name: str, config: Any) -> dict[str, Any]:
     return dict(generation.to_diff_dict())
 
 
-def fetch_weights(
-    name: str, config: Any, dtype: Any, progress: Progress | None, trust_remote_code: bool = False
-) -> Any:
+def fetch_weights(source: Checkpoint, config: Any) -> Any:
+    source.report("Loading the weights")
+    name, progress = source.name, source.progress
     auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
     with _explained(name):
         hf_model, report = getattr(transformers, auto).from_pretrained(
             name,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
+            dtype=source.dtype,
+            trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, with the name of the weight
             **({"tqdm_class": _download_bar(progress)} if progress else {}),

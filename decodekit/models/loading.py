@@ -1,18 +1,19 @@
 """`load`: a hub name, a folder or a transformers model becomes a `Model`."""
 
-from collections.abc import Callable
+from importlib import import_module
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from decodekit.checks import extras
 from decodekit.checks.values import COUNT, flag, unknown
 from decodekit.models.base import CACHE_BYTES, Model
+from decodekit.models.checkpoint import Checkpoint, Progress
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
-BACKENDS = ("torch", "onnx")
+# Name -> the module whose `load` turns a `Checkpoint` into a `Model`. It is imported when wanted.
+BACKENDS = {"torch": "decodekit.models.pytorch.loading", "onnx": "decodekit.models.onnx.loading"}
 _DTYPES = ("auto", "float32", "float16", "bfloat16", "float64")
 
 
@@ -26,7 +27,7 @@ def load(
     tune: bool = True,
     trust_remote_code: bool = False,
     cache_bytes: int = CACHE_BYTES,
-    progress: Callable[[str, float | None], None] | None = None,
+    progress: Progress | None = None,
 ) -> Model:
     """Load a model by hub name or folder, or wrap a transformers model without altering it.
 
@@ -34,11 +35,6 @@ def load(
     `backend="onnx"` runs it in ONNX Runtime, after exporting it once into a cache folder.
     `progress` is given a message and the fraction done, or None where that is unknown.
     """
-    # transformers takes seconds to import, so it waits until a model is wanted.
-    from decodekit.models import hub
-    from decodekit.models.pytorch import tuning
-    from decodekit.models.pytorch.model import TorchModel
-
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
     cache_bytes = COUNT("cache_bytes", cache_bytes)
@@ -47,29 +43,13 @@ def load(
         raise ValueError(f"progress must be a function, not {type(progress).__name__}.")
     if not (tokenizer is None or hasattr(tokenizer, "convert_ids_to_tokens")):
         raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
-    report = progress or (lambda message, fraction: None)
     loaded: Model
     if isinstance(model, str | PathLike):
         name, place = _name(model), _device(device)
         precision = _dtype(dtype or ("float32" if place.type == "cpu" else "auto"))
-        if backend == "onnx":
-            _check_onnx(place, precision)
-        report("Fetching the tokenizer", None)
-        config = hub.fetch_config(name, trust_remote_code)
-        if tokenizer is None:
-            tokenizer = hub.fetch_tokenizer(name, trust_remote_code)
-        if backend == "onnx":
-            from decodekit.models.onnx.loading import load_onnx
-
-            loaded = load_onnx(name, config, tokenizer, report, trust_remote_code)
-        else:
-            report("Loading the weights", None)
-            hf_model = hub.fetch_weights(name, config, precision, progress, trust_remote_code)
-            hf_model.to(place)
-            if tune:
-                report("Preparing the weights", None)
-                tuning.tune(hf_model)
-            loaded = TorchModel(hf_model, tokenizer, name)
+        loaded = import_module(BACKENDS[backend]).load(
+            Checkpoint(name, tokenizer, place, precision, tune, trust_remote_code, progress)
+        )
     elif not (isinstance(model, Model) or hasattr(model, "can_generate")):
         kind = type(model).__name__
         raise ValueError(f"Expected a hub name, a folder or a transformers model, not {kind}.")
@@ -80,15 +60,11 @@ def load(
     elif isinstance(model, Model):
         return model
     else:
+        from decodekit.models.pytorch.model import TorchModel  # transformers is slow to import
+
         loaded = TorchModel(model, tokenizer)
     loaded.cache.max_bytes = cache_bytes
     return loaded
-
-
-def _check_onnx(device: torch.device, dtype: str | torch.dtype) -> None:
-    if device.type != "cpu" or dtype != torch.float32:
-        raise ValueError(f"The ONNX backend runs float32 on the CPU, not {dtype} on {device}.")
-    extras.require("onnx", "onnxruntime", "onnx", "onnxscript")
 
 
 def _name(model: str | PathLike[str]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from decodekit.checks.values import Number, check_ids, token_ids
+from decodekit.checks.wording import percent, plural
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, columns, font, legible, write
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, RED, SKY, Figure
@@ -27,7 +28,7 @@ def stages(distribution: Distribution, top: int = 10, tokens: Iterable[int] = ()
     bars = [result.probs[ids].tolist() for result in results]
     alive = [result.keep[ids].tolist() for result in results]
     if others := d.vocabulary.size - len(ids):
-        labels.append(style.count(others, "other"))
+        labels.append(plural(others, "other"))
         for result, probs, keep in zip(results, bars, alive, strict=True):
             keep.append(result.survivors > sum(keep))
             probs.append(max(1 - sum(probs), 1e-12) * keep[-1])
@@ -40,9 +41,7 @@ def stages(distribution: Distribution, top: int = 10, tokens: Iterable[int] = ()
             _bars(axes, bars[place], bars[before], alive[place], alive[before], longest)
             if others:
                 axes.axhline(len(ids) - 0.5, color=FAINT, linewidth=1)
-            title = (
-                f"{stage_title(results[place])}\n{style.count(results[place].survivors, 'token')}"
-            )
+            title = f"{stage_title(results[place])}\n{plural(results[place].survivors, 'token')}"
             axes.set_title(title, fontsize=8.5, **font(title, SANS))
         grid[0, 0].set_yticks(range(len(labels)), labels, color=INK, **font("".join(labels)))
         grid[0, 0].set_ylim(len(labels) - 0.5, -0.6)
@@ -85,7 +84,7 @@ def _bars(
     for row in rows:
         x = max(probs[row], previous[row]) + 0.03 * longest
         if alive[row]:
-            write(axes, x, row, style.percent(probs[row]), SANS, fontsize=7.5, color=MUTED)
+            write(axes, x, row, percent(probs[row]), SANS, fontsize=7.5, color=MUTED)
         elif was_alive[row]:
             write(axes, x, row, "× cut", SANS, fontsize=7.5, color=RED)
     axes.set(xlim=(0, 1.38 * longest), xticks=[])

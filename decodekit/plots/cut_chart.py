@@ -10,12 +10,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
+from decodekit.checks.wording import percent
 from decodekit.plots import style
 from decodekit.plots.bars import WANTED, stage_title
 from decodekit.plots.lettering import SANS, font
 from decodekit.plots.style import BLUE, FAINT, GREY, RED, Figure
 from decodekit.results.distributions import Distribution, StageResult
 from decodekit.stages import filters
+from decodekit.stages.base import Stage
 
 _FLOOR = 1e-7  # the cut chart's lowest probability, unless a cut lies lower
 
@@ -57,7 +59,7 @@ def _cut(upper: Axes, lower: Axes, before: StageResult, after: StageResult) -> f
         axes.set(xscale="log", xlim=(1, max(len(probs) + 1, 10)))
     style.count_ticks(lower.xaxis, len(probs))
     lower.set_xlabel("rank")
-    mass = style.percent(min(probs[keep].sum(), 1))
+    mass = percent(min(probs[keep].sum(), 1))
     name = "nothing is cut" if before is after else stage_title(after)
     title = f"{name}\nkeeps {after.survivors:,} of {before.survivors:,}, {mass} of the mass"
     upper.set_title(title, fontsize=8.5, **font(title, SANS))
@@ -71,39 +73,26 @@ def _power_of_ten(value: float, _: object) -> str:
     return f"{value:g}" if value > 0.005 else f"10{raised}"
 
 
-def _rule(upper: Axes, lower: Axes, before: StageResult, stage: Any) -> float | None:
+def _rule(upper: Axes, lower: Axes, before: StageResult, stage: Stage | None) -> float | None:
     """Draw a filter's rule in its own terms, and return it if it is a probability."""
     line: dict[str, Any] = {"color": RED, "linewidth": 1, "linestyle": (0, (4, 2))}
     note: dict[str, Any] = {"color": RED, "fontsize": 8, "textcoords": "offset points"}
     note["bbox"] = {"boxstyle": "round,pad=0.2", "fc": "white", "ec": "none"}
-    level: float | None = None
-    match stage:
-        case filters.TopK(top_k=k) if k < before.survivors:
+    match stage and before.survivors and stage.cut_line(before.scores[None]):
+        case ("rank", k, symbol) if k < before.survivors:
             for axes in (upper, lower):
                 axes.axvline(k + 1, **line)
-            upper.annotate(f"k = {k:,}", (k + 1, 1), (5, -8), **note)
-        case filters.TopP(top_p=p):
+            upper.annotate(f"{symbol} = {k:,}", (k + 1, 1), (5, -8), **note)
+        case ("mass", p, symbol):
             lower.axhline(p, **line)
             where = lower.get_yaxis_transform()
-            lower.annotate(f"p = {p:g}", (0, p), (5, -12 if p > 0.5 else 5), where, **note)
-        case filters.MinP(min_p=p):
-            level, text = p * float(before.probs.max()), f"{p:g} × best"
-        case filters.Epsilon(epsilon_cutoff=level):
-            text = "ε"
-        case filters.Eta(eta_cutoff=eta):
-            level, text = min(eta, math.sqrt(eta) * math.exp(-before.entropy)), "η"
-        case filters.Xtc(xtc_threshold=level):
-            text = "threshold"
-        case filters.Typical():
-            level, text = math.exp(-before.entropy), "exp(−entropy)"
-        case filters.TopNSigma(top_n_sigma=n):
-            sigma = float(before.scores[before.keep].std(correction=0))
-            level, text = float(before.probs.max()) * math.exp(-n * sigma), f"best − {n:g}σ"
-    if level:
-        upper.axhline(level, **line)
-        where = upper.get_yaxis_transform()
-        # The curve meets the line at the cut, so the note goes to the end that is further away.
-        early = (before.probs > level).sum() < math.sqrt(before.survivors) and level < 0.05
-        x, offset, side = (1, (-2, 5), "right") if early else (0, (5, -12), "left")
-        upper.annotate(f"{text}: {level:.2g}", (x, level), offset, where, ha=side, **note)
-    return level
+            lower.annotate(f"{symbol} = {p:g}", (0, p), (5, -12 if p > 0.5 else 5), where, **note)
+        case ("probability", level, symbol) if level:
+            upper.axhline(level, **line)
+            where = upper.get_yaxis_transform()
+            # The curve meets the line at the cut, so the note goes to the end that is further away.
+            early = (before.probs > level).sum() < math.sqrt(before.survivors) and level < 0.05
+            x, offset, side = (1, (-2, 5), "right") if early else (0, (5, -12), "left")
+            upper.annotate(f"{symbol}: {level:.2g}", (x, level), offset, where, ha=side, **note)
+            return level
+    return None

@@ -56,18 +56,8 @@ def panels(width: float, height: float, *shape: int, **options: Any) -> tuple[Fi
     return page, grid
 
 
-def percent(value: float) -> str:
-    if 0 < value < 0.0005:
-        return "<0.1%"
-    return f"{value:.1%}" if 0 < value < 0.0995 or 0.995 <= value < 0.9995 else f"{value:.0%}"
-
-
 def number(value: float, pattern: str = ".2f") -> str:
     return format(value, pattern).replace("-", "−")
-
-
-def count(value: int, noun: str) -> str:
-    return f"{value:,} {noun}{'' if value == 1 else 's'}"
 
 
 def count_ticks(axis: Axis, largest: float) -> None:

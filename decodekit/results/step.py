@@ -12,7 +12,6 @@ from decodekit.checks.values import Number
 from decodekit.config.plan import Plan
 from decodekit.results.distributions import Distribution, run_stages
 from decodekit.results.logits import Rows, TopRows
-from decodekit.stages.base import History
 from decodekit.tokens.prefix import Prefix
 
 Fate = Literal["kept", "pruned", "finished"]
@@ -137,7 +136,7 @@ class Step:
 
     @property
     def beams(self) -> tuple[Candidate, ...]:
-        return self.candidates if self.plan.settings.num_beams > 1 else ()
+        return self.candidates if self.plan.settings.has_beams else ()
 
     @property
     def logits(self) -> Tensor:
@@ -156,9 +155,7 @@ class Step:
             raise ValueError(f"Step {self.index} has {len(self.prefixes)} rows, so no row {row}.")
         plan = plan or self.plan
         logits = self.stored.dense(row)
-        history = History(
-            (self.prefixes[row],), (self.samples[row],), plan.settings.seed, logits.device
-        )
+        history = plan.history((self.prefixes[row],), logits, (self.samples[row],))
         scores = run_stages(plan.stages, logits, history, self.effects_under(plan, row))
         return Distribution(plan.stages, scores, plan.vocabulary)
 

@@ -76,7 +76,7 @@ class TraceData:
 
     def to_frame(self) -> pd.DataFrame:
         """A row per generated token or, for beam search, per candidate."""
-        beams, rows = self.settings.num_beams > 1, []
+        beams, rows = self.settings.has_beams, []
         for step in self.steps:
             for c in step.candidates:
                 row = {"step": step.index}

@@ -20,6 +20,7 @@ class Pick(NamedTuple):
     row: int
     token_id: int
     stop: bool | None = None  # another engine's verdict on whether the sequence ends here
+    dropped: bool = False  # that engine did not go on with it
 
 
 @dataclass(frozen=True)

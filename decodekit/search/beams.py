@@ -69,7 +69,7 @@ class BeamSearch(Beams):
         if not self.settings.sampling:
             return best_picks(self.sums(scores), count)
         ids, sums = survivors(self.sums(scores))
-        perturbed = sums + gumbel(self.settings.seed, self.samples, self.position, ids)
+        perturbed = sums + gumbel(self.plan.seed, self.samples, self.position, ids)
         if not self.settings.engine.beam_rules.draws_per_beam:
             return best_picks(perturbed, count, ids)
         draws = self.width + 1 if self.position else self.width
@@ -78,26 +78,31 @@ class BeamSearch(Beams):
         return best_picks(only_drawn, count, ids)
 
     def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
-        weighed = zip(picks, self.weigh(picks, scores, logits), strict=True)
-        ranked = [
-            (self.extend(pick, raw, total), logprob)
-            for pick, (raw, logprob, total) in sorted(weighed, key=lambda pair: -pair[1][2])
-        ]
-        live = [branch for branch, _ in ranked if not branch.finish_reason][: self.width]
-        # An ending only counts among the best `width` of all, so it has a line of its own.
-        end_line = ranked[: self.width][-1][0].prefix.total
+        return self.rank(picks, self.weigh(picks, scores, logits))
+
+    def may_finish(self, picks: list[Pick], ranked: list[Pick]) -> list[Pick]:
+        """An ending only counts among the best `width` of all."""
+        return ranked[: self.width]
+
+    def rank(self, picks: list[Pick], weights: list[list[float]]) -> Outcome:
+        """`settle`, given what `weigh` says of the picks."""
+        weighed = sorted(zip(picks, weights, strict=True), key=lambda pair: -pair[1][2])
+        ranked = [(p, self.extend(p, raw, total), final) for p, (raw, final, total) in weighed]
+        live = [b for pick, b, _ in ranked if not (b.finish_reason or pick.dropped)][: self.width]
+        finishers = set(self.may_finish(picks, [pick for pick, _ in weighed]))
+        end_line = ranked[: self.width][-1][1].prefix.total
         line = live[-1].prefix.total if live else end_line
         kept, candidates, pool = {branch.prefix for branch in live}, [], list(self.pool)
-        for rank, (branch, logprob) in enumerate(ranked):
+        for pick, branch, logprob in ranked:
             fate: Fate = "kept" if branch.prefix in kept else "pruned"
-            if branch.finish_reason and rank < self.width:
+            if branch.finish_reason and pick in finishers:
                 fate = "finished"
                 pool.append(self._scored(branch))
             margin = branch.prefix.total - (end_line if branch.finish_reason else line)
             candidates.append(Candidate(branch.prefix, logprob, fate, margin))
         pool.sort(key=lambda sequence: -sequence.score)
         self.pool = pool[: self.width]
-        self.live = live if live and not self._hopeless(live[0], ranked[0][0]) else []
+        self.live = live if live and not self._hopeless(live[0], ranked[0][1]) else []
         return Outcome(
             tuple(candidates), self.agreed_text(), line, tuple(self.pool), tuple(pool[self.width :])
         )

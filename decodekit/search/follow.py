@@ -33,7 +33,7 @@ class Followed:
 
 def follow(trace: TraceData, wanted: Any, complete: Callable[[list[int]], TraceData]) -> Followed:
     """`complete` searches again from given tokens, so that finished texts are compared."""
-    if trace.settings.num_beams == 1 or trace.settings.stochastic_beams:
+    if not trace.settings.ranks_beams:
         raise ValueError("follow needs a beam search ranked by score. For others, use dk.score.")
     ids = encode_continuation(trace.vocabulary, trace.prompt, wanted)
     if len(ids) > trace.plan.max_steps:

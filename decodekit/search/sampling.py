@@ -43,7 +43,7 @@ class Sampling(Search):
         return tuple(branch.sample for branch in self.live)
 
     def propose(self, scores: Tensor) -> list[Pick]:
-        tokens = draw(scores, self.settings.seed, self.samples, self.position)
+        tokens = draw(scores, self.plan.seed, self.samples, self.position)
         return [Pick(row, token_id) for row, token_id in enumerate(tokens)]
 
     def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:

@@ -27,7 +27,7 @@ class StochasticBeamSearch(Beams):
     def propose(self, scores: Tensor) -> list[Pick]:
         # A row with no token left is NaN after log_softmax, which would hide the other rows.
         ids, sums = survivors(self.sums(scores.log_softmax(-1).where(scores > REMOVED, REMOVED)))
-        free = sums + gumbel(self.settings.seed, self.samples, self.position, ids)
+        free = sums + gumbel(self.plan.seed, self.samples, self.position, ids)
         parent = free.new_tensor([[self.keys[branch.prefix]] for branch in self.live])
         # Shift the children so that the best of them has its parent's key, in a stable form.
         gap = parent - free + (-(free - free.amax(-1, keepdim=True)).expm1()).log()

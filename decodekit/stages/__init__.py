@@ -9,3 +9,8 @@ STAGES: dict[str, type[Stage]] = {
     for stage in vars(module).values()
     if isinstance(stage, type) and issubclass(stage, Stage) and hasattr(stage, "name")
 }
+
+
+def stage_label(name: str) -> str:
+    own = STAGES.get(name, Stage).display_name
+    return own or name.replace("_", "-" if name.startswith(("top_", "min_")) else " ")

@@ -35,7 +35,7 @@ class LogitBias(Stage):
 
 @dataclass(frozen=True)
 class NoRepeatNgram(Stage):
-    name = "no_repeat_ngram_size"
+    name, display_name = "no_repeat_ngram_size", "n-gram"
     no_repeat_ngram_size: int
     penalize_prompt: bool = True
     skip: int = 0
@@ -99,7 +99,7 @@ class AllowedTokens(Stage):
 
 @dataclass(frozen=True)
 class MinNewTokens(Stage):
-    name = "min_new_tokens"
+    name, display_name, value_acts_as = "min_new_tokens", "min tokens", "switch"
     min_new_tokens: int
     eos_token_id: tuple[int, ...]
 
@@ -109,7 +109,7 @@ class MinNewTokens(Stage):
 
 @dataclass(frozen=True)
 class MinLength(Stage):
-    name = "min_length"
+    name, display_name, value_acts_as = "min_length", "min length", "switch"
     min_length: int
     eos_token_id: tuple[int, ...]
 

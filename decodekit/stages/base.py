@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,6 +52,14 @@ class History:
         return self.ids[:, start:]
 
 
+class Cut(NamedTuple):
+    """A filter's threshold, on the axis that the filter reasons in."""
+
+    axis: Literal["rank", "mass", "probability"]
+    at: float
+    symbol: str
+
+
 @dataclass(frozen=True)
 class Stage:
     """A named, pure map from float32 scores [rows, vocabulary] to new ones.
@@ -61,10 +69,19 @@ class Stage:
 
     name: ClassVar[str]
     sampling_only: ClassVar[bool] = False  # greedy search skips it
+    display_name: ClassVar[str] = ""  # for narrow columns, where the name itself is too long
+    # What its value does to one step, if that is known. A "cut" has survivors that only grow, or
+    # only shrink, along the ranking; a "shift" moves scores in proportion; a "switch" is on or off.
+    value_acts_as: ClassVar[Literal["cut", "shift", "switch"] | None] = None
+    keeps_cuts: ClassVar[bool] = False  # whether a cut before it is still one after it
     from_step: int = field(default=0, kw_only=True, repr=False)
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         raise NotImplementedError
+
+    def cut_line(self, scores: Tensor) -> Cut | None:
+        """Where it cuts one row of scores [1, vocabulary], for charts."""
+        return None
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -97,8 +114,7 @@ class Custom(Stage):
                 f"The stage {self.name!r} is known only by its recorded effect, so it cannot run "
                 "on other input. Pass it again in stages=[...], or drop it with stages=None."
             )
-        own = History(history.prefixes, history.samples, history.seed, history.device)
-        result = self.function(*self._arguments(scores.clone(), own))
+        result = self.function(*self._arguments(scores.clone(), replace(history)))
         if not isinstance(result, Tensor) or result.shape != scores.shape:
             got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(

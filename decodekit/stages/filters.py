@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from decodekit.draw.noise import coin
-from decodekit.stages.base import REMOVED, History, Stage
+from decodekit.stages.base import REMOVED, Cut, History, Stage
 from decodekit.stages.ranking import Ties, beyond, drop, entropy, keep_first, leading, top
 
 
@@ -18,7 +18,7 @@ class Filter(Stage):
 
 @dataclass(frozen=True)
 class TopK(Filter):
-    name = "top_k"
+    name, value_acts_as, keeps_cuts = "top_k", "cut", True
     top_k: int
     min_keep: int = 1
     keep_ties: bool = True
@@ -33,10 +33,13 @@ class TopK(Filter):
         count = torch.full((len(scores), 1), k, device=scores.device)
         return keep_first(scores, top(scores, k + 1), count, "all" if self.keep_ties else "low")
 
+    def cut_line(self, scores: Tensor) -> Cut:
+        return Cut("rank", self.top_k, "k")
+
 
 @dataclass(frozen=True)
 class TopP(Filter):
-    name = "top_p"
+    name, value_acts_as, keeps_cuts = "top_p", "cut", True
     top_p: float
     min_keep: int = 1
     ties: Ties = "high"  # transformers sorts upwards and drops from the start
@@ -50,10 +53,13 @@ class TopP(Filter):
         count = kept.sum(-1, keepdim=True).clamp(min=self.min_keep)
         return keep_first(scores, ranking, count, self.ties)
 
+    def cut_line(self, scores: Tensor) -> Cut:
+        return Cut("mass", self.top_p, "p")
+
 
 @dataclass(frozen=True)
 class MinP(Filter):
-    name = "min_p"
+    name, value_acts_as, keeps_cuts = "min_p", "cut", True
     min_p: float
     min_keep: int = 1
 
@@ -64,10 +70,13 @@ class MinP(Filter):
             unlikely &= beyond(scores, top(scores, self.min_keep + 1).values, self.min_keep, "low")
         return drop(scores, unlikely)
 
+    def cut_line(self, scores: Tensor) -> Cut:
+        return Cut("probability", self.min_p * _best(scores), f"{self.min_p:g} × best")
+
 
 @dataclass(frozen=True)
 class Typical(Filter):
-    name = "typical_p"
+    name, display_name = "typical_p", "typical"
     typical_p: float
     min_keep: int = 1
     exceed: bool = False  # llama.cpp wants strictly more mass, and splits ties
@@ -83,31 +92,42 @@ class Typical(Filter):
             unwanted &= beyond(typicality, ranking.values, self.min_keep, "low")
         return drop(scores, unwanted)
 
+    def cut_line(self, scores: Tensor) -> Cut:
+        return Cut("probability", math.exp(-entropy(scores)), "exp(−entropy)")
+
 
 @dataclass(frozen=True)
 class Epsilon(Filter):
-    name = "epsilon_cutoff"
+    name, display_name, value_acts_as = "epsilon_cutoff", "epsilon", "cut"
     epsilon_cutoff: float
     min_keep: int = 1
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         return drop(scores, scores.softmax(-1) < self.epsilon_cutoff, self.min_keep)
 
+    def cut_line(self, scores: Tensor) -> Cut:
+        return Cut("probability", self.epsilon_cutoff, "ε")
+
 
 @dataclass(frozen=True)
 class Eta(Filter):
-    name = "eta_cutoff"
+    name, display_name, value_acts_as = "eta_cutoff", "eta", "cut"
     eta_cutoff: float
     min_keep: int = 1
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
-        cut = (math.sqrt(self.eta_cutoff) * (-entropy(scores)).exp()).clamp(max=self.eta_cutoff)
-        return drop(scores, scores.softmax(-1) < cut, self.min_keep)
+        return drop(scores, scores.softmax(-1) < self._floor(scores), self.min_keep)
+
+    def cut_line(self, scores: Tensor) -> Cut:
+        return Cut("probability", float(self._floor(scores)), "η")
+
+    def _floor(self, scores: Tensor) -> Tensor:
+        return (math.sqrt(self.eta_cutoff) * (-entropy(scores)).exp()).clamp(max=self.eta_cutoff)
 
 
 @dataclass(frozen=True)
 class TopH(Filter):
-    name = "top_h"
+    name, value_acts_as = "top_h", "cut"
     top_h: float
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
@@ -120,20 +140,27 @@ class TopH(Filter):
 
 @dataclass(frozen=True)
 class TopNSigma(Filter):
-    name = "top_n_sigma"
+    name, value_acts_as = "top_n_sigma", "cut"
     top_n_sigma: float
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
+        return drop(scores, scores < scores.amax(-1, keepdim=True) - self._depth(scores))
+
+    def cut_line(self, scores: Tensor) -> Cut:
+        level = _best(scores) * math.exp(-self._depth(scores))
+        return Cut("probability", level, f"best − {self.top_n_sigma:g}σ")
+
+    def _depth(self, scores: Tensor) -> Tensor:
         alive = torch.where(scores > REMOVED, scores, torch.nan)
         sigma = (alive - alive.nanmean(-1, keepdim=True)).square().nanmean(-1, keepdim=True).sqrt()
-        return drop(scores, scores < scores.amax(-1, keepdim=True) - self.top_n_sigma * sigma)
+        return self.top_n_sigma * sigma
 
 
 @dataclass(frozen=True)
 class Xtc(Filter):
     """Exclude top choices: of the tokens above the threshold, only the weakest stays."""
 
-    name = "xtc_probability"
+    name, display_name, value_acts_as = "xtc_probability", "XTC", "switch"
     xtc_probability: float
     xtc_threshold: float = 0.1
     min_keep: int = 1
@@ -149,10 +176,13 @@ class Xtc(Filter):
         ranked = scores.topk(int(count.max()) + 1).values
         return drop(scores, acts & ~beyond(scores, ranked, count.clamp(min=1), "low"))
 
+    def cut_line(self, scores: Tensor) -> Cut:
+        return Cut("probability", self.xtc_threshold, "threshold")
+
 
 @dataclass(frozen=True)
 class Mirostat(Filter):
-    name = "mirostat"
+    name, display_name = "mirostat", "Mirostat"
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
 
@@ -162,3 +192,7 @@ class Mirostat(Filter):
         excess = scores.new_tensor(surprise)[:, None] - history.position * self.mirostat_tau
         mu = 2 * self.mirostat_tau - self.mirostat_eta * excess
         return drop(scores, -scores.log_softmax(-1) / math.log(2) > mu, min_keep=1)
+
+
+def _best(scores: Tensor) -> float:
+    return float(scores.softmax(-1).max())

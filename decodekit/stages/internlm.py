@@ -11,7 +11,7 @@ from decodekit.stages.temperature import Greedy
 
 @dataclass(frozen=True)
 class BanFirstEos(Stage):
-    name = "ban_first_eos"
+    name, display_name = "ban_first_eos", "ban EOS"
     eos_token_id: tuple[int, ...]
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
@@ -20,7 +20,8 @@ class BanFirstEos(Stage):
 
 @dataclass(frozen=True)
 class GreedyFirstToken(Greedy):
-    name = "greedy_first_token"
+    name, display_name = "greedy_first_token", "greedy 1st"
+    keeps_cuts = False
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         return super().__call__(scores, history) if history.position == 0 else scores
@@ -42,7 +43,7 @@ class LengthScaling(Stage):
 
 @dataclass(frozen=True)
 class ForceLastEos(Stage):
-    name = "force_last_eos"
+    name, display_name = "force_last_eos", "force EOS"
     eos_token_id: tuple[int, ...]
     last_step: int
 

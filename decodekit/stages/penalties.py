@@ -12,7 +12,7 @@ from decodekit.stages.base import History, Stage
 
 @dataclass(frozen=True)
 class RepetitionPenalty(Stage):
-    name = "repetition_penalty"
+    name, display_name = "repetition_penalty", "repetition"
     repetition_penalty: float
     repeat_last_n: int = -1
     penalize_prompt: bool = True
@@ -27,7 +27,7 @@ class RepetitionPenalty(Stage):
 
 @dataclass(frozen=True)
 class FrequencyPenalty(Stage):
-    name = "frequency_penalty"
+    name, display_name, value_acts_as = "frequency_penalty", "frequency", "shift"
     frequency_penalty: float
     repeat_last_n: int = -1
     penalize_prompt: bool = False
@@ -40,7 +40,7 @@ class FrequencyPenalty(Stage):
 
 @dataclass(frozen=True)
 class PresencePenalty(Stage):
-    name = "presence_penalty"
+    name, display_name, value_acts_as = "presence_penalty", "presence", "shift"
     presence_penalty: float
     repeat_last_n: int = -1
     penalize_prompt: bool = False
@@ -54,7 +54,7 @@ class PresencePenalty(Stage):
 class Dry(Stage):
     """Don't repeat yourself: penalise the token that would extend a repeated phrase."""
 
-    name = "dry_multiplier"
+    name, display_name, value_acts_as = "dry_multiplier", "DRY", "shift"
     dry_multiplier: float
     dry_base: float = 1.75
     dry_allowed_length: int = 2

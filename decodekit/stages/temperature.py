@@ -10,7 +10,8 @@ from decodekit.stages.base import REMOVED, History, Stage
 
 @dataclass(frozen=True)
 class Temperature(Stage):
-    name = "temperature"
+    name, display_name = "temperature", "temp"
+    value_acts_as, keeps_cuts = "cut", True
     sampling_only = True
     temperature: float
     floor: float = 1e-20  # anything lower would overflow float32 and choose the same token
@@ -23,7 +24,7 @@ class Temperature(Stage):
 class Greedy(Stage):
     """The limit of temperature at zero. Of tied tokens the lowest id wins."""
 
-    name = "greedy"
+    name, keeps_cuts = "greedy", True
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         best, ids = scores.max(-1, keepdim=True)

@@ -35,8 +35,8 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
         for t, stored in enumerate(document["steps"])
     )
     sequences = _select(outcomes, document["sequences"], "sequence")
-    beams, returned = plan.settings.num_beams, plan.settings.num_return_sequences
-    expected = range(1 if beams > 1 else returned, returned + 1)
+    beams, returned = plan.settings.has_beams, plan.settings.num_return_sequences
+    expected = range(1 if beams else returned, returned + 1)
     require(len(sequences) in expected, f"it has {len(sequences)} sequences, not {returned}")
     for step in steps[:1] + steps[-1:]:
         try:
@@ -61,8 +61,7 @@ class _Tree:
         self.root, settings = root, plan.settings
         self.rows: list[tuple[Prefix, ...]] = []
         self.candidates: list[tuple[Candidate, ...]] = []
-        beams = settings.num_beams > 1
-        width = settings.num_beams if beams else settings.num_return_sequences
+        beams, width = settings.has_beams, settings.max_rows
         before = [Candidate(root, 0.0, "kept")]
         for t, step in enumerate(steps):
             count, samples = len(step["rows"]), step["samples"]

@@ -3,9 +3,10 @@
 import sys
 from dataclasses import replace
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, Unpack
 
 from decodekit.analysis.compare import Comparison
+from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
 from decodekit.draw.noise import new_seed
 from decodekit.models.base import Model
@@ -28,7 +29,7 @@ def explore(
     settings: Settings | None = None,
     *,
     threads: bool | None = None,
-    **values: Any,
+    **values: Unpack[Keywords],
 ) -> Explorer:
     """Open the explorer on a model or its name, or carry on from a trace.
 

@@ -7,10 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from threading import Event
 from time import perf_counter
-from typing import Any
+from typing import Any, Unpack
 
 import ipywidgets as w
 
+from decodekit.checks.wording import plural
+from decodekit.config.options import Keywords
 from decodekit.config.plan import inherit
 from decodekit.loop import Run
 from decodekit.models.base import Model
@@ -28,7 +30,6 @@ from decodekit_widgets.session.request import Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.worker import Worker
 from decodekit_widgets.viewer import Viewer
-from decodekit_widgets.views.markup import plural
 from decodekit_widgets.views.scene import Scene
 
 _FIRST_RUN_SECONDS = 30  # how long displaying waits, so that the snapshot has a result
@@ -66,7 +67,9 @@ class Explorer(Viewer):
         """The stable range that is drawn on each slider."""
         return dict(self._sidebar.bands)
 
-    def set(self, *, model: str | None = None, prompt: Any = None, **settings: Any) -> None:
+    def set(
+        self, *, model: str | None = None, prompt: Any = None, **settings: Unpack[Keywords]
+    ) -> None:
         """Change the model's name, the prompt or any settings, as the controls would."""
         with self._lock:
             request = (
@@ -141,7 +144,7 @@ class Explorer(Viewer):
             with suppress(ValueError):  # the worker meets the same error, and reports it
                 settings = inherit(settings, model.generation_config)
                 run = request.start(model)
-        self._header.show(request, settings.num_beams > 1, vocabulary or None)
+        self._header.show(request, settings.has_beams, vocabulary or None)
         self._sidebar.show(request, settings, run.plan if run else None)
         return run
 

@@ -81,7 +81,7 @@ class Inspector:
             source, plan = self._source, run.plan
             if source and not source.comparison:
                 old = (source.trace.model_name, source.trace.prompt, source.beams)
-                holds = old == (model_name, run.prompt, plan.settings.num_beams > 1)
+                holds = old == (model_name, run.prompt, plan.settings.has_beams)
                 self._plan = plan if holds else None
                 self._draw()
 

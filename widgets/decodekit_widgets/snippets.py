@@ -89,7 +89,7 @@ def _differences(
     trace: Trace, engine: str, dialect: Dialect, values: Mapping[str, Any]
 ) -> list[str]:
     """Where the same values would still act differently, found by planning them in the preset."""
-    eos = {"eos_token_id": trace.settings.eos_token_id}
+    eos: dict[str, Any] = {"eos_token_id": trace.settings.eos_token_id}
     try:
         settings = Settings(engine, **eos | dict(values))
         stages = make_plan(settings, trace.vocabulary, len(trace.prompt.ids)).stages

@@ -17,7 +17,7 @@ from decodekit.config.settings import ARGUMENT, PRESET
 from decodekit.results.distributions import Distribution, run_stages
 from decodekit.results.step import TokenSummary
 from decodekit.results.trace_data import TraceData
-from decodekit.stages.base import Custom, History, Stage
+from decodekit.stages.base import Custom, Stage
 
 Changes = dict[str, Any]
 
@@ -60,7 +60,7 @@ class Evidence:
         """The scores [vocabulary] after penalties and bans, before temperature and filters."""
         (step, row, _), logits = self.route[t], self.logits(t)[None]
         stages = takewhile(lambda s: not s.sampling_only and s.name != "greedy", self.trace.stages)
-        history = History((step.prefixes[row],), (0,), self.settings.seed, logits.device)
+        history = step.plan.history((step.prefixes[row],), logits)
         effects = step.effects_under(step.plan, row)
         return run_stages(list(stages), logits, history, effects)[-1][0]
 
@@ -111,13 +111,3 @@ def _switched_off(plan: Plan, stage: Stage) -> Iterator[Changes]:
         yield {stage.name: OPTIONS[stage.name].default}
     elif stage.name != "greedy":
         yield {"preset": None}  # an engine's quirk has no setting
-
-
-def percent(p: float) -> str:
-    if p < 1e-4:
-        return "under 0.01%"
-    return f"{p:.0%}" if p >= 0.1 else f"{100 * p:.2g}%"
-
-
-def listing(items: list[str]) -> str:
-    return " and ".join([", ".join(items[:-1]), items[-1]] if len(items) > 2 else items)

@@ -2,7 +2,8 @@
 
 from os.path import commonprefix
 
-from decodekit.analysis.findings.base import Changes, Evidence, Finding, percent
+from decodekit.analysis.findings.base import Changes, Evidence, Finding
+from decodekit.checks.wording import percent
 
 _TAIL_MASS = 0.01  # of the token and all that are less likely
 _TAIL_RATIO = 0.01  # of its probability to the best token's
@@ -12,7 +13,7 @@ _SHARED, _SHARED_TOKENS = 0.75, 4
 
 def tail_draw(evidence: Evidence) -> Finding | None:
     settings = evidence.settings
-    if settings.num_beams > 1 or not settings.sampling:
+    if settings.has_beams or not settings.sampling:
         return None
     steps = [t for t in evidence.free if _in_tail(evidence, t)]
     if not steps:
@@ -50,7 +51,7 @@ def _in_tail(evidence: Evidence, t: int) -> bool:
 
 
 def near_tie(evidence: Evidence) -> Finding | None:
-    if evidence.settings.num_beams > 1 or evidence.trace.vocabulary.size < 2:
+    if evidence.settings.has_beams or evidence.trace.vocabulary.size < 2:
         return None
     ties = {}
     for t in evidence.free:
@@ -76,7 +77,7 @@ def near_tie(evidence: Evidence) -> Finding | None:
 
 def beam_collapse(evidence: Evidence) -> Finding | None:
     settings, steps = evidence.settings, evidence.trace.steps
-    if settings.num_beams == 1 or settings.stochastic_beams or not steps:
+    if not settings.ranks_beams or not steps:
         return None
     beams = [sequence.token_ids for sequence in steps[-1].pool]
     shared = evidence.free[: max(len(commonprefix(beams)) - evidence.free.start, 0)]  # noqa: RUF071

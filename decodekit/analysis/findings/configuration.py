@@ -3,12 +3,14 @@
 import math
 from dataclasses import replace
 
-from decodekit.analysis.findings.base import Changes, Evidence, Finding, listing, percent
+from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import replan, total_variation
+from decodekit.checks.wording import listing, percent
 from decodekit.config.no_effect import inert_settings
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT, MODEL_CONFIG, PRESET
+from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, Stage
 
 _CERTAIN = 0.99  # the share of seeds that give one text, from which it "never varies"
@@ -17,12 +19,11 @@ _IMPLAUSIBLE = 1e-3  # for a text this unlikely under the model, `_VARIED` is al
 _NOTICEABLE = 0.01  # total variation
 _PROBES = 8  # steps that are replayed to find a cause
 _USUAL_TOP_K, _USUAL_TOP_P = 50, 0.95
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")  # whoever passes one wants it
 
 
 def no_variation(evidence: Evidence) -> Finding | None:
     settings, steps = evidence.settings, evidence.free
-    if settings.num_beams > 1 or not steps:
+    if settings.has_beams or not steps:
         return None
     final = math.prod(evidence.summaries[t].prob for t in steps)
     raw = math.prod(evidence.summaries[t].raw_prob for t in steps)
@@ -42,7 +43,10 @@ def no_variation(evidence: Evidence) -> Finding | None:
         return []
 
     inert = inert_settings(evidence.trace.plan)
-    alarm = any(name in inert and settings.origin(name) == ARGUMENT for name in _SAMPLING)
+    # Whoever passes a setting of sampling wants it.
+    alarm = any(
+        STAGES.get(n, Stage).sampling_only and settings.origin(n) == ARGUMENT for n in inert
+    )
     if settings.sampling:
         stage = culprit(evidence.trace.plan)
         if stage is None:

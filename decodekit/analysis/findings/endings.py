@@ -1,9 +1,10 @@
 """Findings about how a text ends: it was not allowed to stop, or was cut off."""
 
-from decodekit.analysis.findings.base import Changes, Evidence, Finding, percent
+from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import context_of
 from decodekit.checks import limits
 from decodekit.checks.values import token_ids
+from decodekit.checks.wording import percent
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT
 from decodekit.results.distributions import Distribution
@@ -118,7 +119,7 @@ def truncated(evidence: Evidence) -> Finding | None:
     templated = not trace.vocabulary.special_ids.isdisjoint(trace.prompt.ids[1:])
     chat = not isinstance(given, str) and any(isinstance(item, dict) for item in given)
     answers = chat or bool(trace.prompt.source) or templated
-    rows = max(settings.num_beams, settings.num_return_sequences)
+    rows = settings.max_rows
     most = min(limits.STEPS, limits.RUN_TOKENS // rows)
     changes: Changes = {"max_new_tokens": min(max(4 * count, _AMPLE_TOKENS), most)}
     changes |= {"max_length": None} if settings.max_length else {}

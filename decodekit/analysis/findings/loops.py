@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from decodekit.analysis.findings.base import Changes, Evidence, Finding, percent
+from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import replan
+from decodekit.checks.wording import percent
 from decodekit.config.settings import Settings
 from decodekit.tokens.vocabulary import visible
 

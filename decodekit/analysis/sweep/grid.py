@@ -14,7 +14,8 @@ import pandas as pd
 
 from decodekit.checks import limits
 from decodekit.checks.values import plain
-from decodekit.config.no_effect import InertSettingWarning, inert_settings, warn, warn_unmodelled
+from decodekit.checks.wording import warn
+from decodekit.config.no_effect import InertSettingWarning, inert_settings, warn_unmodelled
 from decodekit.config.plan import inherit, switched_on
 from decodekit.config.settings import Settings
 from decodekit.loop import Run

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from decodekit.config.settings import Settings
-from decodekit.loop import BATCH_ROWS, Run, drive
+from decodekit.loop import BATCH_ROWS, Run, drive, prepare
 from decodekit.models.base import Model
 from decodekit.results.step import Step
-from decodekit.stages.base import REMOVED, History, Stage
+from decodekit.stages.base import REMOVED
 from decodekit.tokens.prefix import Prompt
 
 
@@ -74,36 +74,24 @@ def ends_in_loop(ids: Sequence[int]) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class _Witness(Stage):
-    """Runs last and changes nothing. It spares running every stage again to see what survived."""
-
-    name = "witness"
-    seen: list[Tensor] = field(default_factory=list)
-
-    def __call__(self, scores: Tensor, history: History) -> Tensor:
-        self.seen.append(scores)
-        return scores
-
-
 class _MeasuredRun(Run):
     def __init__(self, model: Model, task: Task) -> None:
         settings = task.settings.replace(seed=task.seed, num_return_sequences=1)
-        plan = Run.start(model, task.prompt, settings).plan
-        self.task, self._witness = task, _Witness()
-        self._removed: list[list[float]] = []  # [step][row]
-        super().__init__(replace(plan, stages=(*plan.stages, self._witness)), task.prompt)
+        removed: list[list[float]] = []  # [step][row]
+
+        def measure(step: Step, scores: list[Tensor]) -> None:
+            lost = scores[0].softmax(-1) * (scores[-1] == REMOVED)
+            removed.append(lost.sum(-1).clamp(max=1).tolist())
+
+        super().__init__(*prepare(model, task.prompt, settings), observer=measure)
+        self.task, self._removed = task, removed
 
     def advance(self, *inputs: Any, **options: Any) -> Step:
         try:
-            step = super().advance(*inputs, **options)
+            return super().advance(*inputs, **options)
         except ValueError as error:
             where = f"In the cell {self.task.label!r}, on {self.prompt.given!r:.60}"
             raise ValueError(f"{where}: {error}") from error
-        self.steps.clear()
-        removed = step.logits.softmax(-1) * (self._witness.seen.pop() == REMOVED)
-        self._removed.append(removed.sum(-1).clamp(max=1).tolist())
-        return step
 
     def sample(self) -> Sample:
         best = self.sequences()[0]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -17,8 +17,8 @@ from decodekit.analysis.sweep.grid import Cell, make_cells, read_grid, read_prom
 from decodekit.analysis.sweep.runs import Sample, Task, batches, run_batch
 from decodekit.analysis.sweep.workers import run_on
 from decodekit.checks.values import SEED, Number, flag, plain
-from decodekit.config.no_effect import warn
-from decodekit.config.options import OPTIONS
+from decodekit.checks.wording import warn
+from decodekit.config.options import OPTIONS, SweepKeywords
 from decodekit.config.settings import Settings
 from decodekit.draw.noise import key, new_seed
 from decodekit.loop import Run, drive
@@ -45,7 +45,7 @@ def sweep(
     settings: Settings | None = None,
     metrics: Metrics | None = None,
     progress: bool = True,
-    **values: Any,
+    **values: Unpack[SweepKeywords],
 ) -> pd.DataFrame:
     """Decode each prompt `samples` times in each cell of `grid`, and return a row per sample.
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from decodekit.checks import extras
 from decodekit.models import hub
+from decodekit.models.checkpoint import Checkpoint
 from decodekit.models.onnx import store
 from decodekit.models.onnx.model import OnnxModel
 from decodekit.models.tokenizer import TokenizerVocabulary
@@ -17,20 +19,20 @@ ARCHITECTURES = ("gpt2", "gpt_neo", "llama")
 _FILES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
 
 
-def load_onnx(
-    name: str, config: Any, tokenizer: Any, progress: hub.Progress, trust_remote_code: bool
-) -> OnnxModel:
+def load(source: Checkpoint) -> OnnxModel:
+    name, dtype, device = source.name, source.dtype, source.device
+    if device.type != "cpu" or dtype != torch.float32:
+        raise ValueError(f"The ONNX backend runs float32 on the CPU, not {dtype} on {device}.")
+    extras.require("onnx", "onnxruntime", "onnx", "onnxscript")
+    config, tokenizer = hub.fetch_config(source), hub.fetch_tokenizer(source)
     # ONNX Runtime reports usage to its makers unless this is set when it is first imported.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     candidates = (Path(name, folder, file) for file in _FILES for folder in ("", "onnx"))
     path = next((path for path in candidates if path.is_file()), None)
     if path is None or config.is_encoder_decoder:
-        _check_exportable(name, config, trust_remote_code)
-        progress("Loading the weights", None)
-        path = store.exported(
-            hub.fetch_weights(name, config, torch.float32, progress), name, progress
-        )
-    progress("Starting ONNX Runtime", None)
+        _check_exportable(name, config, source.trust_remote_code)
+        path = store.exported(hub.fetch_weights(source, config), name, source.report)
+    source.report("Starting ONNX Runtime")
     text_config = config.get_text_config(decoder=True)
     size = text_config.vocab_size
     return OnnxModel(

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from decodekit.models.hub import Progress
+from decodekit.models.checkpoint import Progress
 
 _EXPORTER = Path(__file__).with_name("export.py")
 _FILE = "model.onnx"

@@ -5,12 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal, overload
+from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from decodekit.checks import extras
+from decodekit.config.options import Keywords
 from decodekit.config.plan import switched_on
 from decodekit.config.settings import Settings
 from decodekit.generation import Hooks, Stream, start
@@ -19,7 +20,6 @@ from decodekit.models.ctranslate2 import CTranslate2Model
 from decodekit.recorders.ctranslate2.feed import Feed, check_free
 from decodekit.results.step import Step
 from decodekit.search.base import Pick
-from decodekit.stages.base import History
 from decodekit.stages.penalties import RepetitionPenalty
 from decodekit.trace import Trace
 
@@ -32,10 +32,28 @@ _OVERWRITTEN = -1e9
 
 
 @overload
-def record_ctranslate2(*args: Any, stream: Literal[True], **values: Any) -> Stream: ...
+def record_ctranslate2(
+    generator: Any,
+    tokenizer: Any,
+    prompt: Any,
+    settings: Settings | None = None,
+    *,
+    stream: Literal[True],
+    hooks: Hooks = (),
+    **values: Unpack[Keywords],
+) -> Stream: ...
 @overload
-def record_ctranslate2(*args: Any, stream: Literal[False] = False, **values: Any) -> Trace: ...
-def record_ctranslate2(  # type: ignore[misc]
+def record_ctranslate2(
+    generator: Any,
+    tokenizer: Any,
+    prompt: Any,
+    settings: Settings | None = None,
+    *,
+    stream: Literal[False] = False,
+    hooks: Hooks = (),
+    **values: Unpack[Keywords],
+) -> Trace: ...
+def record_ctranslate2(
     generator: Any,
     tokenizer: Any,
     prompt: Any,
@@ -43,7 +61,7 @@ def record_ctranslate2(  # type: ignore[misc]
     *,
     stream: bool = False,
     hooks: Hooks = (),
-    **values: Any,
+    **values: Unpack[Keywords],
 ) -> Trace | Stream:
     """Run a `ctranslate2.Generator` under the "ctranslate2" preset, and record every step.
 
@@ -88,7 +106,7 @@ class _EngineStream(Stream):
 def _recordable(settings: Settings) -> Settings:
     if settings.preset not in (None, _PRESET):
         raise ValueError(f"CTranslate2 follows its own rules, not the {settings.preset} preset.")
-    if settings.num_beams > 1:
+    if settings.has_beams:
         raise ValueError("num_beams cannot be recorded: CTranslate2 reports no steps of a beam.")
     for name in _STEERING:
         if switched_on(settings, name):
@@ -123,7 +141,7 @@ def _drive(feed: Feed, run: Run) -> Iterator[tuple[Run, Step]]:
     import ctranslate2
 
     if _draws(run.plan.settings):
-        ctranslate2.set_random_seed(run.plan.settings.seed % (2**32 - 1))  # 2³² − 1 means unseeded
+        ctranslate2.set_random_seed(run.plan.seed % (2**32 - 1))  # 2³² − 1 means unseeded
     while run.prefixes and (token := feed.take()):
         _check(token.logits, len(run.steps))
         logits = _before_penalty(run, token.logits.clamp(min=_OVERWRITTEN))
@@ -147,7 +165,7 @@ def _before_penalty(run: Run, logits: Tensor) -> Tensor:
     for stage in run.plan.stages:
         if isinstance(stage, RepetitionPenalty):
             inverse = replace(stage, repetition_penalty=1 / stage.repetition_penalty)
-            return inverse(logits[None], History(run.prefixes, (0,), 0, torch.device("cpu")))[0]
+            return inverse(logits[None], run.plan.history(run.prefixes, logits))[0]
     return logits
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from decodekit.config.no_effect import warn
+from decodekit.checks.wording import warn
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.models.loading import load

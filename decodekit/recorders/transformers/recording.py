@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from decodekit.config.no_effect import warn
+from decodekit.checks.wording import warn
 from decodekit.config.settings import Settings
 from decodekit.trace import Trace
 
@@ -65,5 +65,5 @@ def record(
         )
     if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
         raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
-    budget = {} if max_trace_bytes is None else {"max_trace_bytes": max_trace_bytes}
+    budget: dict[str, Any] = {} if max_trace_bytes is None else {"max_trace_bytes": max_trace_bytes}
     return Recording(Listener(generator, tokenizer, Settings("transformers", **budget)))

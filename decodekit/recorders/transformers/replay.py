@@ -16,7 +16,7 @@ from decodekit.recorders.transformers.arguments import BatchSlot
 from decodekit.recorders.transformers.beams import RecordedBeams
 from decodekit.results.step import Sequence
 from decodekit.search.base import Pick
-from decodekit.stages.base import REMOVED, Custom, History
+from decodekit.stages.base import REMOVED, Custom
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 
@@ -38,19 +38,17 @@ class Replay(Run):
     def __init__(
         self, slot: BatchSlot, plan: Plan, outputs: dict[int, int], notes: list[str]
     ) -> None:
-        super().__init__(plan, slot.prompt)
+        super().__init__(plan, slot.prompt, RecordedBeams if plan.settings.has_beams else None)
         self.slot, self.outputs, self.notes = slot, outputs, notes
         self.alarms = list(slot.alarms)  # the notes that also draw a warning
         self._final: tuple[Sequence, ...] | None = None
         self._differing: set[int] = set()
-        if plan.settings.num_beams > 1:
-            self.search = RecordedBeams(plan, slot.prompt)
 
     def follow(self, observed: Observed, following: list[list[int]] | None) -> None:
         """Take the step that was observed. `following` holds the next step's rows, if known."""
         first = self.slot.index * self.slot.rows
-        if isinstance(self.search, RecordedBeams):
-            rows, picks = self._beam_picks(self.search, observed, following)
+        if self.plan.settings.has_beams:
+            rows, picks = self._beam_picks(observed, following)
         else:
             rows = [first + sample for sample in self.search.samples]
             picks = [Pick(i, observed.grown[r][-1], observed.stops[r]) for i, r in enumerate(rows)]
@@ -61,7 +59,7 @@ class Replay(Run):
             tensor if whole else tensor.index_select(0, at)
             for tensor in (observed.logits, *observed.scores)
         )
-        step = self.advance(logits.unbind(), picks, self._checked(logits, scores))
+        step = self.advance(logits.unbind(), picks, *self._checked(logits, scores))
         if any(math.isnan(c.prefix.raw_logprob) for c in step.candidates):
             self._alarm("The model's logits contain NaN or +inf, so its choices mean nothing.")
         for candidate in step.candidates:
@@ -110,7 +108,7 @@ class Replay(Run):
         return replace(trace, sequences=tuple(ended), notes=(*trace.notes, note))
 
     def _beam_picks(
-        self, search: RecordedBeams, observed: Observed, following: list[list[int]] | None
+        self, observed: Observed, following: list[list[int]] | None
     ) -> tuple[list[int], list[Pick]]:
         """transformers fills spare places with copies and impossible beams. They are left out."""
         index, first = self.slot.index, self.slot.index * self.slot.rows
@@ -125,32 +123,27 @@ class Replay(Run):
         ]
         final = observed.scores[-1][[rows[p.row] for p in offered], [p.token_id for p in offered]]
         possible = (p for p, score in zip(offered, final.tolist(), strict=True) if score != REMOVED)
-        picks = list(dict.fromkeys(possible))
         going_on = following and following[first : first + self.slot.rows]
-        search.dropped = {
-            p for p in picks if going_on and [*live[p.row], p.token_id] not in going_on
-        }
-        return rows, picks
+        return rows, [
+            p._replace(dropped=bool(going_on and [*live[p.row], p.token_id] not in going_on))
+            for p in dict.fromkeys(possible)
+        ]
 
-    def _checked(self, logits: Tensor, scores: list[Tensor]) -> dict[int, Tensor]:
-        """Each stage's output. Where a replay would give another, the step keeps this one."""
-        history = History(
-            self.prefixes, self.search.samples, self.plan.settings.seed, logits.device
-        )
+    def _checked(self, logits: Tensor, scores: list[Tensor]) -> tuple[dict[int, Tensor], ...]:
+        """The stages' outputs that a replay would not give, and then all of them."""
+        history = self.plan.history(self.prefixes, logits, self.search.samples)
         effects: dict[int, Tensor] = {}
-        self._custom = []
+        outputs: dict[int, Tensor] = {}
         for place, stage in enumerate(self.plan.stages):
-            before = effects.get(place - 1, logits)
+            before = outputs.get(place - 1, logits)
             if place not in self.outputs:
-                effects[place] = stage(before, history)
+                outputs[place] = stage(before, history)
                 continue
-            theirs = effects[place] = scores[self.outputs[place]]
-            if isinstance(stage, Custom):
-                self._custom.append(place)
-            elif not _same(ours := stage(before, history), theirs):
-                self._custom.append(place)
+            theirs = outputs[place] = scores[self.outputs[place]]
+            if not isinstance(stage, Custom) and not _same(ours := stage(before, history), theirs):
+                effects[place] = theirs
                 self._report(place, ours, theirs)
-        return effects
+        return effects, outputs
 
     def _report(self, place: int, ours: Tensor, theirs: Tensor) -> None:
         if place in self._differing:

@@ -62,8 +62,10 @@ def plan_for(
 
     # A processor of the user's replaces the one of the same class that a setting would build.
     replaced = {setting_of(mine) for mine in own}
-    off = {name: None for name in planned if name in replaced and name not in outputs}
-    settings = settings.replace(**off, **({"stages": custom} if custom else {}))
+    off: dict[str, Any] = {
+        name: None for name in planned if name in replaced and name not in outputs
+    }
+    settings = settings.replace(**off | ({"stages": custom} if custom else {}))
     order = sorted(outputs, key=outputs.__getitem__)
     if order != [stage.name for stage in plan().stages if stage.name in outputs]:
         settings = settings.replace(order=order)

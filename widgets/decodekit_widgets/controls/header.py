@@ -60,7 +60,10 @@ class Header(Group):
             menu("model", [*MODELS, _OTHER], "Downloaded on first use.", self._model),
             styled(self.add("other_model", other, self._model), "dk-grow dk-hidden"),
             menu(
-                "backend", BACKENDS, "ONNX is exported once, and then runs faster.", self._backend
+                "backend",
+                list(BACKENDS),
+                "ONNX is exported once, and then runs faster.",
+                self._backend,
             ),
             menu("preset", PRESET_OPTIONS, "An engine's defaults, order and rules.", self._preset),
             styled(w.HBox(seeding), "dk-row dk-push"),

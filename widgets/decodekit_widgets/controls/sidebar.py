@@ -11,12 +11,13 @@ from decodekit.analysis.stable import Span
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
+from decodekit.stages import stage_label
 from decodekit_widgets.controls.group import Emit, Group
 from decodekit_widgets.controls.header import MODELS, PRESET_OPTIONS
 from decodekit_widgets.controls.sliders import CONTROLS, Sliders
 from decodekit_widgets.panel import Panel, set_class, styled
 from decodekit_widgets.session.request import LOW_PRECISION, SAME, Request
-from decodekit_widgets.views.markup import render, stage_label
+from decodekit_widgets.views.markup import render
 
 
 class Sidebar(Group):

@@ -1,15 +1,14 @@
 """A control for each setting."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import ipywidgets as w
 
 from decodekit.config.no_effect import inert_settings
-from decodekit.config.options import OPTIONS
-from decodekit.config.plan import Plan
+from decodekit.config.options import OPTIONS, Slider
+from decodekit.config.plan import Plan, switched_on
 from decodekit.config.settings import Settings
 from decodekit.stages import STAGES
 from decodekit_widgets.controls.group import Emit, Group
@@ -17,21 +16,9 @@ from decodekit_widgets.keywords import read_keywords, write_keywords
 from decodekit_widgets.panel import set_class, styled
 from decodekit_widgets.session.request import NEW_TOKENS
 
-
-@dataclass(frozen=True)
-class Slider:
-    label: str
-    low: float
-    high: float
-    step: float  # an int makes a slider of whole numbers
-    digits: int = 2
-
-
 Menu = tuple[str, dict[str, dict[str, Any]]]  # a label, and the settings behind each choice
 
-_BEAM: dict[str, Slider | Menu] = {
-    "num_beams": Slider("width", 2, 12, 1),
-    "length_penalty": Slider("length penalty", -2, 3, 0.1, 1),
+_MENUS: dict[str, Menu] = {
     "early_stopping": (
         "stop early",
         {
@@ -48,23 +35,7 @@ _BEAM: dict[str, Slider | Menu] = {
             "stochastic": {"do_sample": True, "stochastic_beams": True},
         },
     ),
-}
-_MAIN: dict[str, Slider | Menu] = {
     "do_sample": ("search", {"sample": {"do_sample": True}, "greedy": {"do_sample": False}}),
-    "temperature": Slider("temperature", 0, 2, 0.05),
-    "top_k": Slider("top-k", 0, 100, 1),
-    "top_p": Slider("top-p", 0.01, 1, 0.01),
-    "min_p": Slider("min-p", 0, 0.5, 0.01),
-    "repetition_penalty": Slider("repetition penalty", 1, 2, 0.02),
-    "no_repeat_ngram_size": Slider("no-repeat n-gram", 0, 8, 1),
-    "max_new_tokens": Slider("new tokens", 1, 200, 1),
-}
-_MORE: dict[str, Slider | Menu] = {
-    "num_return_sequences": Slider("samples", 1, 16, 1),
-    "min_new_tokens": Slider("min new tokens", 0, 64, 1),
-    "frequency_penalty": Slider("frequency penalty", -1, 2, 0.05),
-    "presence_penalty": Slider("presence penalty", -1, 2, 0.05),
-    "repeat_last_n": Slider("penalty window", -1, 128, 1),
     "penalize_prompt": (
         "penalise",
         {
@@ -73,28 +44,16 @@ _MORE: dict[str, Slider | Menu] = {
             "output only": {"penalize_prompt": False},
         },
     ),
-    "typical_p": Slider("typical", 0.02, 1, 0.02),
-    "epsilon_cutoff": Slider("epsilon", 0, 0.02, 0.0005, 4),
-    "eta_cutoff": Slider("eta", 0, 0.02, 0.0005, 4),
-    "top_h": Slider("top-h", 0, 1, 0.02),
-    "top_n_sigma": Slider("top-n-sigma", 0, 4, 0.1, 1),
-    "xtc_probability": Slider("XTC probability", 0, 1, 0.05),
-    "xtc_threshold": Slider("XTC threshold", 0, 0.5, 0.01),
-    "dry_multiplier": Slider("DRY multiplier", 0, 3, 0.1, 1),
-    "dry_base": Slider("DRY base", 1, 4, 0.05),
-    "dry_allowed_length": Slider("DRY allowed length", 1, 10, 1),
-    "dry_penalty_last_n": Slider("DRY window", -1, 128, 1),
     "mirostat": ("Mirostat", {"off": {"mirostat": 0}, "v2": {"mirostat": 2}}),
-    "mirostat_tau": Slider("Mirostat τ", 0, 10, 0.25),
-    "mirostat_eta": Slider("Mirostat η", 0, 1, 0.02),
 }
-CONTROLS = _BEAM | _MAIN | _MORE
-_SAMPLING_ONLY = ("do_sample", "num_return_sequences", "mirostat", "mirostat_tau", "mirostat_eta")
-_NEEDS = (  # the switch that a stage's options wait for
-    {"xtc_threshold": "xtc_probability"}
-    | dict.fromkeys(["dry_base", "dry_allowed_length", "dry_penalty_last_n"], "dry_multiplier")
-    | dict.fromkeys(["mirostat_tau", "mirostat_eta"], "mirostat")
+CONTROLS = {n: spec for n, option in OPTIONS.items() if (spec := option.slider or _MENUS.get(n))}
+_BEAM = ("num_beams", "length_penalty", "early_stopping", "stochastic_beams")
+_MAIN = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "no_repeat_ngram_size", "max_new_tokens"),
 )
+_MORE = tuple(name for name in CONTROLS if name not in (*_BEAM, *_MAIN))
+_SAMPLING_ONLY = ("do_sample", "num_return_sequences", "mirostat", "mirostat_tau", "mirostat_eta")
 _NO_BAND = ("max_new_tokens", "num_return_sequences", "num_beams")
 _ELSEWHERE = ("seed", "order", "stages", "forced_token_ids", "max_length")
 
@@ -104,8 +63,8 @@ class Sliders(Group):
         super().__init__(emit)
         self._typed: dict[str, Any] = {}
         self.beam, self.main, self.more = (
-            styled(w.Box([self._control(*item, live) for item in specs.items()]), "dk-group")
-            for specs in (_BEAM, _MAIN, _MORE)
+            styled(w.Box([self._control(name, live) for name in names]), "dk-group")
+            for names in (_BEAM, _MAIN, _MORE)
         )
         typed = w.Text(
             description="others",
@@ -117,11 +76,12 @@ class Sliders(Group):
 
     def show(self, settings: Settings, plan: Plan | None) -> None:
         """`plan` is None until the model is there, or while the settings clash."""
-        beams = settings.num_beams > 1
+        beams = settings.has_beams
         filtering = settings.sampling or settings.engine.filters_when_greedy
         idle = {name for name, stage in STAGES.items() if stage.sampling_only and not filtering}
         idle |= set(inert_settings(plan) if plan else ())
-        idle |= {name for name, on in _NEEDS.items() if on in idle or not getattr(settings, on)}
+        acting = {name for name in OPTIONS if name not in idle and switched_on(settings, name)}
+        idle |= {name for name, o in OPTIONS.items() if o.needs and acting.isdisjoint(o.needs)}
         steps = settings.max_new_tokens or (plan.max_steps if plan else NEW_TOKENS)
         values = {name: getattr(settings, name) for name in CONTROLS}
         values |= {"do_sample": settings.replace(temperature=1).sampling, "max_new_tokens": steps}
@@ -155,8 +115,8 @@ class Sliders(Group):
             and not {"dk-idle", "dk-hidden"} & set(widget._dom_classes)
         }
 
-    def _control(self, name: str, spec: Slider | Menu, live: bool) -> w.DOMWidget:
-        tooltip = OPTIONS[name].help
+    def _control(self, name: str, live: bool) -> w.DOMWidget:
+        spec, tooltip = CONTROLS[name], OPTIONS[name].help
         if not isinstance(spec, Slider):
             menu = w.Dropdown(description=spec[0], options=list(spec[1]), tooltip=tooltip)
             return self.add(name, menu, lambda choice: self.set(**spec[1][choice]))
@@ -166,14 +126,14 @@ class Sliders(Group):
             min=spec.low,
             max=spec.high,
             step=spec.step,
-            readout_format="d" if whole else f".{spec.digits}f",
+            readout_format="d" if whole else f".{len(str(spec.step).partition('.')[2])}f",
             tooltip=tooltip,
             continuous_update=live,
         )
         return self.add(name, slider, partial(self._slide, name))
 
     def _slide(self, name: str, value: float) -> None:
-        off = name == "top_h" and value == 0  # its slider has no other place for None
+        off = OPTIONS[name].default is None and value == 0  # a slider has no other place for None
         self.set(**{name: None if off else round(value, 10)})
 
     def _type(self, text: str) -> None:

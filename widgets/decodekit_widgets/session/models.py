@@ -1,13 +1,11 @@
 """The models that one explorer is using."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from decodekit.models.base import Model
+from decodekit.models.checkpoint import Progress
 from decodekit.models.loading import load
-
-Progress = Callable[[str, float | None], None]
 
 
 @dataclass(frozen=True)

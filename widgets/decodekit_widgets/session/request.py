@@ -93,7 +93,7 @@ class Request:
     def start(self, model: Model) -> Run:
         # A slider should not run into an error that another slider has to clear.
         settings = inherit(self.settings, model.generation_config)
-        if settings.num_beams > 1 or not settings.sampling:
+        if settings.has_beams or not settings.sampling:
             most = min(settings.num_return_sequences, settings.num_beams)
             if most < settings.num_return_sequences:
                 settings = settings.replace(num_return_sequences=most)

@@ -34,7 +34,7 @@ class Results:
             old = self.last.scene
             if trace is old.trace:
                 return replace(old, comparison=None, followed=None, unfollowed="")
-            if old.beams == (trace.settings.num_beams > 1):
+            if old.beams == trace.settings.has_beams:
                 previous = [sequence.prefix for sequence in old.trace.sequences]
                 branches |= old.branches if old.trace.prompt == trace.prompt else {}
         branches[trace.settings.forced_token_ids] = trace.text

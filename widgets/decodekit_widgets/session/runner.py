@@ -77,7 +77,7 @@ def cancelled(trace: Trace) -> Trace:
 
 def warm(trace: Trace, sample: int) -> Iterator[None]:
     """Work out the ribbon's figures ahead, so that drawing it holds up no slider."""
-    if trace.settings.num_beams == 1:
+    if not trace.settings.has_beams:
         sequence = trace.sequences[min(sample, len(trace.sequences) - 1)]
         for step, node in zip(trace.steps, sequence.prefix.path(), strict=False):
             step.summary(node.row, node.token_id)
@@ -93,7 +93,7 @@ def _comparison(trace: Trace, request: Request, fetch: Fetch) -> Generator[None,
     if side_b.preset == SAME:
         settings = own.replace(**changes)
     else:
-        given = dict(own.given) | {"seed": own.seed, "do_sample": own.sampling}
+        given: dict[str, Any] = dict(own.given) | {"seed": own.seed, "do_sample": own.sampling}
         settings = Settings(side_b.preset, **given | changes)
     if side_b.model == SAME:
         return compare(trace, settings)

@@ -8,16 +8,17 @@ import numpy as np
 from markupsafe import Markup
 
 from decodekit.results.distributions import Distribution, StageResult
-from decodekit.stages.filters import Epsilon, Eta, Filter, MinP, TopK, TopP
+from decodekit.stages import stage_label
+from decodekit.stages.filters import Filter
 from decodekit.stages.ranking import top
-from decodekit_widgets.views.markup import percent, render, stage_label, stage_value
+from decodekit_widgets.views.markup import percent, render, stage_value
 
 _BARS = 56
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A filter's threshold, on the axis that the filter reasons in."""
+    """A stage's cut line, placed in the chart."""
 
     axis: str  # "rank", "mass" or "probability"
     at: float  # percent of the chart, from the left or from the top
@@ -86,17 +87,12 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> CutChart:
 
 
 def _rule(before: StageResult, after: StageResult, best: float, ranks: int) -> Rule | None:
-    match after.stage:
-        case TopK(top_k=k) if k <= ranks:
+    match after.stage and after.stage.cut_line(before.scores[None]):
+        case ("rank", k, _) if k <= ranks:
             return Rule("rank", _x(k, ranks), f"rank {k:,}")
-        case TopP(top_p=p):
+        case ("mass", p, _):
             return Rule("mass", 100 - 100 * p, f"mass {p:g}")
-        case MinP(min_p=m):
-            return Rule("probability", 100 - 100 * m, f"{m:g} × best = {percent(m * best)}")
-        case Epsilon(epsilon_cutoff=floor):
-            pass
-        case Eta(eta_cutoff=eta):
-            floor = min(eta, math.sqrt(eta) * math.exp(-before.entropy))
-        case _:
-            return None
-    return Rule("probability", max(100 - 100 * floor / best, 0), f"p ≥ {floor:.2g}")
+        case ("probability", p, symbol):
+            level = percent(p) if p >= 0.01 else f"{p:.2g}"
+            return Rule("probability", max(100 - 100 * p / best, 0), f"{symbol} = {level}")
+    return None

@@ -1,35 +1,17 @@
 """The template environment, and how numbers and names are written."""
 
 import math
+from functools import partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from decodekit.checks import wording
+from decodekit.stages import stage_label
 from decodekit.stages.base import Stage
 
-_SHORT = {
-    "temperature": "temp",
-    "repetition_penalty": "repetition",
-    "frequency_penalty": "frequency",
-    "presence_penalty": "presence",
-    "no_repeat_ngram_size": "n-gram",
-    "typical_p": "typical",
-    "epsilon_cutoff": "epsilon",
-    "eta_cutoff": "eta",
-    "xtc_probability": "XTC",
-    "dry_multiplier": "DRY",
-    "mirostat": "Mirostat",
-    "min_new_tokens": "min tokens",
-    "min_length": "min length",
-    "ban_first_eos": "ban EOS",
-    "greedy_first_token": "greedy 1st",
-    "force_last_eos": "force EOS",
-}
-
-
-def stage_label(name: str) -> str:
-    return _SHORT.get(name, name.replace("_", "-" if name[:4] in ("top_", "min_") else " "))
+percent = partial(wording.percent, aligned=True)
 
 
 def stage_value(stage: Stage | None) -> str:
@@ -38,22 +20,9 @@ def stage_value(stage: Stage | None) -> str:
     return f"{value:g}" if isinstance(value, int | float) else ""
 
 
-def percent(p: float) -> str:
-    """Never 0% or 100% for a probability that is not."""
-    if p <= 0 or p >= 1:
-        return "0%" if p <= 0 else "100%"
-    if p < 1e-4 or p > 0.999:
-        return "<.01%" if p < 1e-4 else ">99.9%"
-    return f"{p:.{2 if p < 0.01 else 1}%}"
-
-
 def number(value: float, digits: int = 2, sign: str = "") -> str:
     text = f"{value:{sign}.{digits}f}" if math.isfinite(value) else str(value).replace("inf", "∞")
     return text.replace("-", "−")
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def ending(reason: str | None) -> str:
@@ -76,7 +45,7 @@ _environment = Environment(
     auto_reload=False,
 )
 _environment.filters.update(
-    percent=percent, number=number, plural=plural, ending=ending, stage_label=stage_label
+    percent=percent, number=number, plural=wording.plural, ending=ending, stage_label=stage_label
 )
 
 

@@ -28,7 +28,7 @@ class Scene:
 
     @property
     def beams(self) -> bool:
-        return bool(self.trace.settings.num_beams > 1)
+        return self.trace.settings.has_beams
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def key_of(trace: Trace, node: Prefix) -> str:
 
 
 def locate(trace: Trace, focus: Focus, plan: Plan | None = None) -> Selection:
-    if trace.settings.num_beams == 1:
+    if not trace.settings.has_beams:
         path = trace.sequences[min(focus.sample, len(trace.sequences) - 1)].prefix.path()
         node = path[min(focus.step, len(path) - 1)]
         return Selection(trace.steps[node.position - 1], node.row, node.token_id, plan)

@@ -9,9 +9,10 @@ from markupsafe import Markup
 from decodekit.draw.multinomial import multinomial
 from decodekit.results.distributions import Distribution, StageResult
 from decodekit.search.sampling import draw
+from decodekit.stages import stage_label
 from decodekit.stages.base import REMOVED
 from decodekit.tokens.vocabulary import Vocabulary
-from decodekit_widgets.views.markup import number, render, stage_label, stage_value
+from decodekit_widgets.views.markup import number, render, stage_value
 from decodekit_widgets.views.scene import Focus, Selection
 
 ROWS = 10
@@ -97,7 +98,7 @@ def _notes(selection: Selection, d: Distribution) -> dict[int, str]:
     if not d.final.survivors:
         return {}
     sample = (step.samples[selection.row],)
-    return {draw(d.final.scores[None], settings.seed, sample, step.index)[0]: "chosen"}
+    return {draw(d.final.scores[None], selection.plan.seed, sample, step.index)[0]: "chosen"}
 
 
 def _listed(d: Distribution, required: list[int]) -> list[int]:
@@ -121,5 +122,5 @@ def _others(d: Distribution, ids: list[int], listed_alive: list[int], count: int
 def _counts(selection: Selection, d: Distribution) -> Counter[int]:
     if not d.final.survivors:
         return Counter()
-    seed = (selection.plan or selection.step.plan).settings.seed
+    seed = (selection.plan or selection.step.plan).seed
     return Counter(multinomial(d.probs, DRAWS, replacement=True, seed=seed).tolist())

@@ -7,9 +7,9 @@ from markupsafe import Markup
 from decodekit.analysis.compare import Comparison
 from decodekit.config.options import OPTIONS
 from decodekit.config.settings import PRESET
-from decodekit.stages import STAGES
+from decodekit.stages import STAGES, stage_label
 from decodekit_widgets.views.chips import Chip, spell
-from decodekit_widgets.views.markup import percent, render, stage_label
+from decodekit_widgets.views.markup import percent, render
 from decodekit_widgets.views.ribbon import prompt_tail
 from decodekit_widgets.views.scene import Focus, key_of
 from decodekit_widgets.views.strip import Series, strip
