@@ -9,7 +9,6 @@ dependencies:
   - jinja2>=3.1
   - jupyterlab>=4.4
   - matplotlib-base>=3.9
-  - msgspec>=0.19
   - numpy>=2
   - pandas>=2.2
   - pytorch-cpu>=2.13

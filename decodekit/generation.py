@@ -40,7 +40,8 @@ class Stream:
     def trace(self) -> Trace:
         """The run so far. After `close` or an error, unfinished sequences are "cancelled"."""
         with self._stepping:
-            return Trace.of(self._run, self._model, "cancelled" if self._closed else None)
+            trace = Trace.of(self._run, self._model)
+        return trace.cancelled() if self._closed else trace
 
     def close(self) -> None:
         self._closed = True

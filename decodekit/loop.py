@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -108,11 +107,8 @@ class Run:
         self.steps += [kept] if kept else []
         return step
 
-    def sequences(self, unfinished: str | None = None) -> tuple[Result, ...]:
-        return tuple(
-            sequence if sequence.finish_reason else replace(sequence, finish_reason=unfinished)
-            for sequence in self.search.sequences()
-        )
+    def sequences(self) -> tuple[Result, ...]:
+        return tuple(self.search.sequences())
 
     def _decide(self, search: Search, scores: list[Tensor]) -> Outcome:
         logits, final = scores[0], scores[-1]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import replace
 from os import PathLike
 from typing import Any, Unpack
 
 from decodekit import storage
-from decodekit.checks.values import Number
+from decodekit.checks.values import Number, expect
 from decodekit.config.no_effect import warn_inert
 from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
@@ -21,10 +22,14 @@ class Trace(TraceData):
     """Every step of one prompt's run: raw logits, picks and outcomes."""
 
     @classmethod
-    def of(cls, run: Run, model: Model, unfinished: str | None = None) -> Trace:
-        """A snapshot of a run. `unfinished` is the finish reason of sequences that still run."""
-        sequences = run.sequences(unfinished)
-        return cls(run.plan, run.prompt, tuple(run.steps), sequences, model.name, model=model)
+    def of(cls, run: Run, model: Model) -> Trace:
+        """A snapshot of a run."""
+        return cls(run.plan, run.prompt, tuple(run.steps), run.sequences(), model.name, model=model)
+
+    @classmethod
+    def complete(cls, run: Run, model: Model) -> Trace:
+        deque(drive(model, [run]), maxlen=0)
+        return cls.of(run, model)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Trace:
@@ -41,9 +46,7 @@ class Trace(TraceData):
         prompt = self.prompt.given if "max_input_length" in changes else self.prompt
         run = Run.start(model, prompt, Settings.merge(self.settings, changes))
         warn_inert(run.plan, among=changes)
-        for _ in drive(model, [run]):
-            pass
-        return Trace.of(run, model)
+        return Trace.complete(run, model)
 
     def fork(self, step: int, token_id: int, sequence: int = 0) -> Trace:
         """Keep a sequence up to `step`, put `token_id` there, and let the run go on."""
@@ -60,14 +63,17 @@ class Trace(TraceData):
 
     def with_model(self, model: Model) -> Trace:
         """The same record, able to fork and rerun on this model."""
-        if not isinstance(model, Model):
-            raise ValueError(f"Expected a model from dk.load, not {type(model).__name__}.")
+        expect(model, Model, "a model from dk.load")
         if model.vocab_size != self.vocabulary.size:
             raise ValueError(
                 f"The trace has {self.vocabulary.size:,} tokens in its vocabulary, but "
                 f"{model.name} has {model.vocab_size:,}."
             )
         return replace(self, model=model, plan=replace(self.plan, vocabulary=model.vocabulary))
+
+    def cancelled(self) -> Trace:
+        ended = (replace(s, finish_reason=s.finish_reason or "cancelled") for s in self.sequences)
+        return replace(self, sequences=tuple(ended))
 
     def __copy__(self, memo: Any = None) -> Trace:
         return replace(self)  # a record never changes, so a copy can share it, and the model

@@ -1,7 +1,5 @@
 """Two settings, presets or models, along the same tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any

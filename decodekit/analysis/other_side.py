@@ -1,7 +1,5 @@
 """The other side of a comparison: its plan, and its logits along the first side's tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Run other settings over the logits that a trace recorded."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

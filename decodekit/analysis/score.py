@@ -1,7 +1,5 @@
 """How likely given settings are to produce a given text."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import replace

@@ -20,7 +20,7 @@ from decodekit.analysis.replay import (
     route,
     same_text,
 )
-from decodekit.checks.values import Number, plain, unknown
+from decodekit.checks.values import Number, expect, plain, unknown
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, wanted_steps
 from decodekit.results.distributions import run_stages
@@ -66,8 +66,7 @@ def _outwards(current: float, sides: list[_Direction]) -> Iterator[Span]:
 
 
 def _current(trace: TraceData, name: str) -> Any:
-    if not isinstance(trace, TraceData):
-        raise ValueError(f"Expected a Trace, not {type(trace).__name__}.")
+    expect(trace, TraceData, "a Trace")
     if not isinstance(name, str) or name not in OPTIONS:
         raise unknown("setting", name, OPTIONS)
     if name == "max_input_length":

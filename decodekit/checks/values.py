@@ -1,7 +1,5 @@
 """Checks that turn what a user passed into a plain, frozen value."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -25,6 +23,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> ValueError:
     close = get_close_matches(str(name), names, n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
     return ValueError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def expect(value: Any, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise ValueError(f"Expected {wanted}, not {type(value).__name__}.")
 
 
 def _refuse(name: str, wanted: str, value: Any) -> ValueError:

@@ -24,6 +24,10 @@ def percent(p: float, aligned: bool = False) -> str:
     return f"{p:.{2 if p < 0.01 else 1}%}"
 
 
+def number(value: float, pattern: str = ".2f") -> str:
+    return format(value, pattern).replace("inf", "∞").replace("-", "−")
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -1,7 +1,5 @@
 """Every setting, once: its neutral value, check, help line, needs and slider."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar

@@ -1,7 +1,5 @@
 """Fit settings to a model and a prompt, and compile them to an ordered tuple of stages."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any

@@ -33,12 +33,8 @@ _OTHER_NAMES = {
     "temp": "temperature",
 }
 _NOT_NEEDED = (
-    "attention_mask",
-    "output_logits",
-    "output_scores",
-    "pad_token_id",
-    "return_dict_in_generate",
-    "use_cache",
+    *("attention_mask", "pad_token_id", "use_cache"),
+    *("output_logits", "output_scores", "return_dict_in_generate"),
 )
 
 

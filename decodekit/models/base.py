@@ -1,7 +1,5 @@
 """The model that the loop sees: prefixes in, logits out, with a cache in between."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from threading import RLock
@@ -10,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decodekit.checks.values import expect
 from decodekit.models.cache import PrefixCache
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
@@ -108,6 +107,4 @@ class Model(ABC):
 
 
 def check_model(model: Any) -> None:
-    if not isinstance(model, Model):
-        kind = type(model).__name__
-        raise ValueError(f"Expected a model from dk.load or dk.FunctionModel, not {kind}.")
+    expect(model, Model, "a model from dk.load or dk.FunctionModel")

@@ -1,13 +1,11 @@
 """What each stage did to the leading tokens of one distribution."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from decodekit.checks.values import Number, check_ids, token_ids
+from decodekit.checks.values import Number, check_ids, expect, token_ids
 from decodekit.checks.wording import percent, plural
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, columns, font, legible, write
@@ -20,7 +18,7 @@ WANTED = "a Distribution, such as trace.steps[0].distribution()"
 
 def stages(distribution: Distribution, top: int = 10, tokens: Iterable[int] = ()) -> Figure:
     """A panel of bars per stage, for the `top` tokens of the model and the ids in `tokens`."""
-    style.expect(distribution, Distribution, WANTED)
+    expect(distribution, Distribution, WANTED)
     d, top = distribution, Number(1, 100, whole=True)("top", top)
     ids = _shown(d, top, token_ids("tokens", tokens))
     results = [d.raw, *(r for r in d.stages if not isinstance(r.stage, LogSoftmax))]
@@ -62,11 +60,7 @@ def _shown(d: Distribution, top: int, wanted: tuple[int, ...]) -> list[int]:
 
 
 def stage_title(result: StageResult) -> str:
-    if result.stage is None:
-        return "model"
-    value = result.stage.parameters.get(result.name)
-    suffix = f" {value:g}" if isinstance(value, int | float) else ""
-    return legible(result.name, 22) + suffix
+    return f"{legible(result.name, 22)} {result.value_text}".strip() if result.stage else "model"
 
 
 def _bars(

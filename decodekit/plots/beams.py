@@ -1,7 +1,5 @@
 """The beam lattice. Data coordinates are inches from the top left, so type never has to shrink."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +10,8 @@ from matplotlib.path import Path
 
 from decodekit.analysis import lattice as layout
 from decodekit.checks import limits
-from decodekit.checks.values import COUNT, Number
+from decodekit.checks.values import COUNT, Number, expect
+from decodekit.checks.wording import number
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, legible, write
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, PALE_BLUE, RED, Figure
@@ -42,7 +41,7 @@ def lattice(
 
     `steps` picks a span, such as `slice(10, 20)`. A new band starts after `wrap` steps.
     """
-    style.expect(trace, TraceData, "a Trace")
+    expect(trace, TraceData, "a Trace")
     if not isinstance(steps, slice | None) or (steps and steps.step not in (None, 1)):
         raise ValueError(f"steps must be a span such as slice(10, 20), not {steps!r:.80}.")
     wrap = Number(1, 100, whole=True)("wrap", wrap)
@@ -111,9 +110,9 @@ def _band(
             boxes.append(_box(x, y, look))
             edges.append(_edge(x, middle(node.parent_place), y, look))
             if c.fate == "pruned" and c.margin is not None:
-                value = style.number(c.margin, "+.2f")
+                value = number(c.margin, "+.2f")
             else:
-                value = style.number(c.sum, ".2f" if c.sum > -10 else ".1f")
+                value = number(c.sum, ".2f" if c.sum > -10 else ".1f")
             if c.fate == "finished":
                 value = f"#{ranks[c.prefix]}" if c.prefix in ranks else "out"
             label = legible(trace.vocabulary.label(c.token_id), 9)
@@ -169,8 +168,8 @@ def _outcomes(
 
 
 def _arithmetic(outcome: Outcome, penalty: float) -> str:
-    total = style.number(outcome.prefix.total, ".3f")
+    total = number(outcome.prefix.total, ".3f")
     if not outcome.length:
         return total
-    score = style.number(outcome.score, ".3f")
-    return f"{total} ÷ {outcome.length}^{style.number(penalty, 'g')} = {score}"
+    score = number(outcome.score, ".3f")
+    return f"{total} ÷ {outcome.length}^{number(penalty, 'g')} = {score}"

@@ -1,7 +1,5 @@
 """The cut chart: where each filter cut the sorted distribution."""
 
-from __future__ import annotations
-
 import math
 from itertools import pairwise
 from typing import Any
@@ -10,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
+from decodekit.checks.values import expect
 from decodekit.checks.wording import percent
 from decodekit.plots import style
 from decodekit.plots.bars import WANTED, stage_title
@@ -24,7 +23,7 @@ _FLOOR = 1e-7  # the cut chart's lowest probability, unless a cut lies lower
 
 def cuts(distribution: Distribution) -> Figure:
     """For each stage that removes tokens: the sorted distribution it was given, and its cut."""
-    style.expect(distribution, Distribution, WANTED)
+    expect(distribution, Distribution, WANTED)
     pairs = [
         (before, after)
         for before, after in pairwise((distribution.raw, *distribution.stages))

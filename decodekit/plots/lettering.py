@@ -1,7 +1,5 @@
 """Draw a model's or a user's text as it is: never as maths, and never as an empty box."""
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 from unicodedata import east_asian_width

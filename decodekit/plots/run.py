@@ -1,11 +1,9 @@
 """One sequence, step by step."""
 
-from __future__ import annotations
-
 import numpy as np
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from decodekit.checks.values import Number
+from decodekit.checks.values import Number, expect
 from decodekit.plots import style
 from decodekit.plots.lettering import font, legible
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, Figure
@@ -16,7 +14,7 @@ _LABELLED = 80  # more tokens than this do not fit along the axis
 
 def steps(trace: TraceData, sequence: int = 0) -> Figure:
     """Each token's probability, and each step's entropy and number of surviving tokens."""
-    style.expect(trace, TraceData, "a Trace")
+    expect(trace, TraceData, "a Trace")
     which = Number(0, len(trace.sequences) - 1, whole=True)("sequence", sequence)
     path = trace.sequences[which].prefix.path()
     if not path:

@@ -1,7 +1,5 @@
 """What the figures share: colours, type, number formats and a figure that displays itself."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from io import BytesIO
 from typing import Any
@@ -56,17 +54,8 @@ def panels(width: float, height: float, *shape: int, **options: Any) -> tuple[Fi
     return page, grid
 
 
-def number(value: float, pattern: str = ".2f") -> str:
-    return format(value, pattern).replace("-", "−")
-
-
 def count_ticks(axis: Axis, largest: float) -> None:
     """Plain numbers on a log axis of counts."""
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if largest <= 100 else (1,)))
     axis.set_major_formatter(lambda n, _: f"{n / 1000:g}k" if n >= 1000 else f"{n:g}")
     axis.set_minor_locator(NullLocator())
-
-
-def expect(value: Any, kind: type, wanted: str) -> None:
-    if not isinstance(value, kind):
-        raise ValueError(f"Expected {wanted}, not {type(value).__name__}.")

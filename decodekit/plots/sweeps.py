@@ -1,14 +1,12 @@
 """The cells of a sweep, as one measure against another."""
 
-from __future__ import annotations
-
 from itertools import cycle
 
 import pandas as pd
 
 from decodekit.analysis.sweep.summary import summarize
 from decodekit.checks import limits
-from decodekit.checks.values import unknown
+from decodekit.checks.values import expect, unknown
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, columns, font, legible
 from decodekit.plots.style import SERIES, Figure
@@ -25,7 +23,7 @@ _AXES = {
 
 def tradeoff(table: pd.DataFrame, x: str = "distinct_2", y: str = "logprob_per_token") -> Figure:
     """Likelihood against diversity, with intervals, from a sweep's rows or their summary."""
-    style.expect(table, pd.DataFrame, "the DataFrame from dk.sweep, or its summary")
+    expect(table, pd.DataFrame, "the DataFrame from dk.sweep, or its summary")
     summary = table if "samples" in table.columns else summarize(table)
     limits.check("The number of cells in one plot", len(summary), _CELLS)
     measures = [name for name in summary.columns if f"{name}_low" in summary.columns]

@@ -1,7 +1,5 @@
 """Run stages over logits, and look at what each one did."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,6 +85,12 @@ class StageResult:
     def entropy(self) -> float:
         """In nats."""
         return float(entropy(self.scores)) + 0.0  # turns -0.0 into 0.0
+
+    @property
+    def value_text(self) -> str:
+        """The number that the stage is set to, if it has just one."""
+        value = self.stage and self.stage.parameters.get(self.name)
+        return f"{value:g}" if isinstance(value, int | float) else ""
 
     def __repr__(self) -> str:
         return f"StageResult({self.name!r}, survivors={self.survivors})"

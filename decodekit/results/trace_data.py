@@ -1,7 +1,5 @@
 """The data of a trace. `Trace` adds what needs the loop or the disk."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, field
 
 import pandas as pd

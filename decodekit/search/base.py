@@ -1,7 +1,5 @@
 """What every search policy shares: live branches, and the rules that end one."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple

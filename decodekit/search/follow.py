@@ -1,7 +1,5 @@
 """Follow a wanted continuation through a beam search, and say what became of it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any

@@ -16,6 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from decodekit.checks import limits
+from decodekit.checks.values import expect
 
 FORMAT, VERSION = "decodekit-trace", 1
 # Name -> (dtype, dimensions).
@@ -31,8 +32,7 @@ _TENSORS = {
 
 
 def as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ValueError(f"Expected the path of a trace file, not {type(path).__name__}.")
+    expect(path, str | os.PathLike, "the path of a trace file")
     file = Path(path).expanduser()
     if file.exists() and not file.is_file():
         raise ValueError(f"{file} is {'a folder, ' if file.is_dir() else ''}not a file.")

@@ -1,7 +1,5 @@
 """Token ids as bytes, text and legible labels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 

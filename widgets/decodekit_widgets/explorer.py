@@ -1,7 +1,5 @@
 """The explorer: controls make requests, a worker answers them, and the inspector shows that."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -226,7 +224,7 @@ class Explorer(Viewer):
         self._sidebar.show_bands({})
         if scene:
             if scene.trace.finish_reason is None:
-                scene = replace(scene, trace=runner.cancelled(scene.trace))
+                scene = replace(scene, trace=scene.trace.cancelled())
             self._inspector.present(scene)
             self._code.show(scene.trace)
 

@@ -1,7 +1,5 @@
 """The panels that show a scene, and the small controls that change what is looked at."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from threading import RLock

@@ -1,7 +1,5 @@
 """A finding, and the evidence that the checks share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property

@@ -11,22 +11,22 @@ _TIE = 0.005  # between two logits
 _SHARED, _SHARED_TOKENS = 0.75, 4
 
 
-def tail_draw(evidence: Evidence) -> Finding | None:
-    settings = evidence.settings
+def tail_draw(facts: Evidence) -> Finding | None:
+    settings = facts.settings
     if settings.has_beams or not settings.sampling:
         return None
-    steps = [t for t in evidence.free if _in_tail(evidence, t)]
+    steps = [t for t in facts.free if _in_tail(facts, t)]
     if not steps:
         return None
-    t = min(steps, key=lambda t: evidence.summaries[t].raw_prob)
-    worst = evidence.summaries[t]
+    t = min(steps, key=lambda t: facts.summaries[t].raw_prob)
+    worst = facts.summaries[t]
     message = (
-        f"{evidence.token(evidence.ids[t])} at step {t} was the model's choice number "
+        f"{facts.token(facts.ids[t])} at step {t} was the model's choice number "
         f"{worst.rank:,}, with {percent(worst.raw_prob)}."
     )
     if len(steps) > 1:
         message += (
-            f" {len(steps)} of {len(evidence.free)} tokens came from the last 1% of probability."
+            f" {len(steps)} of {len(facts.free)} tokens came from the last 1% of probability."
         )
     changes: Changes = {"temperature": 1.0} if settings.temperature > 1 else {}
     if settings.engine.has("min_p"):
@@ -37,60 +37,54 @@ def tail_draw(evidence: Evidence) -> Finding | None:
         changes["temperature"] = settings.temperature / 2
     changes |= {name: 0 for name in ("min_keep", "mirostat") if getattr(settings, name)}
     # Plain sampling lands there once in a hundred draws, so only many more are a fault.
-    alarm = len(steps) >= 3 and len(steps) > 5 * _TAIL_MASS * len(evidence.free)
+    alarm = len(steps) >= 3 and len(steps) > 5 * _TAIL_MASS * len(facts.free)
     return Finding("tail_draw", message, tuple(steps), changes, alarm)
 
 
-def _in_tail(evidence: Evidence, t: int) -> bool:
-    if evidence.summaries[t].raw_prob > _TAIL_MASS or evidence.summaries[t].survivors == 1:
+def _in_tail(facts: Evidence, t: int) -> bool:
+    if facts.summaries[t].raw_prob > _TAIL_MASS or facts.summaries[t].survivors == 1:
         return False
     # Judged after the penalties: a token that they promote was not drawn by luck.
-    probs = evidence.unfiltered(t).softmax(-1)
-    own = probs[evidence.ids[t]]
+    probs = facts.unfiltered(t).softmax(-1)
+    own = probs[facts.ids[t]]
     return bool(own < _TAIL_RATIO * probs.max() and (probs * (probs <= own)).sum() <= _TAIL_MASS)
 
 
-def near_tie(evidence: Evidence) -> Finding | None:
-    if evidence.settings.has_beams or evidence.trace.vocabulary.size < 2:
+def near_tie(facts: Evidence) -> Finding | None:
+    if facts.settings.has_beams or facts.trace.vocabulary.size < 2:
         return None
     ties = {}
-    for t in evidence.free:
-        if evidence.summaries[t].survivors == 1:
-            values, ids = (part.tolist() for part in evidence.unfiltered(t).topk(2))
-            if values[0] - values[1] < _TIE and evidence.ids[t] in ids:
-                ties[t] = values[0] - values[1], ids[ids[0] == evidence.ids[t]]
+    for t in facts.free:
+        if facts.summaries[t].survivors == 1:
+            values, ids = (part.tolist() for part in facts.unfiltered(t).topk(2))
+            if values[0] - values[1] < _TIE and facts.ids[t] in ids:
+                ties[t] = values[0] - values[1], ids[ids[0] == facts.ids[t]]
     if not ties:
         return None
     t, (gap, other) = next(iter(ties.items()))
-    lead = (
-        f"beat {evidence.token(other)} by {gap:.1g}"
-        if gap
-        else f"tied with {evidence.token(other)}"
-    )
+    lead = f"beat {facts.token(other)} by {gap:.1g}" if gap else f"tied with {facts.token(other)}"
     message = (
-        f"At step {t}, the logit of {evidence.token(evidence.ids[t])} {lead}. Another precision, "
+        f"At step {t}, the logit of {facts.token(facts.ids[t])} {lead}. Another precision, "
         "device or batch may tip it, unless the tokens up to there are pinned."
     )
-    changes = {"forced_token_ids": evidence.ids[: max(ties) + 1]}
+    changes = {"forced_token_ids": facts.ids[: max(ties) + 1]}
     return Finding("near_tie", message, tuple(ties), changes, False)
 
 
-def beam_collapse(evidence: Evidence) -> Finding | None:
-    settings, steps = evidence.settings, evidence.trace.steps
+def beam_collapse(facts: Evidence) -> Finding | None:
+    settings, steps = facts.settings, facts.trace.steps
     if not settings.ranks_beams or not steps:
         return None
     beams = [sequence.token_ids for sequence in steps[-1].pool]
-    shared = evidence.free[: max(len(commonprefix(beams)) - evidence.free.start, 0)]  # noqa: RUF071
-    if len(beams) < 2 or len(shared) < max(_SHARED_TOKENS, _SHARED * len(evidence.free)):
+    shared = facts.free[: max(len(commonprefix(beams)) - facts.free.start, 0)]  # noqa: RUF071
+    if len(beams) < 2 or len(shared) < max(_SHARED_TOKENS, _SHARED * len(facts.free)):
         return None
     message = (
         f"All {len(beams)} finished beams share their first {shared.stop} tokens, of the winner's "
-        f"{len(evidence.ids)}, so they are one text with different endings."
+        f"{len(facts.ids)}, so they are one text with different endings."
     )
     distinct = settings.engine.has("stochastic_beams")
-    changes = (
-        {"stochastic_beams": True} if distinct else {"num_beams": 1}
-    ) | evidence.sampling_on()
+    changes = ({"stochastic_beams": True} if distinct else {"num_beams": 1}) | facts.sampling_on()
     return Finding(
         "beam_collapse", message, tuple(shared), changes, settings.num_return_sequences > 1
     )

@@ -21,69 +21,69 @@ _PROBES = 8  # steps that are replayed to find a cause
 _USUAL_TOP_K, _USUAL_TOP_P = 50, 0.95
 
 
-def no_variation(evidence: Evidence) -> Finding | None:
-    settings, steps = evidence.settings, evidence.free
+def no_variation(facts: Evidence) -> Finding | None:
+    settings, steps = facts.settings, facts.free
     if settings.has_beams or not steps:
         return None
-    final = math.prod(evidence.summaries[t].prob for t in steps)
-    raw = math.prod(evidence.summaries[t].raw_prob for t in steps)
+    final = math.prod(facts.summaries[t].prob for t in steps)
+    raw = math.prod(facts.summaries[t].raw_prob for t in steps)
     if raw >= _CERTAIN or final < (_VARIED if raw < _IMPLAUSIBLE else _CERTAIN):
         return None
 
     def culprit(plan: Plan) -> Stage | None:
-        return _narrowest(evidence, plan, max(_VARIED, (raw + _CERTAIN) / 2))
+        return _narrowest(facts, plan, max(_VARIED, (raw + _CERTAIN) / 2))
 
     def gentler(stage: Stage) -> list[Changes]:
         if stage.name == "greedy":
-            return [evidence.sampling_on()]
-        if stage.name == "top_k" and settings.top_k < _USUAL_TOP_K < evidence.trace.vocabulary.size:
+            return [facts.sampling_on()]
+        if stage.name == "top_k" and settings.top_k < _USUAL_TOP_K < facts.trace.vocabulary.size:
             return [{"top_k": _USUAL_TOP_K}]
         if stage.name == "top_p" and settings.top_p < _USUAL_TOP_P:
             return [{"top_p": _USUAL_TOP_P}]
         return []
 
-    inert = inert_settings(evidence.trace.plan)
+    inert = inert_settings(facts.trace.plan)
     # Whoever passes a setting of sampling wants it.
     alarm = any(
         STAGES.get(n, Stage).sampling_only and settings.origin(n) == ARGUMENT for n in inert
     )
     if settings.sampling:
-        stage = culprit(evidence.trace.plan)
+        stage = culprit(facts.trace.plan)
         if stage is None:
             return None
-        single = all(evidence.summaries[t].survivors == 1 for t in steps) and all(
-            _last_cut(evidence, t) is stage for t in steps[:_PROBES]
+        single = all(facts.summaries[t].survivors == 1 for t in steps) and all(
+            _last_cut(facts, t) is stage for t in steps[:_PROBES]
         )
         effect = "only one token at every step" if single else "other tokens hardly a chance"
-        cause = f"Sampling is on, but {evidence.cause(stage)} leaves {effect}"
+        cause = f"Sampling is on, but {facts.cause(stage)} leaves {effect}"
         # A filter that trims a confident model down to its one answer is doing its job.
         narrow = raw < _VARIED or settings.top_k == 1
         by_default = stage.name == "top_k" and settings.origin("top_k") == PRESET
         alarm = alarm or (narrow and not by_default)
     else:
         switch = "temperature" if settings.temperature <= 0 else "do_sample"
-        cause = f"Decoding is greedy because of {evidence.setting(switch)}"
+        cause = f"Decoding is greedy because of {facts.setting(switch)}"
     seeds = "every seed gives" if final > 0.995 else f"{percent(final)} of seeds give"
     message = (
         f"{cause}, so {seeds} this text. The model alone would give it {percent(raw)} of the time."
     )
-    return Finding("no_variation", message, tuple(steps), evidence.repair(culprit, gentler), alarm)
+    return Finding("no_variation", message, tuple(steps), facts.repair(culprit, gentler), alarm)
 
 
-def _last_cut(evidence: Evidence, t: int) -> Stage | None:
+def _last_cut(facts: Evidence, t: int) -> Stage | None:
     """The stage after which one token is left."""
-    return next((r.stage for r in evidence.distribution(t).stages if r.survivors == 1), None)
+    return next((r.stage for r in facts.distribution(t).stages if r.survivors == 1), None)
 
 
-def _narrowest(evidence: Evidence, plan: Plan, enough: float) -> Stage | None:
+def _narrowest(facts: Evidence, plan: Plan, enough: float) -> Stage | None:
     """The stage that adds most to the best tokens' probability, unless that is below `enough`."""
     if not plan.settings.sampling:
         return plan.stages[-1]
     gains, chance = [0.0] * len(plan.stages), 1.0
     # The model's least certain steps settle the question soonest.
-    steps = sorted(evidence.free, key=lambda t: evidence.summaries[t].raw_prob)
-    for t in steps[:_PROBES] if plan is evidence.trace.plan else steps:
-        d = evidence.distribution(t, plan)
+    steps = sorted(facts.free, key=lambda t: facts.summaries[t].raw_prob)
+    for t in steps[:_PROBES] if plan is facts.trace.plan else steps:
+        d = facts.distribution(t, plan)
         favourite = d.probs.argmax()  # a changed plan can be just as sure of another token
         probs = [float(result.probs[favourite]) for result in (d.raw, *d.stages)]
         chance *= probs[-1]
@@ -97,32 +97,32 @@ def _narrowest(evidence: Evidence, plan: Plan, enough: float) -> Stage | None:
     return plan.stages[gains.index(max(gains))] if gains else None
 
 
-def inert_setting(evidence: Evidence) -> Finding | None:
-    inert = inert_settings(evidence.trace.plan)
+def inert_setting(facts: Evidence) -> Finding | None:
+    inert = inert_settings(facts.trace.plan)
     if not inert:
         return None
     sentences = []
     for reason in dict.fromkeys(inert.values()):
-        names = [evidence.setting(name) for name in inert if inert[name] == reason]
+        names = [facts.setting(name) for name in inert if inert[name] == reason]
         sentences.append(
             f"{listing(names)} {'has' if len(names) == 1 else 'have'} no effect: {reason}."
         )
-    alarm = any(evidence.settings.origin(name) == ARGUMENT for name in inert)
+    alarm = any(facts.settings.origin(name) == ARGUMENT for name in inert)
     changes: Changes = {}
     while inert:  # dropping one setting can strand another that depends on it
         changes |= {name: OPTIONS[name].default for name in inert}
         if "max_length" in changes:  # changing it alone would drop the limit that does act
-            changes["max_new_tokens"] = evidence.settings.max_new_tokens
+            changes["max_new_tokens"] = facts.settings.max_new_tokens
         inert = {
             name: reason
-            for name, reason in inert_settings(replan(evidence.trace, changes)).items()
+            for name, reason in inert_settings(replan(facts.trace, changes)).items()
             if name not in changes
         }
     return Finding("inert_setting", " ".join(sentences), (), changes, alarm)
 
 
-def hidden_default(evidence: Evidence) -> Finding | None:
-    settings, plan = evidence.settings, evidence.trace.plan
+def hidden_default(facts: Evidence) -> Finding | None:
+    settings, plan = facts.settings, facts.trace.plan
     hidden = [
         stage
         for stage in plan.stages
@@ -131,12 +131,12 @@ def hidden_default(evidence: Evidence) -> Finding | None:
         and settings.origin(stage.name) in (PRESET, MODEL_CONFIG)
         and (settings.sampling or not stage.sampling_only)
     ]
-    if not hidden or not evidence.free:
+    if not hidden or not facts.free:
         return None
     without = replace(plan, stages=tuple(stage for stage in plan.stages if stage not in hidden))
     # Filters show most where the model is unsure, and penalties where a favourite lost.
-    probes = {evidence.free[0], evidence.free[-1]} | {
-        max(evidence.free, key=lambda t: getattr(evidence.summaries[t], measure))
+    probes = {facts.free[0], facts.free[-1]} | {
+        max(facts.free, key=lambda t: getattr(facts.summaries[t], measure))
         for measure in ("removed_mass", "entropy", "rank")
     }
     changes = {stage.name: OPTIONS[stage.name].default for stage in hidden}
@@ -148,17 +148,13 @@ def hidden_default(evidence: Evidence) -> Finding | None:
         f"{source} {listing(names)}."
         for origin, source in sources.items()
         if (
-            names := [
-                evidence.assignment(name) for name in changes if settings.origin(name) == origin
-            ]
+            names := [facts.assignment(name) for name in changes if settings.origin(name) == origin]
         )
     )
     try:
         shift, t = max(
             (
-                total_variation(
-                    evidence.distribution(t).probs, evidence.distribution(t, without).probs
-                ),
+                total_variation(facts.distribution(t).probs, facts.distribution(t, without).probs),
                 t,
             )
             for t in probes

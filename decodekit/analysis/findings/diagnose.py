@@ -2,6 +2,7 @@
 
 from decodekit.analysis.findings import choices, configuration, endings, loops
 from decodekit.analysis.findings.base import Evidence, Finding
+from decodekit.checks.values import expect
 from decodekit.results.trace_data import TraceData
 
 __all__ = ["Finding", "diagnose"]
@@ -22,8 +23,7 @@ _CHECKS = (
 
 def diagnose(trace: TraceData) -> list[Finding]:
     """At most one finding of each kind about the first sequence, alarms first. No model is run."""
-    if not isinstance(trace, TraceData):
-        raise ValueError(f"Expected a Trace, not {type(trace).__name__}.")
-    evidence = Evidence(trace)
-    findings = [finding for check in _CHECKS if (finding := check(evidence))]
+    expect(trace, TraceData, "a Trace")
+    facts = Evidence(trace)
+    findings = [finding for check in _CHECKS if (finding := check(facts))]
     return sorted(findings, key=lambda finding: not finding.alarm)

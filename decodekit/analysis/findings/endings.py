@@ -18,53 +18,53 @@ _END_TOKENS = {
 }
 
 
-def eos_suppressed(evidence: Evidence) -> Finding | None:
-    return _ignored_end(evidence) or _demoted_end(evidence)
+def eos_suppressed(facts: Evidence) -> Finding | None:
+    return _ignored_end(facts) or _demoted_end(facts)
 
 
-def _ignored_end(evidence: Evidence) -> Finding | None:
+def _ignored_end(facts: Evidence) -> Finding | None:
     """The model wrote an end token that `eos_token_id` does not list."""
     eos, vocabulary, model = (
-        evidence.settings.eos_token_id,
-        evidence.trace.vocabulary,
-        evidence.trace.model,
+        facts.settings.eos_token_id,
+        facts.trace.vocabulary,
+        facts.trace.model,
     )
     own = token_ids("eos_token_id", (model and model.generation_config.get("eos_token_id")) or ())
-    special = vocabulary.special_ids.intersection(evidence.ids)
+    special = vocabulary.special_ids.intersection(facts.ids)
     ends = {*own, *(i for i in special if vocabulary.piece(i) in _END_TOKENS)}.difference(eos)
-    steps = [t for t in evidence.free[:-1] if evidence.ids[t] in ends]
+    steps = [t for t in facts.free[:-1] if facts.ids[t] in ends]
     if not steps:
         return None
-    missing = dict.fromkeys(evidence.ids[t] for t in steps)
-    first = evidence.ids[steps[0]]
+    missing = dict.fromkeys(facts.ids[t] for t in steps)
+    first = facts.ids[steps[0]]
     message = (
-        f"At step {steps[0]} the model wrote the end token {evidence.token(first)} (id {first}), "
-        f"but {evidence.setting('eos_token_id')} does not list it, so the text went on."
+        f"At step {steps[0]} the model wrote the end token {facts.token(first)} (id {first}), "
+        f"but {facts.setting('eos_token_id')} does not list it, so the text went on."
     )
-    asked = not eos and evidence.settings.origin("eos_token_id") == ARGUMENT
+    asked = not eos and facts.settings.origin("eos_token_id") == ARGUMENT
     changes = {"eos_token_id": [*eos, *missing]}
     return Finding("eos_suppressed", message, tuple(steps), changes, not asked)
 
 
-def _demoted_end(evidence: Evidence) -> Finding | None:
-    settings, eos = evidence.settings, evidence.settings.eos_token_id
+def _demoted_end(facts: Evidence) -> Finding | None:
+    settings, eos = facts.settings, facts.settings.eos_token_id
     wanted = [
         t
-        for t in (evidence.free if eos else ())
-        if evidence.ids[t] not in eos
-        and evidence.summaries[t].rank > 1
-        and evidence.logits(t).argmax() in eos
+        for t in (facts.free if eos else ())
+        if facts.ids[t] not in eos
+        and facts.summaries[t].rank > 1
+        and facts.logits(t).argmax() in eos
     ]
-    blamed = {t: stage for t in wanted if (stage := _demoter(evidence.distribution(t), eos))}
+    blamed = {t: stage for t in wanted if (stage := _demoter(facts.distribution(t), eos))}
     if not blamed:
         return None
 
     def culprit(plan: Plan) -> Stage | None:
-        stages = (_demoter(evidence.distribution(t, plan), eos) for t in wanted)
+        stages = (_demoter(facts.distribution(t, plan), eos) for t in wanted)
         return next(filter(None, stages), None)
 
     t, stage = next(iter(blamed.items()))
-    in_prompt = any(token_id in evidence.trace.prompt.ids for token_id in eos)
+    in_prompt = any(token_id in facts.trace.prompt.ids for token_id in eos)
 
     def gentler(stage: Stage) -> list[Changes]:
         spares = in_prompt and stage.parameters.get("penalize_prompt")
@@ -74,7 +74,7 @@ def _demoted_end(evidence: Evidence) -> Finding | None:
             else []
         )
 
-    d = evidence.distribution(t)
+    d = facts.distribution(t)
     blow = next(result for result in d.stages if result.stage is stage)
     before, after = (float(result.probs[list(eos)].sum()) for result in (d.raw, blow))
     effect = f"left it {percent(after)}" if after else "ruled it out"
@@ -86,14 +86,14 @@ def _demoted_end(evidence: Evidence) -> Finding | None:
     more = f" That happened at {len(blamed)} steps." if len(blamed) > 1 else ""
     message = (
         f"At step {t} EOS was the model's first choice, with {percent(before)}, but "
-        f"{evidence.cause(stage)} {effect}{why}.{more}"
+        f"{facts.cause(stage)} {effect}{why}.{more}"
     )
     asked = all(
         stage.name in ("min_new_tokens", "min_length") and settings.origin(stage.name) == ARGUMENT
         for stage in blamed.values()
     )
     return Finding(
-        "eos_suppressed", message, tuple(blamed), evidence.repair(culprit, gentler), not asked
+        "eos_suppressed", message, tuple(blamed), facts.repair(culprit, gentler), not asked
     )
 
 
@@ -106,10 +106,10 @@ def _demoter(d: Distribution, eos: tuple[int, ...]) -> Stage | None:
     return blamed
 
 
-def truncated(evidence: Evidence) -> Finding | None:
-    trace, settings, count = evidence.trace, evidence.settings, len(evidence.ids)
+def truncated(facts: Evidence) -> Finding | None:
+    trace, settings, count = facts.trace, facts.settings, len(facts.ids)
     forcing = any(stage.name in ("forced_eos_token_id", "force_last_eos") for stage in trace.stages)
-    forced = forcing and count == trace.plan.max_steps and evidence.summaries[-1].rank > 1
+    forced = forcing and count == trace.plan.max_steps and facts.summaries[-1].rank > 1
     if trace.finish_reason not in ("length", "context") and not forced:
         return None
     if not settings.eos_token_id and not settings.stop_strings:
@@ -129,7 +129,7 @@ def truncated(evidence: Evidence) -> Finding | None:
             changes["max_input_length"] = prompt_length // 2
     else:
         name = "max_new_tokens" if settings.max_new_tokens == count else "max_length"
-        limit = evidence.setting(name) if getattr(settings, name) else "the default length limit"
+        limit = facts.setting(name) if getattr(settings, name) else "the default length limit"
         alarm = answers and settings.origin(name) != ARGUMENT
     message = f"The text was cut off after {count} tokens by {limit}."
     if not answers and not settings.stop_strings and (stop := _stop_string(trace.text)):

@@ -16,25 +16,21 @@ _REPEATED = 6  # no loop has fewer repeated tokens, so banning a shorter n-gram 
 _BROKEN = 0.001  # the chance of that many more repeats, below which a penalty is enough
 
 
-def loop(evidence: Evidence) -> Finding | None:
-    found = _longest_loop(
-        evidence.ids[evidence.free.start :], evidence.trace.finish_reason != "eos"
-    )
+def loop(facts: Evidence) -> Finding | None:
+    found = _longest_loop(facts.ids[facts.free.start :], facts.trace.finish_reason != "eos")
     if not found:
         return None
     length, period, start = found
-    start += evidence.free.start
-    phrase = visible(
-        b"".join(map(evidence.trace.vocabulary.piece, evidence.ids[start : start + period]))
-    )
+    start += facts.free.start
+    phrase = visible(b"".join(map(facts.trace.vocabulary.piece, facts.ids[start : start + period])))
     phrase = phrase if len(phrase) <= 60 else f"{phrase[:59]}…"
     steps = range(start, start + length)
-    belief = np.mean([evidence.summaries[t].raw_prob for t in steps[-period:]])
+    belief = np.mean([facts.summaries[t].raw_prob for t in steps[-period:]])
     message = (
         f"“{phrase}” comes {length // period} times in a row from step {start}. In the last "
         f"round, the model gives its tokens {percent(float(belief))} on average."
     )
-    return Finding("loop", message, tuple(steps), _remedy(evidence, steps[period:]))
+    return Finding("loop", message, tuple(steps), _remedy(facts, steps[period:]))
 
 
 def _longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | None:
@@ -55,14 +51,14 @@ def _longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | No
     return max(found, key=lambda item: (item[0], -item[1]), default=None)
 
 
-def _remedy(evidence: Evidence, repeats: range) -> Changes:
+def _remedy(facts: Evidence, repeats: range) -> Changes:
     """The mildest that this engine has, of those that break the loop at its start and its end."""
-    if evidence.settings.engine.has("no_repeat_ngram_size"):
+    if facts.settings.engine.has("no_repeat_ngram_size"):
         return {"no_repeat_ngram_size": 4}
-    for changes in _penalties(evidence.settings):
-        plan = replan(evidence.trace, changes)
+    for changes in _penalties(facts.settings):
+        plan = replan(facts.trace, changes)
         chances = (
-            math.prod(float(evidence.distribution(t, plan).probs[evidence.ids[t]]) for t in steps)
+            math.prod(float(facts.distribution(t, plan).probs[facts.ids[t]]) for t in steps)
             for steps in (repeats[:_REPEATED], repeats[-_REPEATED:])
         )
         try:

@@ -1,7 +1,5 @@
 """What a sweep covers: its prompts and its cells of settings, all checked before anything runs."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized

@@ -1,7 +1,5 @@
 """Run a sweep's samples in shared forward passes, and keep their measures but not their logits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean

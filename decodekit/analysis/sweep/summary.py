@@ -1,7 +1,5 @@
 """A sweep's rows reduced to one per cell: means, diversity and bootstrap intervals."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from decodekit.checks.values import SEED, Number, one_of
+from decodekit.checks.values import SEED, Number, expect, one_of
 from decodekit.config.options import OPTIONS
 
 REFERENCES = 31  # self-BLEU compares a sample with at most this many others
@@ -63,8 +61,7 @@ def summarize(
 
 
 def _check(rows: Any, keys: list[str]) -> None:
-    if not isinstance(rows, pd.DataFrame):
-        raise ValueError(f"Expected the DataFrame from dk.sweep, not {type(rows).__name__}.")
+    expect(rows, pd.DataFrame, "the DataFrame from dk.sweep")
     for name in (*keys, "prompt", "text", "logprob", "length"):
         if name not in rows.columns:
             raise ValueError(f"The table has no {name!r} column. Pass rows from dk.sweep.")

@@ -1,7 +1,5 @@
 """Prompts × settings × paired seeds as a table, and the way back from a row to its trace."""
 
-from __future__ import annotations
-
 from ast import literal_eval
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -16,12 +14,12 @@ import pandas as pd
 from decodekit.analysis.sweep.grid import Cell, make_cells, read_grid, read_prompts, settings_table
 from decodekit.analysis.sweep.runs import Sample, Task, batches, run_batch
 from decodekit.analysis.sweep.workers import run_on
-from decodekit.checks.values import SEED, Number, flag, plain
+from decodekit.checks.values import SEED, Number, expect, flag, plain
 from decodekit.checks.wording import warn
 from decodekit.config.options import OPTIONS, SweepKeywords
 from decodekit.config.settings import Settings
 from decodekit.draw.noise import key, new_seed
-from decodekit.loop import Run, drive
+from decodekit.loop import Run
 from decodekit.models.base import Model, check_model
 from decodekit.trace import Trace
 
@@ -94,8 +92,7 @@ def reopen(model: Model, row: Any) -> Trace:
     if isinstance(row, pd.DataFrame) and len(row) == 1:
         row = row.iloc[0]
     fields = row._asdict() if hasattr(row, "_asdict") else row
-    if not isinstance(fields, pd.Series | Mapping):
-        raise ValueError(f"Expected one row, such as rows.iloc[0], not {type(row).__name__}.")
+    expect(fields, pd.Series | Mapping, "one row, such as rows.iloc[0]")
     for name in ("prompt", "seed", "token_ids"):
         if name not in fields:
             raise ValueError(f"The row has no {name!r}. Pass a whole row from dk.sweep.")
@@ -105,10 +102,7 @@ def reopen(model: Model, row: Any) -> Trace:
     blank = _is_nan(prompt)  # an empty prompt, or one such as "None" that pandas misread
     if not blank and isinstance(plain(prompt), int | float):
         raise _misread(prompt)
-    run = Run.start(model, "" if blank else prompt, Settings(**given))
-    for _ in drive(model, [run]):
-        pass
-    trace = Trace.of(run, model)
+    trace = Trace.complete(Run.start(model, "" if blank else prompt, Settings(**given)), model)
     if trace.token_ids == ids:
         return trace
     if blank:

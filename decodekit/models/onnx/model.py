@@ -1,7 +1,5 @@
 """A decoder in ONNX Runtime as a `Model`, with a KV state that follows the loop's rows."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A transformers model as a `Model`, with a KV state that follows the loop's rows."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

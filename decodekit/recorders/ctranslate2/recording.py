@@ -1,7 +1,5 @@
 """Record a run of `ctranslate2.Generator`. The engine picks the tokens; the stages are replayed."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace

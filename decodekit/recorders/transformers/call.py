@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from threading import get_ident
 from typing import Any
 
@@ -86,7 +87,7 @@ class CallRecorder:
             self._live.hooks.close()
         self._live = None
         self._failures.append(note)
-        self.traces = [Replay.cancelled(trace, note) for trace in self.traces]
+        self.traces = [replace(t.cancelled(), notes=(*t.notes, note)) for t in self.traces]
 
 
 class _RunningCall:

@@ -1,7 +1,5 @@
 """transformers' logits processors as stages."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from decodekit.checks.values import expect
 from decodekit.checks.wording import warn
 from decodekit.config.settings import Settings
 from decodekit.trace import Trace
@@ -63,7 +64,6 @@ def record(
             f"record needs a transformers model that can generate, not {type(hf_model).__name__}. "
             "For a pipeline, pass its .model; for a model from dk.load, its .hf_model."
         )
-    if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
-        raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
+    expect(tokenizer, PreTrainedTokenizerBase | None, "a transformers tokenizer")
     budget: dict[str, Any] = {} if max_trace_bytes is None else {"max_trace_bytes": max_trace_bytes}
     return Recording(Listener(generator, tokenizer, Settings("transformers", **budget)))

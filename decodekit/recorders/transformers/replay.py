@@ -1,9 +1,7 @@
 """One prompt's run, led by what transformers did and checked against it."""
 
-from __future__ import annotations
-
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -70,7 +68,7 @@ class Replay(Run):
         """Compare with what `generate` returned: [prompts × sequences, width + tokens]."""
         count, start = self.plan.settings.num_return_sequences, self.slot.width
         rows = returned[self.slot.index * count :][:count, start:].tolist()
-        ours: list[Any] = list(self.sequences("cancelled"))
+        ours: list[Any] = list(self.trace().cancelled().sequences)
         if isinstance(self.search, RecordedBeams):
             # Tied hypotheses can come in either order.
             found = [next((s for s in self.search.ended if _spells(s, row)), None) for row in rows]
@@ -87,7 +85,7 @@ class Replay(Run):
 
     def interrupt(self, error_name: str) -> None:
         self.notes.append(f"The call ended with {error_name} after {len(self.steps)} steps.")
-        self._final = self.sequences("cancelled")
+        self._final = self.trace().cancelled().sequences
 
     def trace(self) -> Trace:
         model = self.slot.model
@@ -101,11 +99,6 @@ class Replay(Run):
             (*self.alarms, *self.notes),
             model=model if self.slot.resumable else None,
         )
-
-    @staticmethod
-    def cancelled(trace: Trace, note: str) -> Trace:
-        ended = (replace(s, finish_reason=s.finish_reason or "cancelled") for s in trace.sequences)
-        return replace(trace, sequences=tuple(ended), notes=(*trace.notes, note))
 
     def _beam_picks(
         self, observed: Observed, following: list[list[int]] | None

@@ -1,7 +1,5 @@
 """The plan that a `generate` call followed: its settings, their origins and its stages."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from transformers import EosTokenCriteria, MaxLengthCriteria, StopStringCriteria
@@ -65,7 +63,7 @@ def plan_for(
     off: dict[str, Any] = {
         name: None for name in planned if name in replaced and name not in outputs
     }
-    settings = settings.replace(**off | ({"stages": custom} if custom else {}))
+    settings = Settings.merge(settings, off | ({"stages": custom} if custom else {}))
     order = sorted(outputs, key=outputs.__getitem__)
     if order != [stage.name for stage in plan().stages if stage.name in outputs]:
         settings = settings.replace(order=order)

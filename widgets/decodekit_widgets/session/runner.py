@@ -70,11 +70,6 @@ def band(trace: Trace, name: str, values: list[float]) -> Generator[None, None, 
     return span
 
 
-def cancelled(trace: Trace) -> Trace:
-    ended = (replace(s, finish_reason=s.finish_reason or "cancelled") for s in trace.sequences)
-    return replace(trace, sequences=tuple(ended))
-
-
 def warm(trace: Trace, sample: int) -> Iterator[None]:
     """Work out the ribbon's figures ahead, so that drawing it holds up no slider."""
     if not trace.settings.has_beams:

@@ -11,7 +11,7 @@ from decodekit.results.distributions import Distribution, StageResult
 from decodekit.stages import stage_label
 from decodekit.stages.filters import Filter
 from decodekit.stages.ranking import top
-from decodekit_widgets.views.markup import percent, render, stage_value
+from decodekit_widgets.views.markup import percent, render
 
 _BARS = 56
 
@@ -76,7 +76,7 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> CutChart:
     counts = f"{before.survivors:,} → {after.survivors:,}"
     name = "no filter" if before is after else stage_label(after.name)
     return CutChart(
-        f"{name} {'' if before is after else stage_value(after.stage)}",
+        f"{name} {'' if before is after else after.value_text}",
         f"{after.survivors:,} tokens" if before is after else f"{counts}, mass {percent(share)}",
         bars[True],
         bars[False],

@@ -1,6 +1,5 @@
 """The template environment, and how numbers and names are written."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -9,20 +8,12 @@ from markupsafe import Markup
 
 from decodekit.checks import wording
 from decodekit.stages import stage_label
-from decodekit.stages.base import Stage
 
 percent = partial(wording.percent, aligned=True)
 
 
-def stage_value(stage: Stage | None) -> str:
-    """The number that a stage is set to, if it has just one."""
-    value = stage.parameters.get(stage.name) if stage else None
-    return f"{value:g}" if isinstance(value, int | float) else ""
-
-
 def number(value: float, digits: int = 2, sign: str = "") -> str:
-    text = f"{value:{sign}.{digits}f}" if math.isfinite(value) else str(value).replace("inf", "∞")
-    return text.replace("-", "−")
+    return wording.number(value, f"{sign}.{digits}f")
 
 
 def ending(reason: str | None) -> str:

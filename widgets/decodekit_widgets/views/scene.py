@@ -1,7 +1,5 @@
 """What is on show, and which part of it the user is looking at."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

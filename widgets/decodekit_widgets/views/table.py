@@ -12,7 +12,7 @@ from decodekit.search.sampling import draw
 from decodekit.stages import stage_label
 from decodekit.stages.base import REMOVED
 from decodekit.tokens.vocabulary import Vocabulary
-from decodekit_widgets.views.markup import number, render, stage_value
+from decodekit_widgets.views.markup import number, render
 from decodekit_widgets.views.scene import Focus, Selection
 
 ROWS = 10
@@ -52,7 +52,7 @@ def table(selection: Selection, d: Distribution, focus: Focus, editable: bool) -
     return render(
         "table",
         selection=selection,
-        columns=[(r.name, stage_value(r.stage), r.survivors) for r in results],
+        columns=[(r.name, r.value_text, r.survivors) for r in results],
         rows=rows,
         others=others,
         unlisted=d.vocabulary.size - len(ids),
