@@ -2,7 +2,8 @@
 
 from decodekit import moved  # noqa: F401
 from decodekit.analysis.compare import Comparison, compare
-from decodekit.analysis.findings.diagnose import Finding, diagnose
+from decodekit.analysis.findings.base import Finding
+from decodekit.analysis.findings.diagnose import diagnose
 from decodekit.analysis.score import score
 from decodekit.analysis.stable import stable_range
 from decodekit.analysis.sweep.summary import summarize

@@ -16,7 +16,6 @@ from decodekit.models.prompts import encode_prompt
 from decodekit.results.budget import TraceBudget
 from decodekit.results.distributions import check_scores, run_stages
 from decodekit.results.logits import ExactRows
-from decodekit.results.step import Sequence as Result
 from decodekit.results.step import Step
 from decodekit.search.base import Outcome, Pick, Search
 from decodekit.search.beams import BeamSearch
@@ -88,27 +87,13 @@ class Run:
             outcome = self._decide(search, scores)
         else:
             outcome = search.settle(picks, scores[-1], logits)
-        step = Step(
-            self.plan,
-            prefixes,
-            samples,
-            stored,
-            MappingProxyType(
-                {i: ExactRows(tuple(scores[i + 1])) for i in {*self._custom, *effects}}
-            ),
-            outcome.candidates,
-            MappingProxyType(outcome.texts),
-            outcome.line,
-            outcome.pool,
-            outcome.evicted,
-        )
+        held = {i: ExactRows(tuple(scores[i + 1])) for i in {*self._custom, *effects}}
+        fields: dict[str, Any] = vars(outcome) | {"texts": MappingProxyType(outcome.texts)}
+        step = Step(self.plan, prefixes, samples, stored, MappingProxyType(held), **fields)
         kept = self._observer(step, scores)
         self.search = search
         self.steps += [kept] if kept else []
         return step
-
-    def sequences(self) -> tuple[Result, ...]:
-        return tuple(self.search.sequences())
 
     def _decide(self, search: Search, scores: list[Tensor]) -> Outcome:
         logits, final = scores[0], scores[-1]

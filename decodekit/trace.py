@@ -24,7 +24,8 @@ class Trace(TraceData):
     @classmethod
     def of(cls, run: Run, model: Model) -> Trace:
         """A snapshot of a run."""
-        return cls(run.plan, run.prompt, tuple(run.steps), run.sequences(), model.name, model=model)
+        sequences = tuple(run.search.sequences())
+        return cls(run.plan, run.prompt, tuple(run.steps), sequences, model.name, model=model)
 
     @classmethod
     def complete(cls, run: Run, model: Model) -> Trace:

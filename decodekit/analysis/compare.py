@@ -6,17 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from decodekit.analysis import replay
 from decodekit.analysis.other_side import OtherSide, other_side
-from decodekit.analysis.replay import (
-    Place,
-    evaluate,
-    extended,
-    is_foreign_draw,
-    pick,
-    replay,
-    route,
-    total_variation,
-)
 from decodekit.analysis.score import endings
 from decodekit.checks.values import Number
 from decodekit.config.settings import Settings
@@ -51,7 +42,7 @@ class Comparison:
     name_b: str
     steps: tuple[ComparedStep, ...]
     notes: tuple[str, ...]
-    _places: tuple[tuple[Place, Step], ...] = field(repr=False)
+    _places: tuple[tuple[replay.Place, Step], ...] = field(repr=False)
 
     @property
     def first_flip(self) -> int | None:
@@ -101,8 +92,12 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
     plan, notes, ids = side.plan, list(side.notes), a.token_ids
     text_a, text_b = _outputs(a, side, notes)
     prefix, steps, seen = Prefix.root(side.prompt), [], []
-    for (step, row, token_id), (logits, effects) in zip(route(a), side.rows, strict=False):
-        t, own, other = step.index, step.distribution(row), evaluate(plan, prefix, logits, effects)
+    for (step, row, token_id), (logits, effects) in zip(a.route(), side.rows, strict=False):
+        t, own, other = (
+            step.index,
+            step.distribution(row),
+            replay.evaluate(plan, prefix, logits, effects),
+        )
         kept = {
             place: ExactRows((result.scores,))
             for place, result in enumerate(other.stages)
@@ -116,17 +111,17 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
             ComparedStep(
                 t,
                 token_id,
-                token_id if text_a else pick(a.plan, t, own.final.scores),
-                text_b[t] if agrees else pick(plan, t, other.final.scores),
-                total_variation(own.probs, other.probs),
-                total_variation(own.raw.probs, other.raw.probs),
+                token_id if text_a else replay.pick(a.plan, t, own.final.scores),
+                text_b[t] if agrees else replay.pick(plan, t, other.final.scores),
+                replay.total_variation(own.probs, other.probs),
+                replay.total_variation(own.raw.probs, other.raw.probs),
                 float(own.probs[token_id]),
                 float(other.probs[token_id]),
                 int((own.final.keep & ~other.final.keep).count_nonzero()),
                 int((other.final.keep & ~own.final.keep).count_nonzero()),
             )
         )
-        prefix = extended(prefix, token_id, other)
+        prefix = replay.extended(prefix, token_id, other)
     ended = next(((t, why) for t, why in enumerate(endings(plan, ids)) if why), None)
     if ended and ended[0] < len(steps):
         notes.append(f"On its own, b would end before step {ended[0]}, because of {ended[1]}.")
@@ -136,7 +131,7 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
 def _outputs(a: Trace, side: OtherSide, notes: list[str]) -> tuple[list[int], list[int]]:
     """Each side's known output. Where it is empty, that side's picks are made step by step."""
     own = a.token_ids
-    if is_foreign_draw(a):
+    if replay.is_foreign_draw(a):
         own = []
         notes.append(
             f"{a.engine} drew a's tokens with its own random numbers, so both sides' picks are "
@@ -146,7 +141,7 @@ def _outputs(a: Trace, side: OtherSide, notes: list[str]) -> tuple[list[int], li
         return own, []
     if side.trace and not side.plan.settings.sampling:
         return own, side.trace.token_ids
-    if side.shares_logits and (search := replay(a, side.plan)):
+    if side.shares_logits and (search := replay.replay(a, side.plan)):
         return own, search.sequences()[0].token_ids
     notes.append(
         "b's beam search needs logits that were not recorded, so the picks are each step's own "

@@ -45,12 +45,6 @@ def places(trace: TraceData) -> dict[Prefix, Place]:
     return {p: (step, row) for step in trace.steps for row, p in enumerate(step.prefixes)}
 
 
-def route(trace: TraceData) -> list[tuple[Step, int, int]]:
-    """The step, the row and the token at each position of the first sequence."""
-    path = trace.sequences[0].prefix.path()
-    return [(step, node.row, node.token_id) for step, node in zip(trace.steps, path, strict=False)]
-
-
 def is_finished(trace: TraceData) -> bool:
     return trace.finish_reason not in (None, "cancelled")
 

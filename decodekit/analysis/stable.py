@@ -11,15 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodekit.analysis.replay import (
-    choices,
-    is_finished,
-    is_foreign_draw,
-    pick,
-    replan,
-    route,
-    same_text,
-)
+from decodekit.analysis.replay import choices, is_finished, is_foreign_draw, pick, replan, same_text
 from decodekit.checks.values import Number, expect, plain, unknown
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, wanted_steps
@@ -99,7 +91,7 @@ class _Direction:
     """The values on one side of the current one, nearest first."""
 
     def __init__(self, trace: TraceData, name: str, values: list[float]) -> None:
-        self.trace, self.name, self.values, self.route = trace, name, values, route(trace)
+        self.trace, self.name, self.values, self.route = trace, name, values, trace.route()
         self.plan = cache(self._plan)
         self.safe = [-1] * len(self.route)  # each step keeps its token up to this index
         self.broken = len(values)  # an index at which some step is known to flip

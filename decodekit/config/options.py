@@ -4,21 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
-from decodekit.checks import limits
-from decodekit.checks.values import (
-    COUNT,
-    FRACTION,
-    SEED,
-    Number,
-    biases,
-    callables,
-    check_ids,
-    flag,
-    one_of,
-    strings,
-    token_ids,
-    token_sequences,
-)
+from decodekit.checks import limits, values
+from decodekit.checks.values import COUNT, FRACTION, SEED, Number, check_ids, flag, token_ids
 
 T = TypeVar("T")
 Ids = tuple[int, ...]
@@ -71,7 +58,8 @@ class Options:
     length_penalty = Option(1.0, Number(-32, 32),
         "A finished beam scores its sum ÷ length^this. Higher favours longer.",
         Slider("length penalty", -2, 3, 0.1))
-    early_stopping = Option[bool | Literal["never"]](False, one_of(False, True, "never"),
+    early_stopping = Option[bool | Literal["never"]](False,
+        values.one_of(False, True, "never"),
         "End once enough beams finish (True), or none is likely (False) or able (never) to win.",
         needs=_BEAMS)
     stochastic_beams = Option(False, flag, "Sample whole sequences without replacement.",
@@ -88,7 +76,8 @@ class Options:
     min_length = Option(0, COUNT, "Ban EOS until there are this many tokens, prompt included.",
         needs=_EOS)
     eos_token_id = Option[Ids]((), token_ids, "The id or ids that end a sequence.")
-    stop_strings = Option[tuple[str, ...]]((), strings, "End the text just before any of these.")
+    stop_strings = Option[tuple[str, ...]]((), values.strings,
+        "End the text just before any of these.")
     max_input_length = Option[int | None](None, _LENGTH,
         "Keep only this many of the prompt's last tokens.")
 
@@ -119,7 +108,8 @@ class Options:
     xtc_threshold = Option(0.1, FRACTION,
         "XTC removes all but the weakest of the tokens at least this likely.",
         Slider("XTC threshold", 0, 0.5, 0.01), needs=("xtc_probability",))
-    mirostat = Option(0, one_of(0, 2), "2 turns on Mirostat v2, which steers surprise to a target.")
+    mirostat = Option(0, values.one_of(0, 2),
+        "2 turns on Mirostat v2, which steers surprise to a target.")
     mirostat_tau = Option(5.0, Number(0), "Mirostat's target surprise, in bits.",
         Slider("Mirostat τ", 0, 10, 0.25), needs=("mirostat",))
     mirostat_eta = Option(0.1, Number(0), "How fast Mirostat corrects its cut.",
@@ -147,27 +137,27 @@ class Options:
         Slider("DRY allowed length", 1, 10, 1), needs=_DRY)
     dry_penalty_last_n = Option(64, _WINDOW, "How far back DRY looks. -1 is all.",
         Slider("DRY window", -1, 128, 1), needs=_DRY)
-    dry_sequence_breakers = Option[tuple[str, ...]](("\n", ":", '"', "*"), strings,
+    dry_sequence_breakers = Option[tuple[str, ...]](("\n", ":", '"', "*"), values.strings,
         "A token that contains one of these ends a phrase for DRY.", needs=_DRY)
 
     # Bans and biases
     no_repeat_ngram_size = Option(0, COUNT, "Never repeat a run of this many tokens. 0 is off.",
         Slider("no-repeat n-gram", 0, 8, 1))
-    logit_bias = Option[tuple[tuple[int, float], ...]]((), biases,
+    logit_bias = Option[tuple[tuple[int, float], ...]]((), values.biases,
         "A mapping from token id to a number added to its logit.")
     suppress_tokens = Option[Ids]((), token_ids, "Ids that are never generated.")
     begin_suppress_tokens = Option[Ids]((), token_ids, "Ids that are never generated first.")
     allowed_token_ids = Option[Ids]((), token_ids, "The only ids that may be generated.")
-    bad_words_ids = Option[tuple[Ids, ...]]((), token_sequences,
+    bad_words_ids = Option[tuple[Ids, ...]]((), values.token_sequences,
         "Sequences of ids that are never completed.")
     forced_bos_token_id = Option[Ids]((), token_ids,
         "The id that follows a one-token decoder prompt.")
     forced_eos_token_id = Option[Ids]((), token_ids, "The id that is forced at the length limit.")
 
     # The pipeline and the trace
-    stages = Option[tuple[Callable[..., Any], ...]]((), callables,
+    stages = Option[tuple[Callable[..., Any], ...]]((), values.callables,
         "Your own stages, which run just before temperature.")
-    order = Option[tuple[str, ...]]((), strings,
+    order = Option[tuple[str, ...]]((), values.strings,
         "Stage names. Those stages swap places to run in this order.")
     max_trace_bytes = Option(2**29, COUNT, "Past this, a trace keeps only each step's top logits.")
 # fmt: on
@@ -242,8 +232,8 @@ class OptionKeywords(_Keywords, total=False):
 class Keywords(OptionKeywords, SweepKeywords): ...
 
 
-def check_setting_ids(values: Mapping[str, Any], vocab_size: int) -> None:
-    for name, value in values.items():
+def check_setting_ids(given: Mapping[str, Any], vocab_size: int) -> None:
+    for name, value in given.items():
         if name == "logit_bias":
             check_ids(name, dict(value), vocab_size)
         elif name == "bad_words_ids":

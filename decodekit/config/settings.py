@@ -18,19 +18,16 @@ PRESET, DEFAULT, RANDOM = "preset", "default", "random"
 
 # What other engines call a setting. The nearest spelling would often be a wrong suggestion.
 _OTHER_NAMES = {
-    "beam_size": "num_beams",
-    "beam_width": "num_beams",
-    "max_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "n": "num_return_sequences",
-    "n_predict": "max_new_tokens",
-    "logits_processor": "stages",
-    "logits_processors": "stages",
-    "repeat_penalty": "repetition_penalty",
-    "samplers": "order",
-    "stop": "stop_strings",
-    "stop_token_ids": "eos_token_id",
-    "temp": "temperature",
+    "eos_token_id": ["stop_token_ids"],
+    "max_new_tokens": ["max_tokens", "n_predict"],
+    "min_new_tokens": ["min_tokens"],
+    "num_beams": ["beam_size", "beam_width"],
+    "num_return_sequences": ["n"],
+    "order": ["samplers"],
+    "repetition_penalty": ["repeat_penalty"],
+    "stages": ["logits_processor", "logits_processors"],
+    "stop_strings": ["stop"],
+    "temperature": ["temp"],
 }
 _NOT_NEEDED = (
     *("attention_mask", "pad_token_id", "use_cache"),
@@ -181,8 +178,8 @@ def _unknown_setting(name: str) -> ValueError:
     if name in _NOT_NEEDED:
         reason = "Padding, caching and recording need no setting, so drop it."
         return ValueError(f"Unknown setting {name!r}. {reason}")
-    if name in _OTHER_NAMES:
-        return ValueError(f"Unknown setting {name!r}. Did you mean {_OTHER_NAMES[name]!r}?")
+    if ours := next((ours for ours, theirs in _OTHER_NAMES.items() if name in theirs), None):
+        return ValueError(f"Unknown setting {name!r}. Did you mean {ours!r}?")
     return unknown("setting", name, OPTIONS)
 
 

@@ -121,7 +121,7 @@ class SequenceGenerator:
         return list(self.eos_token_id[:1]) if self.add_eos_when_return else []
 
     def _rows(self, prompts: list[list[int]], runs: list[Run]) -> list[list[int]]:
-        return [p + run.sequences()[0].token_ids for p, run in zip(prompts, runs, strict=True)]
+        return [p + r.search.sequences()[0].token_ids for p, r in zip(prompts, runs, strict=True)]
 
     def _padded(self, rows: list[list[int]], closing: Sequence[int] = ()) -> Tensor:
         width = max(map(len, rows))

@@ -13,6 +13,7 @@ from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, RED, SKY, Figur
 from decodekit.results.distributions import Distribution, StageResult
 from decodekit.stages.temperature import LogSoftmax
 
+_Column = tuple[list[float], list[bool]]  # each token's probability, and whether it is kept
 WANTED = "a Distribution, such as trace.steps[0].distribution()"
 
 
@@ -36,7 +37,7 @@ def stages(distribution: Distribution, top: int = 10, tokens: Iterable[int] = ()
         longest = max(map(max, bars)) or 1
         for place, axes in enumerate(grid[0]):
             before = max(place - 1, 0)
-            _bars(axes, bars[place], bars[before], alive[place], alive[before], longest)
+            _bars(axes, (bars[place], alive[place]), (bars[before], alive[before]), longest)
             if others:
                 axes.axhline(len(ids) - 0.5, color=FAINT, linewidth=1)
             title = f"{stage_title(results[place])}\n{plural(results[place].survivors, 'token')}"
@@ -63,14 +64,8 @@ def stage_title(result: StageResult) -> str:
     return f"{legible(result.name, 22)} {result.value_text}".strip() if result.stage else "model"
 
 
-def _bars(
-    axes: Axes,
-    probs: list[float],
-    previous: list[float],
-    alive: list[bool],
-    was_alive: list[bool],
-    longest: float,
-) -> None:
+def _bars(axes: Axes, now: _Column, before: _Column, longest: float) -> None:
+    (probs, alive), (previous, was_alive) = now, before
     rows = range(len(probs))
     axes.barh(rows, probs, 0.66, color=SKY)
     axes.barh(rows, previous, 0.66, fc="none", ec=GREY, linewidth=0.7)

@@ -20,6 +20,7 @@ from decodekit.results.trace_data import TraceData
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import visible
 
+Ranks = Mapping[Prefix, int]  # of the finished beams that are held
 NODES = 3_000  # more would not fit on any page
 
 _BOX, _GAP, _TALL, _ROW = 0.96, 0.28, 0.16, 0.205
@@ -90,11 +91,7 @@ def _heading(axes: Axes, trace: TraceData, width: float) -> None:
 
 
 def _band(
-    axes: Axes,
-    trace: TraceData,
-    band: Sequence[layout.Column],
-    top: float,
-    ranks: Mapping[Prefix, int],
+    axes: Axes, trace: TraceData, band: Sequence[layout.Column], top: float, ranks: Ranks
 ) -> None:
     def middle(place: float) -> float:
         return top + _BAND_HEAD + _ROW * (place + 0.5)
@@ -139,12 +136,7 @@ def _edge(x: float, start: float, end: float, look: str) -> PathPatch:
 
 
 def _outcomes(
-    axes: Axes,
-    trace: TraceData,
-    listed: list[Outcome],
-    ranks: Mapping[Prefix, int],
-    top: float,
-    width: float,
+    axes: Axes, trace: TraceData, listed: list[Outcome], ranks: Ranks, top: float, width: float
 ) -> None:
     axes.plot([_LEFT, width - _GAP], [top + 0.12] * 2, color=FAINT, linewidth=1)
     by_length = any(outcome.length for outcome in listed)

@@ -16,13 +16,13 @@ def steps(trace: TraceData, sequence: int = 0) -> Figure:
     """Each token's probability, and each step's entropy and number of surviving tokens."""
     expect(trace, TraceData, "a Trace")
     which = Number(0, len(trace.sequences) - 1, whole=True)("sequence", sequence)
-    path = trace.sequences[which].prefix.path()
+    path = trace.route(which)
     if not path:
         raise ValueError("The trace has no steps to plot.")
     facts = []
-    for step, node in zip(trace.steps, path, strict=False):
-        d = step.distribution(node.row)
-        chances = float(d.raw.probs[node.token_id]), float(d.probs[node.token_id])
+    for step, row, token_id in path:
+        d = step.distribution(row)
+        chances = float(d.raw.probs[token_id]), float(d.probs[token_id])
         facts.append((*chances, d.raw.entropy, d.final.entropy, d.final.survivors))
     raw_prob, prob, raw_entropy, entropy, survivors = np.array(facts).T
     x, labelled = np.arange(len(path)), len(path) <= _LABELLED
@@ -52,7 +52,7 @@ def steps(trace: TraceData, sequence: int = 0) -> Figure:
         handles, names = spread.get_legend_handles_labels()
         page.legend(handles, names, loc="outside upper right", ncols=3, labelcolor=MUTED)
         if labelled:
-            labels = [legible(trace.vocabulary.label(node.token_id), 14) for node in path]
+            labels = [legible(trace.vocabulary.label(token_id), 14) for *_, token_id in path]
             left.set_xticks(x, labels, rotation=90, color=INK, **font("".join(labels)))
         else:
             left.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -57,12 +57,15 @@ class TraceData:
     def approximate_steps(self) -> list[int]:
         return [step.index for step in self.steps if step.approximate]
 
+    def route(self, sequence: int = 0) -> list[tuple[Step, int, int]]:
+        """The step, the row and the token at each position of a sequence."""
+        count = len(self.sequences)
+        last = self.sequences[Number(-count, count - 1, whole=True)("sequence", sequence)].prefix
+        return [(self.steps[t], node.row, node.token_id) for t, node in enumerate(last.path())]
+
     def summaries(self, sequence: int = 0) -> list[TokenSummary]:
         """How likely each token of a sequence was, before and after the stages."""
-        count = len(self.sequences)
-        which = Number(-count, count - 1, whole=True)("sequence", sequence)
-        path = self.sequences[which].prefix.path()
-        return [self.steps[t].summary(node.row, node.token_id) for t, node in enumerate(path)]
+        return [step.summary(row, token_id) for step, row, token_id in self.route(sequence)]
 
     def require_model(self, purpose: str) -> Model:
         if self.model is None:

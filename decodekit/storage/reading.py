@@ -43,15 +43,8 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
             step.distribution()
         except (RuntimeError, IndexError, OverflowError, ValueError) as error:
             raise ValueError(f"its stages cannot be replayed ({error}).") from error
-    return TraceData(
-        plan,
-        prompt,
-        steps,
-        sequences,
-        document["model_name"],
-        document["engine"],
-        tuple(document["notes"]),
-    )
+    name, engine, notes = document["model_name"], document["engine"], tuple(document["notes"])
+    return TraceData(plan, prompt, steps, sequences, name, engine, notes)
 
 
 class _Tree:

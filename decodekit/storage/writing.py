@@ -14,6 +14,9 @@ from decodekit.results.step import Sequence, Step
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, Stage
 from decodekit.storage.container import byte_tensor
+from decodekit.tokens.prefix import Prefix
+
+_OUTCOME = ("text", "score", "finish_reason", "length")
 
 
 def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -83,7 +86,7 @@ class _Tables:
 
     def step(self, step: Step) -> dict[str, Any]:
         return {
-            "rows": [self._candidates.get((prefix, prefix.row), 0) for prefix in step.prefixes],
+            "rows": list(map(self._index, step.prefixes)),
             "samples": step.samples,
             "approximate": step.approximate,
             "logits": self._rows(step.stored),
@@ -109,22 +112,15 @@ class _Tables:
         }
 
     def refer(self, sequences: tuple[Sequence, ...]) -> list[int]:
-        for sequence in sequences:
-            if id(sequence) not in self._stored:
-                self._stored[id(sequence)] = len(self.outcomes)
-                self.outcomes.append(
-                    {
-                        "tokens": sequence.prefix.position,
-                        "candidate": self._candidates.get(
-                            (sequence.prefix, sequence.prefix.row), 0
-                        ),
-                        "text": sequence.text,
-                        "score": sequence.score,
-                        "finish_reason": sequence.finish_reason,
-                        "length": sequence.length,
-                    }
-                )
+        for s in sequences:
+            if id(s) not in self._stored:
+                self._stored[id(s)] = len(self.outcomes)
+                where = {"tokens": s.prefix.position, "candidate": self._index(s.prefix)}
+                self.outcomes.append(where | {name: getattr(s, name) for name in _OUTCOME})
         return [self._stored[id(sequence)] for sequence in sequences]
+
+    def _index(self, prefix: Prefix) -> int:
+        return self._candidates.get((prefix, prefix.row), 0)
 
     def _rows(self, rows: Rows) -> list[int]:
         if not isinstance(rows, ExactRows):

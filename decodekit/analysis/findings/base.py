@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from decodekit.analysis.replay import replan, route
+from decodekit.analysis.replay import replan
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT, PRESET
@@ -37,7 +37,7 @@ class Evidence:
     """The first sequence of a trace."""
 
     def __init__(self, trace: TraceData) -> None:
-        self.trace, self.settings, self.route = trace, trace.settings, route(trace)
+        self.trace, self.settings, self.route = trace, trace.settings, trace.route()
         self.ids = trace.token_ids
         # The steps at which the search had a say.
         self.free = range(len(self.settings.forced_token_ids), len(self.ids))

@@ -5,8 +5,6 @@ from decodekit.analysis.findings.base import Evidence, Finding
 from decodekit.checks.values import expect
 from decodekit.results.trace_data import TraceData
 
-__all__ = ["Finding", "diagnose"]
-
 # A cause comes before its symptoms.
 _CHECKS = (
     configuration.no_variation,

@@ -72,15 +72,15 @@ def make_cells(
         label = name or ", ".join(f"{k}={_short(k, v)}" for k, v in changes.items()) or "default"
         seen[label] += 1
         label += f" ({seen[label]})" if seen[label] > 1 else ""
-        with _blaming(f"In the cell {label!r}"):
+        with blaming(f"In the cell {label!r}"):
             settings = _merged(model, fixed, changes)
         keep = settings.max_input_length
         if keep not in encoded:
             encoded[keep] = []
             for place, prompt in enumerate(prompts):
-                with _blaming(_prompt_name(given_prompts, place)):
+                with blaming(_prompt_name(given_prompts, place)):
                     encoded[keep].append(encode_prompt(model, prompt, keep))
-        with _blaming(f"In the cell {label!r}"):
+        with blaming(f"In the cell {label!r}"):
             # Of a prompt, only its length bears on whether settings are valid.
             for extreme in (min, max):
                 plan = Run.start(model, extreme(encoded[keep], key=_length), settings).plan
@@ -158,7 +158,7 @@ def _prompt_name(prompts: Any, place: int) -> str:
 
 
 @contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def blaming(what: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

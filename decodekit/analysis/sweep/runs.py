@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from decodekit.analysis.sweep.grid import blaming
 from decodekit.config.settings import Settings
 from decodekit.loop import BATCH_ROWS, Run, drive, prepare
 from decodekit.models.base import Model
@@ -85,14 +86,11 @@ class _MeasuredRun(Run):
         self.task, self._removed = task, removed
 
     def advance(self, *inputs: Any, **options: Any) -> Step:
-        try:
+        with blaming(f"In the cell {self.task.label!r}, on {self.prompt.given!r:.60}"):
             return super().advance(*inputs, **options)
-        except ValueError as error:
-            where = f"In the cell {self.task.label!r}, on {self.prompt.given!r:.60}"
-            raise ValueError(f"{where}: {error}") from error
 
     def sample(self) -> Sample:
-        best = self.sequences()[0]
+        best = self.search.sequences()[0]
         ids = best.token_ids
         return Sample(
             text=best.text,

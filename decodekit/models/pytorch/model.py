@@ -9,13 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers.cache_utils import (
-    Cache,
-    DynamicCache,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-    EncoderDecoderCache,
-)
+from transformers import cache_utils as caches
 from transformers.modeling_outputs import BaseModelOutput
 
 from decodekit.models.alignment import Reuse, find_reuse, pad_left
@@ -81,7 +75,7 @@ class TorchModel(Model):
             state.prefixes, state.width = prefixes, state.width + len(feed[0])
             output = self.hf_model(**self._inputs(state, feed, keep), return_dict=True)
         state.cache = output.get(self._cache_name)
-        self._state = state if isinstance(state.cache, Cache) else None
+        self._state = state if isinstance(state.cache, caches.Cache) else None
         return output.logits[:, -keep:]
 
     def _can_resume(self, state: _HeldCache, reuse: Reuse) -> bool:
@@ -92,8 +86,8 @@ class TorchModel(Model):
         if reuse.crop == 0 and len(reuse.feed[0]) == 1:
             return True
         # Sliding windows and recurrent states have forgotten what rewinding would need.
-        own = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
-        return all(type(layer) is DynamicLayer for layer in own.layers)
+        own = cache.self_attention_cache if isinstance(cache, caches.EncoderDecoderCache) else cache
+        return all(type(layer) is caches.DynamicLayer for layer in own.layers)
 
     def _resume(self, state: _HeldCache, reuse: Reuse) -> None:
         if reuse.crop:
@@ -134,8 +128,10 @@ class TorchModel(Model):
 
 
 def _attention_only(config: Any) -> bool:
-    layers = DynamicCache(config=config).layers
-    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+    layers = caches.DynamicCache(config=config).layers
+    return all(
+        type(layer) in (caches.DynamicLayer, caches.DynamicSlidingWindowLayer) for layer in layers
+    )
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from decodekit.checks import extras
+from decodekit.checks.values import expect
 from decodekit.config.options import Keywords
 from decodekit.config.plan import switched_on
 from decodekit.config.settings import Settings
@@ -29,29 +30,19 @@ _BANS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "bad_words
 _OVERWRITTEN = -1e9
 
 
+class _Named(Keywords, total=False):
+    generator: Any
+    tokenizer: Any
+    prompt: Any
+    settings: Settings | None
+    hooks: Hooks
+
+
 @overload
-def record_ctranslate2(
-    generator: Any,
-    tokenizer: Any,
-    prompt: Any,
-    settings: Settings | None = None,
-    *,
-    stream: Literal[True],
-    hooks: Hooks = (),
-    **values: Unpack[Keywords],
-) -> Stream: ...
+def record_ctranslate2(*a: Any, stream: Literal[True], **named: Unpack[_Named]) -> Stream: ...
 @overload
-def record_ctranslate2(
-    generator: Any,
-    tokenizer: Any,
-    prompt: Any,
-    settings: Settings | None = None,
-    *,
-    stream: Literal[False] = False,
-    hooks: Hooks = (),
-    **values: Unpack[Keywords],
-) -> Trace: ...
-def record_ctranslate2(
+def record_ctranslate2(*a: Any, stream: Literal[False] = ..., **named: Unpack[_Named]) -> Trace: ...
+def record_ctranslate2(  # type: ignore[misc]
     generator: Any,
     tokenizer: Any,
     prompt: Any,
@@ -69,8 +60,7 @@ def record_ctranslate2(
     extras.require("ctranslate2", "ctranslate2")
     import ctranslate2
 
-    if not isinstance(generator, ctranslate2.Generator):
-        raise ValueError(f"Expected a ctranslate2.Generator, not {type(generator).__name__}.")
+    expect(generator, ctranslate2.Generator, "a ctranslate2.Generator")
     if not hasattr(tokenizer, "convert_ids_to_tokens"):
         raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
     merged = _recordable(Settings.merge(settings, values))

@@ -1,7 +1,5 @@
 """What a `generate` call was asked for: its mode, its prompts, and who chose each setting."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,39 +29,21 @@ class BatchSlot:
     alarms: tuple[str, ...]
 
 
-@dataclass(frozen=True)
 class CallArguments:
-    hf_model: Any
-    arguments: Mapping[str, Any]
-    processors: list[Any]
-    config: Any  # the GenerationConfig, with everything filled in
-    encoder_ids: Tensor
-    mask: Tensor | None  # [rows, width]; the encoder's, in an encoder-decoder model
-    explicit: frozenset[str]  # the settings that the user named
-    pipeline_defaults: Any
-
-    @classmethod
-    def of(
-        cls,
-        hf_model: Any,
-        arguments: Mapping[str, Any],
-        processors: list[Any],
-        built_from: Mapping[str, Any],
-    ) -> CallArguments:
+    def __init__(
+        self, hf_model: Any, arguments: Mapping[str, Any], processors: list[Any], built_from: Any
+    ) -> None:
         """`built_from` holds the arguments from which transformers built its processors."""
+        self.hf_model, self.arguments, self.processors = hf_model, arguments, processors
+        self.config = built_from["generation_config"]  # with everything filled in
+        self.encoder_ids: Tensor = built_from["encoder_input_ids"]
+        # [rows, width]; the encoder's, in an encoder-decoder model
+        self.mask: Tensor | None = built_from["model_kwargs"].get("attention_mask")
         written, defaults = _pipeline_call() or (arguments, None)
+        self.pipeline_defaults: Any = defaults
         passed = written.get("generation_config")
         named = [name for name, v in vars(passed).items() if v is not None] if passed else []
-        return cls(
-            hf_model,
-            arguments,
-            processors,
-            built_from["generation_config"],
-            built_from["encoder_input_ids"],
-            built_from["model_kwargs"].get("attention_mask"),
-            frozenset([*written, *named]),
-            defaults,
-        )
+        self.explicit = frozenset([*written, *named])  # the settings that the user named
 
     @property
     def beams(self) -> bool:

@@ -6,7 +6,7 @@ from decodekit.checks.wording import warn
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.models.loading import load
-from decodekit.recorders.transformers.call import CallRecorder
+from decodekit.recorders.transformers.call import CallRecorder, RunningCall
 
 
 class Listener:
@@ -18,7 +18,7 @@ class Listener:
         self.unraised: list[str] = []
 
     def begin(self, arguments: dict[str, Any]) -> CallRecorder:
-        call = CallRecorder(self.hf_model, arguments, self._current_model, self._settings)
+        call = CallRecorder(RunningCall(self.hf_model, arguments, self._model_now, self._settings))
         self.calls.append(call)
         return call
 
@@ -29,7 +29,7 @@ class Listener:
         except Warning:  # a filter made it an error, which must not cost the user their result
             self.unraised.append(message)
 
-    def _current_model(self) -> Model:
+    def _model_now(self) -> Model:
         """A model holds a copy of the generation config, which users edit between calls."""
         if self._model.generation_config != self.hf_model.generation_config.to_diff_dict():
             self._model = load(self.hf_model, self._tokenizer)

@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process as lp
 
-from decodekit.recorders.transformers.call import CallRecorder
+from decodekit.recorders.transformers.call import CallRecorder, RunningCall
 from decodekit.recorders.transformers.listener import Listener
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:]
@@ -119,37 +119,36 @@ class Patch:
                     "A call was not recorded, because its `generate` was looked up before the "
                     "recording began. Call model.generate inside the `with` block."
                 )
-        watching = [call for call in calls or () if call.begin(list(processors), kwargs)]
+        watching = [c for c in calls or () if c.tell(RunningCall.begin, list(processors), kwargs)]
         return _Processors(processors, watching) if watching else processors
 
     def _criteria(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         criteria = original(*args, **kwargs)
-        watching = [call for call in self._calls.get() or () if call.watch(criteria)]
+        watching = [c for c in self._calls.get() or () if c.tell(RunningCall.watch, criteria)]
         return _Criteria(criteria, watching) if watching else criteria
 
 
-class _Processors(LogitsProcessorList):
-    def __init__(self, processors: Any, calls: list[CallRecorder]) -> None:
-        super().__init__(processors)
+class _Watched(list[Any]):
+    def __init__(self, items: Any, calls: list[CallRecorder]) -> None:
+        super().__init__(items)
         self.calls = calls
 
+
+class _Processors(_Watched, LogitsProcessorList):
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
         for call in self.calls:
-            call.open_step(input_ids, scores)
+            call.tell(RunningCall.open_step, input_ids, scores)
         for processor, following in zip_longest(self, self[1:]):
             scores = LogitsProcessorList([processor])(input_ids, scores, **kwargs)
+            pure = {type(processor), type(following)} <= _PURE
             for call in self.calls:
-                call.processed(scores, overwritten=not {type(processor), type(following)} <= _PURE)
+                call.tell(RunningCall.processed, scores, not pure)
         return scores
 
 
-class _Criteria(StoppingCriteriaList):
-    def __init__(self, criteria: Any, calls: list[CallRecorder]) -> None:
-        super().__init__(criteria)
-        self.calls = calls
-
+class _Criteria(_Watched, StoppingCriteriaList):
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         stops = super().__call__(input_ids, scores, **kwargs)
         for call in self.calls:
-            call.close_step(input_ids, stops)
+            call.tell(RunningCall.close_step, input_ids, stops)
         return stops

@@ -1,7 +1,7 @@
 """One prompt's run, led by what transformers did and checked against it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,9 @@ class Replay(Run):
         )
         step = self.advance(logits.unbind(), picks, *self._checked(logits, scores))
         if any(math.isnan(c.prefix.raw_logprob) for c in step.candidates):
-            self._alarm("The model's logits contain NaN or +inf, so its choices mean nothing.")
+            self.alarms.append(
+                "The model's logits contain NaN or +inf, so its choices mean nothing."
+            )
         for candidate in step.candidates:
             if candidate.fate == "finished":
                 self._note_stops_from_the_prompt(candidate.prefix)
@@ -80,7 +82,9 @@ class Replay(Run):
             same = all(map(_spells, ours, rows))
             cause = "With no EOS id, a row that has stopped is still extended."
         if not same:
-            self._alarm(f"generate returned tokens that this trace lacks. A likely cause: {cause}")
+            self.alarms.append(
+                f"generate returned tokens that this trace lacks. A likely cause: {cause}"
+            )
         self._final = tuple(ours)
 
     def interrupt(self, error_name: str) -> None:
@@ -88,16 +92,13 @@ class Replay(Run):
         self._final = self.trace().cancelled().sequences
 
     def trace(self) -> Trace:
-        model = self.slot.model
-        return Trace(
-            self.plan,
-            self.prompt,
-            tuple(self.steps),
-            self._final or self.sequences(),
-            model.name,
-            "transformers",
-            (*self.alarms, *self.notes),
-            model=model if self.slot.resumable else None,
+        trace = Trace.of(self, self.slot.model)
+        return replace(
+            trace,
+            sequences=self._final or trace.sequences,
+            engine="transformers",
+            notes=tuple(dict.fromkeys(self.alarms + self.notes)),
+            model=trace.model if self.slot.resumable else None,
         )
 
     def _beam_picks(
@@ -148,11 +149,11 @@ class Replay(Run):
         stage = self.plan.stages[place]
         if all(map(_swaps_ties, ours[~slight], theirs[~slight])):
             note = f"Tokens tied at {stage.name}'s cut. Running this again may keep others of them."
-            _add_once(self.notes, note)
+            self.notes.append(note)
             return
         self._differing.add(place)
         padded = self.slot.padding and not stage.sampling_only
-        self._alarm(
+        self.alarms.append(
             f"transformers' {stage.name} differs from its replay, first at step {len(self.steps)}"
             f"{', probably because it sees the padding' if padded else ''}. The trace shows "
             "transformers' scores; running it again uses decodekit's."
@@ -168,15 +169,7 @@ class Replay(Run):
             halves = ((data[:cut], data[cut:]) for cut in range(1, len(data)))
             if any(before.endswith(head) and after.startswith(tail) for head, tail in halves):
                 note = f"The stop string {stop!r} began in the prompt, where a rerun does not look."
-                _add_once(self.notes, note)
-
-    def _alarm(self, message: str) -> None:
-        _add_once(self.alarms, message)
-
-
-def _add_once(messages: list[str], message: str) -> None:
-    if message not in messages:
-        messages.append(message)
+                self.notes.append(note)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

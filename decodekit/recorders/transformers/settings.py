@@ -15,13 +15,8 @@ from decodekit.recorders.transformers.processors import MODELLED, as_stage, sett
 from decodekit.stages.base import Custom
 
 _SEARCH = (
-    "do_sample",
-    "num_beams",
-    "num_return_sequences",
-    "length_penalty",
-    "early_stopping",
-    "eos_token_id",
-    "stop_strings",
+    *("do_sample", "num_beams", "num_return_sequences", "length_penalty", "early_stopping"),
+    *("eos_token_id", "stop_strings"),
 )
 _ID_LISTS = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens")
 _UNDERSTOOD = (EosTokenCriteria, MaxLengthCriteria, StopStringCriteria)

@@ -73,9 +73,8 @@ def band(trace: Trace, name: str, values: list[float]) -> Generator[None, None, 
 def warm(trace: Trace, sample: int) -> Iterator[None]:
     """Work out the ribbon's figures ahead, so that drawing it holds up no slider."""
     if not trace.settings.has_beams:
-        sequence = trace.sequences[min(sample, len(trace.sequences) - 1)]
-        for step, node in zip(trace.steps, sequence.prefix.path(), strict=False):
-            step.summary(node.row, node.token_id)
+        for step, row, token_id in trace.route(min(sample, len(trace.sequences) - 1)):
+            step.summary(row, token_id)
             yield
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from decodekit.analysis.compare import Comparison
-from decodekit.analysis.findings.diagnose import Finding, diagnose
+from decodekit.analysis.findings.base import Finding
+from decodekit.analysis.findings.diagnose import diagnose
 from decodekit.config.plan import Plan
 from decodekit.results.step import Step
 from decodekit.search.follow import Followed
@@ -75,15 +76,11 @@ def key_of(trace: Trace, node: Prefix) -> str:
 
 
 def locate(trace: Trace, focus: Focus, plan: Plan | None = None) -> Selection:
-    if not trace.settings.has_beams:
-        path = trace.sequences[min(focus.sample, len(trace.sequences) - 1)].prefix.path()
-        node = path[min(focus.step, len(path) - 1)]
-        return Selection(trace.steps[node.position - 1], node.row, node.token_id, plan)
+    beams = trace.settings.has_beams
+    if not beams or (focus.token_id is None and not focus.sample):  # unpicked, a winner is followed
+        route = trace.route(min(focus.sample, len(trace.sequences) - 1))
+        return Selection(*route[min(focus.step, len(route) - 1)], plan)
     step = trace.steps[min(focus.step, len(trace.steps) - 1)]
-    if focus.token_id is None and not focus.sample:  # nothing was picked, so follow the winner
-        path = trace.sequences[0].prefix.path()
-        node = path[min(step.index, len(path) - 1)]
-        return Selection(trace.steps[node.position - 1], node.row, node.token_id, plan)
     best = max(
         step.candidates, key=lambda c: (c.parent == focus.sample, c.token_id == focus.token_id)
     )
