@@ -108,6 +108,7 @@ class Run:
 
 def drive(model: Model, runs: Sequence[Run]) -> Iterator[tuple[Run, Step]]:
     """Step the runs to their ends. Nothing is computed until the next item is asked for."""
+    model.refresh()
     for batch in _batches(model, runs):
         while live := [(run, prefixes) for run in batch if (prefixes := run.prefixes)]:
             rows = iter(model.logits([prefix for _, prefixes in live for prefix in prefixes]))

@@ -1,5 +1,7 @@
 """The model that the loop sees: prefixes in, logits out, with a cache in between."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from threading import RLock
@@ -21,6 +23,11 @@ class Model(ABC):
 
     backend = "custom"
     batches_prompts = True  # whether one forward pass can hold different prompts
+    dtype: str | None = None  # of its arithmetic, where that is known
+    # Whether logits agree to float32 rounding however they are computed: in one pass or stepwise,
+    # alone or in a batch. 16-bit and quantised models are not precise.
+    precise = True
+    fingerprint: str | None = None  # the latest result of `read_fingerprint`
 
     def __init__(
         self,
@@ -45,6 +52,28 @@ class Model(ABC):
 
     def reset(self) -> None:  # noqa: B027
         """Forget any state that `forward` keeps."""
+
+    def read_fingerprint(self) -> str | None:
+        """A cheap digest of the weights in force, the same on any machine. None if unknown.
+
+        It is read before each run, so this is also where `dtype` and `precise` are kept true.
+        """
+        return None
+
+    def can_rewind(self, prefix: Prefix) -> bool:
+        """Whether `forward([prefix], 1)` would feed only the last token, on the state it holds."""
+        return False
+
+    def in_dtype(self, dtype: str) -> Model:
+        """A copy with these same weights in another precision."""
+        raise ValueError(f"The {self.backend} backend cannot change a model's precision.")
+
+    def refresh(self) -> None:
+        """Forget what was computed with other weights, as before training or an adapter."""
+        with self._lock:
+            if (now := self.read_fingerprint()) != self.fingerprint:
+                self.clear_cache()
+                self.fingerprint = now
 
     @property
     def vocab_size(self) -> int:
