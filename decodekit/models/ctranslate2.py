@@ -41,6 +41,8 @@ class CTranslate2Model(Model):
             {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id},
             context if context <= limits.PROMPT_TOKENS else None,
         )
+        self.dtype = generator.compute_type
+        self.precise = self.dtype == "float32"
 
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
         return torch.stack([self._logits(prefix.ids())[-keep:].clone() for prefix in prefixes])

@@ -9,12 +9,11 @@ import torch
 
 from decodekit.checks.values import COUNT, flag, unknown
 from decodekit.models.base import CACHE_BYTES, Model
-from decodekit.models.checkpoint import Checkpoint, Progress
+from decodekit.models.checkpoint import Checkpoint, Progress, read_dtype
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 # Name -> the module whose `load` turns a `Checkpoint` into a `Model`. It is imported when wanted.
 BACKENDS = {"torch": "decodekit.models.pytorch.loading", "onnx": "decodekit.models.onnx.loading"}
-_DTYPES = ("auto", "float32", "float16", "bfloat16", "float64")
 
 
 def load(
@@ -46,7 +45,7 @@ def load(
     loaded: Model
     if isinstance(model, str | PathLike):
         name, place = _name(model), _device(device)
-        precision = _dtype(dtype or ("float32" if place.type == "cpu" else "auto"))
+        precision = read_dtype(dtype or ("float32" if place.type == "cpu" else "auto"))
         loaded = import_module(BACKENDS[backend]).load(
             Checkpoint(name, tokenizer, place, precision, tune, trust_remote_code, progress)
         )
@@ -80,10 +79,3 @@ def _device(device: str | torch.device | None) -> torch.device:
     except (RuntimeError, AssertionError, NotImplementedError, ImportError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise ValueError(f"The device {str(device)!r} is not available: {reason}.") from error
-
-
-def _dtype(dtype: str | torch.dtype) -> str | torch.dtype:
-    name = str(dtype).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise unknown("dtype", name, _DTYPES)
-    return name if name == "auto" else getattr(torch, name)

@@ -11,6 +11,7 @@ from decodekit.models import hub
 from decodekit.models.checkpoint import Checkpoint
 from decodekit.models.onnx import store
 from decodekit.models.onnx.model import OnnxModel
+from decodekit.models.pytorch.positions import context_length
 from decodekit.models.tokenizer import TokenizerVocabulary
 from decodekit.tokens.vocabulary import Vocabulary
 
@@ -33,14 +34,14 @@ def load(source: Checkpoint) -> OnnxModel:
         _check_exportable(name, config, source.trust_remote_code)
         path = store.exported(hub.fetch_weights(source, config), name, source.report)
     source.report("Starting ONNX Runtime")
-    text_config = config.get_text_config(decoder=True)
-    size = text_config.vocab_size
+    size = config.get_text_config(decoder=True).vocab_size
     return OnnxModel(
         path,
         name,
         Vocabulary(size) if tokenizer is None else TokenizerVocabulary(tokenizer, size),
         hub.fetch_generation_config(name, config),
-        getattr(text_config, "max_position_embeddings", None),
+        context_length(config),
+        source,
     )
 
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from decodekit.models.alignment import Reuse, find_reuse, pad_left
 from decodekit.models.base import Model
+from decodekit.models.checkpoint import Checkpoint, read_dtype
+from decodekit.models.pytorch import loading as torch_loading
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
@@ -29,6 +31,7 @@ class _HeldPast:
 
 class OnnxModel(Model):
     backend = "onnx"
+    dtype = "float32"
 
     def __init__(
         self,
@@ -37,9 +40,10 @@ class OnnxModel(Model):
         vocabulary: Vocabulary,
         generation_config: Mapping[str, Any],
         context_length: int | None,
+        source: Checkpoint,
     ) -> None:
         super().__init__(name, vocabulary, generation_config, context_length)
-        self.path, self._session = path, _open(path)
+        self.path, self.source, self._session = path, source, _open(path)
         self._inputs = {node.name: node for node in self._session.get_inputs()}
         self._past = [name for name in self._inputs if name.startswith(_PAST)]
         self._outputs = ["logits", *(name.replace(_PAST, _PRESENT) for name in self._past)]
@@ -50,6 +54,16 @@ class OnnxModel(Model):
 
     def reset(self) -> None:
         self._state = None
+
+    def in_dtype(self, dtype: str) -> Model:
+        """The checkpoint that it was exported from, in torch."""
+        if not self._own_export:
+            raise ValueError(f"{self.path} came ready-made, so its precision cannot be changed.")
+        source = replace(self.source, dtype=read_dtype(dtype), progress=None)
+        copy = torch_loading.load(source)
+        copy.generation_config = dict(self.generation_config)
+        copy.cache.max_bytes = self.cache.max_bytes
+        return copy
 
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
         state = self._state

@@ -12,4 +12,4 @@ def load(source: Checkpoint) -> TorchModel:
     if source.tune:
         source.report("Preparing the weights")
         tuning.tune(hf_model)
-    return TorchModel(hf_model, tokenizer, source.name)
+    return TorchModel(hf_model, tokenizer, source.name, source)

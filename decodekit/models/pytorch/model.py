@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import blake2b
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from decodekit.models.alignment import Reuse, find_reuse, pad_left
 from decodekit.models.base import Model
+from decodekit.models.checkpoint import Checkpoint, read_dtype
+from decodekit.models.pytorch import casting, positions, tuning, weights, wrappers
 from decodekit.models.tokenizer import TokenizerVocabulary
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
@@ -24,7 +27,8 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # by version an
 @dataclass
 class _HeldCache:
     prefixes: Sequence[Prefix]
-    width: int = 0  # columns in the cache, padding included
+    stepwise: bool  # whether it is one row, fed exactly as `generate` would have fed it
+    width: int = 0  # columns in the cache, padding included, virtual tokens not
     cache: Any = None
     encoded: tuple[Tensor, Tensor] | None = None  # the encoder's output and its mask
 
@@ -32,12 +36,19 @@ class _HeldCache:
 class TorchModel(Model):
     backend = "torch"
 
-    def __init__(self, hf_model: Any, tokenizer: Any = None, name: str | None = None) -> None:
-        kind, config = type(hf_model).__name__, hf_model.config
-        if not hf_model.can_generate() or hf_model.main_input_name != "input_ids":
+    def __init__(
+        self,
+        hf_model: Any,
+        tokenizer: Any = None,
+        name: str | None = None,
+        source: Checkpoint | None = None,  # if decodekit loaded it
+    ) -> None:
+        generator = wrappers.generator_in(hf_model)
+        kind, config = type(generator).__name__, generator.config
+        if not generator.can_generate() or generator.main_input_name != "input_ids":
             raise ValueError(f"{kind} does not generate text from token ids.")
         text_config = config.get_text_config(decoder=True)
-        size = getattr(hf_model.get_output_embeddings(), "out_features", text_config.vocab_size)
+        size = getattr(generator.get_output_embeddings(), "out_features", text_config.vocab_size)
         generation = hf_model.generation_config.to_diff_dict()
         start = generation.get("decoder_start_token_id", generation.get("bos_token_id"))
         if config.is_encoder_decoder and start is None:
@@ -46,39 +57,118 @@ class TorchModel(Model):
             name or config.name_or_path or kind,
             Vocabulary(size) if tokenizer is None else TokenizerVocabulary(tokenizer, size),
             generation,
-            getattr(text_config, "max_position_embeddings", None),
+            positions.context_length(config),
             start if config.is_encoder_decoder else None,
         )
-        self.hf_model, self.tokenizer = hf_model, tokenizer
-        self._accepts = set(inspect.signature(hf_model.forward).parameters)
+        self.hf_model, self.tokenizer, self.source = hf_model, tokenizer, source
+        self._generator, self._peft = generator, wrappers.peft_in(hf_model)
+        self._accepts = set(inspect.signature(generator.forward).parameters)
         self._cache_name = next((n for n in _CACHE_ARGUMENTS if n in self._accepts), None)
         # Padding would leak into a recurrent state, or shift positions that cannot be set.
-        self.batches_prompts = config.is_encoder_decoder or (
-            "position_ids" in self._accepts and _attention_only(config)
-        )
+        self._masks = "position_ids" in self._accepts and _attention_only(config)
+        self._ropes = positions.varying_ropes(generator)
+        self._rebuilds_after = positions.rebuilds_after(generator) if self._ropes else None
         self._state: _HeldCache | None = None
+        self._virtual = self._edits = 0
+        self.fingerprint = self.read_fingerprint()
 
     def reset(self) -> None:
         self._state = None
 
+    def read_fingerprint(self) -> str:
+        found, generator = weights.survey(self.hf_model), self._generator
+        tuning.follow(generator, (found.values, found.edits))
+        if found.edits != self._edits:
+            self._edits = found.edits
+            self.clear_cache()
+        self._device = weights.input_device(generator)
+        lowered = weights.lowered(self._device)
+        stored = str(generator.dtype).removeprefix("torch.")
+        self.dtype = lowered if lowered in ("float16", "bfloat16") else stored
+        # A varying RoPE encodes a whole pass by its last position, and a batch by its longest row.
+        self.precise = not (found.narrow or lowered or self._ropes)
+        virtual = wrappers.virtual_tokens(self._peft)
+        if self.context_length:
+            self.context_length += self._virtual - virtual
+        self._virtual = virtual
+        pads = self.decoder_start_id is not None or self._masks
+        self.batches_prompts = pads and not (virtual or self._ropes)
+        state = found.values, found.adapters, lowered
+        return blake2b(repr(state).encode(), digest_size=16).hexdigest()
+
+    def in_dtype(self, dtype: str) -> Model:
+        precision = read_dtype(dtype)
+        with self._lock:
+            found = weights.survey(self.hf_model)
+            if isinstance(precision, str):
+                raise ValueError("A copy needs a definite dtype, not 'auto'.")
+            if found.quantised or found.offloaded:
+                kind = "quantised" if found.quantised else "offloaded"
+                raise ValueError(f"The weights are {kind}, so they cannot be copied to {dtype}.")
+            hf_model = casting.cast_copy(self.hf_model, precision)
+        if self.source and self.source.tune:
+            tuning.tune(hf_model)
+        copy = TorchModel(hf_model, self.tokenizer, self.name, self.source)
+        copy.generation_config = dict(self.generation_config)
+        copy.cache.max_bytes = self.cache.max_bytes
+        return copy
+
+    def can_rewind(self, prefix: Prefix) -> bool:
+        state = self._state
+        reuse = self._reuse(state, [prefix], 1)
+        return bool(state and reuse and self._is_next_step(state, [prefix], reuse))
+
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
         # The cache changes in place, so it is held again only after the pass has succeeded.
         state, self._state = self._state, None
+        uncached = wrappers.reads_whole_text(self._peft)
         with _evaluating(self.hf_model):
-            reuse = state and find_reuse(state.prefixes, prefixes, keep)
-            if state and reuse and self._can_resume(state, reuse):
+            if state and (reuse := self._reuse(state, prefixes, keep)):
+                state.stepwise = self._is_next_step(state, prefixes, reuse)
                 self._resume(state, reuse)
                 feed = reuse.feed
             else:
-                state = _HeldCache(prefixes, encoded=self._encode(prefixes))
+                state = _HeldCache(
+                    prefixes,
+                    stepwise=len(prefixes) == 1 and self._starts_afresh(prefixes[0]),
+                    cache=wrappers.learned_cache(self._peft, len(prefixes)),
+                    encoded=self._encode(prefixes),
+                )
                 feed = pad_left([prefix.ids() for prefix in prefixes])
             state.prefixes, state.width = prefixes, state.width + len(feed[0])
-            output = self.hf_model(**self._inputs(state, feed, keep), return_dict=True)
-        state.cache = output.get(self._cache_name)
+            positions.rewind_ropes(self._ropes, self._device)
+            module = self._peft if uncached else self._generator
+            output = module(**self._inputs(state, feed, keep), return_dict=True)
+            positions.rewind_ropes(self._ropes, self._device)
+        state.cache = None if uncached else output.get(self._cache_name)
         self._state = state if isinstance(state.cache, caches.Cache) else None
         return output.logits[:, -keep:]
 
-    def _can_resume(self, state: _HeldCache, reuse: Reuse) -> bool:
+    def _starts_afresh(self, prefix: Prefix) -> bool:
+        """Whether `generate` reads all of this prefix in one pass."""
+        return prefix.position == 0 or prefix.length - 1 == self._rebuilds_after
+
+    def _is_next_step(self, state: _HeldCache, prefixes: Sequence[Prefix], reuse: Reuse) -> bool:
+        return (
+            state.stepwise
+            and len(prefixes) == len(reuse.feed[0]) == 1
+            and prefixes[0].prompt.ids == state.prefixes[0].prompt.ids
+            and not self._starts_afresh(prefixes[0])
+        )
+
+    def _reuse(
+        self, state: _HeldCache | None, prefixes: Sequence[Prefix], keep: int
+    ) -> Reuse | None:
+        reuse = state and find_reuse(state.prefixes, prefixes, keep)
+        return reuse if state and reuse and self._can_resume(state, prefixes, reuse) else None
+
+    def _can_resume(self, state: _HeldCache, prefixes: Sequence[Prefix], reuse: Reuse) -> bool:
+        if self._ropes and self._starts_afresh(prefixes[0]):
+            return False
+        # Keys from one side of a long RoPE's switch are of no use on the other.
+        switch = self._rebuilds_after
+        if switch and (state.prefixes[0].length > switch) != (prefixes[0].length > switch):
+            return False
         # Padding for a longer row that has ended can push the others past the context.
         cache, width = state.cache, state.width - reuse.crop + len(reuse.feed[0])
         if self.context_length and width > self.context_length:
@@ -94,7 +184,7 @@ class TorchModel(Model):
             state.cache.crop(-reuse.crop)
             state.width -= reuse.crop
         if reuse.rows != list(range(len(state.prefixes))):
-            rows = torch.tensor(reuse.rows, device=self.hf_model.device)
+            rows = torch.tensor(reuse.rows, device=self._device)
             state.cache.reorder_cache(rows)
             if state.encoded:
                 state.encoded = state.encoded[0][rows], state.encoded[1][rows]
@@ -102,13 +192,15 @@ class TorchModel(Model):
     def _encode(self, prefixes: Sequence[Prefix]) -> tuple[Tensor, Tensor] | None:
         if self.decoder_start_id is None:
             return None
-        sources = [torch.tensor(p.prompt.source, device=self.hf_model.device) for p in prefixes]
+        sources = [torch.tensor(p.prompt.source, device=self._device) for p in prefixes]
         mask = pad_sequence([torch.ones_like(source) for source in sources], batch_first=True)
-        ids = pad_sequence(sources, batch_first=True)
-        return self.hf_model.get_encoder()(input_ids=ids, attention_mask=mask)[0], mask
+        inputs = wrappers.first_inputs(self._peft, pad_sequence(sources, batch_first=True))
+        if "inputs_embeds" in inputs:
+            mask = torch.nn.functional.pad(mask, (self._virtual, 0), value=1)
+        return self._generator.get_encoder()(**inputs, attention_mask=mask)[0], mask
 
     def _inputs(self, state: _HeldCache, feed: list[tuple[int, ...]], keep: int) -> dict[str, Any]:
-        ids = torch.tensor(feed, device=self.hf_model.device)
+        ids = torch.tensor(feed, device=self._device)
         inputs: dict[str, Any] = (
             {"logits_to_keep": keep} if "logits_to_keep" in self._accepts else {}
         )
@@ -118,13 +210,17 @@ class TorchModel(Model):
             hidden, mask = state.encoded
             encoder = {"encoder_outputs": BaseModelOutput(hidden), "attention_mask": mask}
             return inputs | encoder | {"decoder_input_ids": ids}
-        padding = [[state.width - prefix.length] for prefix in state.prefixes]
-        positions = torch.arange(state.width, device=ids.device) - ids.new_tensor(padding)
-        if self.batches_prompts:  # even unpadded, or transformers warns on meeting its pad id
-            inputs["attention_mask"] = (positions >= 0).long()
+        is_first = state.width == ids.shape[1]
+        inputs |= wrappers.first_inputs(self._peft if is_first else None, ids)
+        new = inputs.get("inputs_embeds", ids).shape[1]
+        padding = ids.new_tensor([[state.width - prefix.length] for prefix in state.prefixes])
+        places = torch.arange(self._virtual + state.width, device=ids.device) - padding
+        if self._masks:  # even unpadded, or transformers warns on meeting its pad id
+            inputs["attention_mask"] = (places >= 0).long()
+        # Always given, or M-RoPE would add the offset of the last image that the model saw.
         if "position_ids" in self._accepts:
-            inputs["position_ids"] = positions[:, -ids.shape[1] :].clamp(min=0)
-        return inputs | {"input_ids": ids}
+            inputs["position_ids"] = places[:, -new:].clamp(min=0)
+        return inputs
 
 
 def _attention_only(config: Any) -> bool:

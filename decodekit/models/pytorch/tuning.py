@@ -3,9 +3,9 @@
 A step multiplies a few rows by every weight, so it runs at the speed at which weights are read.
 """
 
-from functools import partial
 from time import perf_counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,28 @@ from transformers.pytorch_utils import Conv1D
 _ROWS = 4  # the layout for 4 rows also serves 1 and 16 best
 _TRIAL_BYTES = 2**27  # more than a CPU's caches hold, like a real step
 _MAX_BYTES = 2**33  # packed weights are a second copy
+_packed_from: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # model -> its weights' stamp
+
+
+class _Tuned:
+    """Stands in for a module's `forward`. Training, and any other dtype, get the plain one."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.packed: Any = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        plain = x.dtype != torch.float32 or not x.is_cpu or torch.is_autocast_enabled("cpu")
+        if plain or not torch.is_inference_mode_enabled():
+            return type(self.module).forward(self.module, x)
+        return (self.packed or self.pack())(x)
+
+    def pack(self) -> Any:
+        self.packed = _gelu if type(self.module) is NewGELUActivation else _packed(self.module)
+        return self.packed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"packed": None}  # a copy packs its own weights
 
 
 def tune(hf_model: Any) -> bool:
@@ -28,12 +50,28 @@ def tune(hf_model: Any) -> bool:
         and _packing_wins(layers)
     ):
         return False
-    for layer in layers:
-        layer.forward = _packed(layer)  # `weight` stays, because some architectures read it
     for module in hf_model.modules():
-        if type(module) is NewGELUActivation:  # the same formula in one kernel instead of eight
-            module.forward = partial(nn.functional.gelu, approximate="tanh")
+        if type(module) in (nn.Linear, Conv1D, NewGELUActivation):
+            module.forward = _Tuned(module)  # `weight` stays, because some architectures read it
+            module.forward.pack()
     return True
+
+
+def is_tuned(module: Any) -> bool:
+    return isinstance(vars(module).get("forward"), _Tuned)
+
+
+def follow(hf_model: Any, stamp: object) -> None:
+    """Have the weights packed again, if their stamp is not the one last seen."""
+    if _packed_from.get(hf_model) != stamp:
+        known, _packed_from[hf_model] = hf_model in _packed_from, stamp
+        for module in filter(is_tuned, hf_model.modules() if known else ()):
+            module.forward.packed = None
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """GPT-2's formula in one kernel instead of eight."""
+    return nn.functional.gelu(x, approximate="tanh")
 
 
 def _matrix(layer: Any) -> Tensor:

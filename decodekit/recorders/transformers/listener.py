@@ -6,12 +6,14 @@ from decodekit.checks.wording import warn
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.models.loading import load
+from decodekit.models.pytorch.wrappers import generator_in
 from decodekit.recorders.transformers.call import CallRecorder, RunningCall
 
 
 class Listener:
     def __init__(self, hf_model: Any, tokenizer: Any, settings: Settings) -> None:
-        self.hf_model, self._tokenizer, self._settings = hf_model, tokenizer, settings
+        self._wrapped, self._tokenizer, self._settings = hf_model, tokenizer, settings
+        self.hf_model = generator_in(hf_model)  # whose methods a call goes through
         self._model = load(hf_model, tokenizer)
         self.calls: list[CallRecorder] = []
         self.warned: list[str] = []
@@ -31,6 +33,7 @@ class Listener:
 
     def _model_now(self) -> Model:
         """A model holds a copy of the generation config, which users edit between calls."""
-        if self._model.generation_config != self.hf_model.generation_config.to_diff_dict():
-            self._model = load(self.hf_model, self._tokenizer)
+        if self._model.generation_config != self._wrapped.generation_config.to_diff_dict():
+            self._model = load(self._wrapped, self._tokenizer)
+        self._model.refresh()
         return self._model

@@ -54,16 +54,14 @@ def record(
     """Record every `hf_model.generate(...)` in a `with` block, without changing its result."""
     from transformers import GenerationMixin, PreTrainedTokenizerBase
 
+    from decodekit.models.pytorch.wrappers import generator_in
     from decodekit.recorders.transformers.listener import Listener
 
-    # Adapters and torch.compile wrap the model that really generates.
-    modules = hf_model.modules() if hasattr(hf_model, "modules") else ()
-    generator = next((module for module in modules if isinstance(module, GenerationMixin)), None)
-    if generator is None:
+    if not isinstance(generator_in(hf_model), GenerationMixin):
         raise ValueError(
             f"record needs a transformers model that can generate, not {type(hf_model).__name__}. "
             "For a pipeline, pass its .model; for a model from dk.load, its .hf_model."
         )
     expect(tokenizer, PreTrainedTokenizerBase | None, "a transformers tokenizer")
     budget: dict[str, Any] = {} if max_trace_bytes is None else {"max_trace_bytes": max_trace_bytes}
-    return Recording(Listener(generator, tokenizer, Settings("transformers", **budget)))
+    return Recording(Listener(hf_model, tokenizer, Settings("transformers", **budget)))
