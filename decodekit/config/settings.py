@@ -164,7 +164,17 @@ class Settings(Options):
         return hash(self._identity())
 
     def _identity(self) -> tuple[Any, ...]:
-        return (self.preset, *(getattr(self, name) for name in OPTIONS))
+        return (self.preset, self._held_back(), *(getattr(self, name) for name in OPTIONS))
+
+    def _held_back(self) -> frozenset[str]:
+        """The arguments that read as if unset, and yet keep a model's config from applying."""
+        engine = self.engine
+        names = filter(engine.has, OPTIONS) if engine.reads_model_config else ["eos_token_id"]
+        return frozenset(
+            name
+            for name in names
+            if self._lookup(name) == (engine.defaults.get(name, OPTIONS[name].default), ARGUMENT)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.preset, dict(self.given), dict(self.inherited))

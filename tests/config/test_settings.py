@@ -33,6 +33,34 @@ def test_settings_are_frozen_comparable_values():
         settings.top_k = 6
 
 
+@pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
+@pytest.mark.parametrize(
+    ("preset", "neutral"),
+    [
+        ("transformers", {"temperature": 1.0}),
+        ("transformers", {"do_sample": False}),
+        ("transformers", {"top_k": 50}),
+        (None, {"eos_token_id": None}),
+    ],
+)
+def test_a_neutral_value_that_overrides_a_models_config_differs_from_none(
+    preset, neutral, tmp_path
+):
+    model, unset, given = toy(), dk.Settings(preset), dk.Settings(preset, **neutral)
+    model.generation_config.update(do_sample=True, temperature=0.6, top_k=2)
+    traces = [dk.generate(model, [1], settings, seed=0) for settings in (unset, given)]
+    assert traces[0].settings != traces[1].settings
+    assert len({unset, given}) == 2
+    traces[1].save(tmp_path / "run")
+    assert dk.Trace.load(tmp_path / "run").settings == traces[1].settings
+
+
+def test_a_neutral_value_that_can_change_nothing_equals_none():
+    assert dk.Settings(temperature=1.0) == dk.Settings()
+    unset = dk.Settings("transformers")
+    assert dk.Settings("transformers", do_sample=None, seed=None, mirostat=0) == unset
+
+
 def test_keywords_beat_a_settings_object_wherever_it_is_passed():
     settings = dk.Settings(top_k=2, seed=4, max_new_tokens=5)
     assert dk.generate(toy(), [1], settings, top_k=3).settings.top_k == 3
