@@ -6,8 +6,9 @@ import pickle
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from hashlib import sha256
 from itertools import islice
 from threading import Lock
 from typing import Any
@@ -51,7 +52,7 @@ def _work(source: _Handle | _Recipe, batch: list[Task]) -> list[Finished]:
 @dataclass(frozen=True)
 class _Recipe:
     key: str
-    build: Callable[[], Model]
+    build: Callable[[], Model] = field(repr=False)  # it may hold an access token
     abandoned = False
     turn = Lock()  # one for the process, like the model
 
@@ -78,20 +79,28 @@ class _Handle:
         if model.backend not in BACKENDS:
             return uuid4().hex, partial(copy, model)
         options = {"backend": model.backend, "cache_bytes": model.cache.max_bytes}
+        source = getattr(model, "source", None)
         if model.backend == "torch":
-            hf_model = model.hf_model
-            if not hf_model.name_or_path:
+            from decodekit.models.pytorch import tuning, weights, wrappers  # slow to import
+
+            hf_model = wrappers.essential(model.hf_model)
+            generator = wrappers.generator_in(hf_model)
+            if not source and (hf_model is not generator or not generator.name_or_path):
                 # As bytes, because multiprocessing would move the tensors to shared memory.
                 return uuid4().hex, partial(_unpickle, pickle.dumps((hf_model, model.tokenizer)))
+            mapped = source and source.device_map is not None
             options |= {
-                "dtype": str(hf_model.dtype),
-                "device": str(hf_model.device),
-                "tune": any("forward" in vars(module) for module in hf_model.modules()),
+                "dtype": str(generator.dtype),
+                "device": None if mapped else str(weights.input_device(generator)),
+                "tune": any(map(tuning.is_tuned, generator.modules())),
                 # Only where the caller has already chosen to run that code.
-                "trust_remote_code": type(hf_model).__module__.startswith("transformers_modules."),
+                "trust_remote_code": type(generator).__module__.startswith("transformers_modules."),
             }
-        arguments = model.name, options, model.generation_config, _fingerprint(model)
-        return repr(arguments), partial(_reload, *arguments)
+        if source:
+            options |= source.reading | source.placement
+        name = source.name if source else model.name
+        arguments = name, options, model.generation_config, _fingerprint(model)
+        return sha256(repr(arguments).encode()).hexdigest(), partial(_reload, *arguments)
 
 
 def _unpickle(data: bytes) -> Model:

@@ -1,7 +1,6 @@
 """Find or export the ONNX file of a model, and open it."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,14 +20,19 @@ _FILES = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
 
 
 def load(source: Checkpoint) -> OnnxModel:
-    name, dtype, device = source.name, source.dtype, source.device
+    name, dtype, device = source.label, source.dtype, source.device
     if device.type != "cpu" or dtype != torch.float32:
         raise ValueError(f"The ONNX backend runs float32 on the CPU, not {dtype} on {device}.")
+    if source.placement or source.gguf_file:
+        given = " or ".join(source.placement) or "GGUF file"
+        raise ValueError(f"The ONNX backend takes no {given}. Use backend='torch'.")
     extras.require("onnx", "onnxruntime", "onnx", "onnxscript")
+    if hub.fetch_base(source):
+        raise ValueError(f"{name!r} is an adapter. Merge it first, or use backend='torch'.")
     config, tokenizer = hub.fetch_config(source), hub.fetch_tokenizer(source)
     # ONNX Runtime reports usage to its makers unless this is set when it is first imported.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    candidates = (Path(name, folder, file) for file in _FILES for folder in ("", "onnx"))
+    candidates = (source.folder / folder / file for file in _FILES for folder in ("", "onnx"))
     path = next((path for path in candidates if path.is_file()), None)
     if path is None or config.is_encoder_decoder:
         _check_exportable(name, config, source.trust_remote_code)
@@ -39,7 +43,7 @@ def load(source: Checkpoint) -> OnnxModel:
         path,
         name,
         Vocabulary(size) if tokenizer is None else TokenizerVocabulary(tokenizer, size),
-        hub.fetch_generation_config(name, config),
+        hub.fetch_generation_config(source, config),
         context_length(config),
         source,
     )

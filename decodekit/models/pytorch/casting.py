@@ -35,7 +35,7 @@ def cast_copy(hf_model: Any, dtype: torch.dtype) -> Any:
             value = (tensor if like.dtype == tensor.dtype else like).to(tensor.device, copy=True)
         is_weight = isinstance(tensor, nn.Parameter)
         copies[id(tensor)] = nn.Parameter(value, tensor.requires_grad) if is_weight else value
-    copy = deepcopy(generator if peft is None else peft, copies)
+    copy = deepcopy(wrappers.essential(hf_model), copies)
     for module in copy.modules():
         own = vars(module)
         # A compiled forward is bound to the original.

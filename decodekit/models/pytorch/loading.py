@@ -1,5 +1,8 @@
 """Load a checkpoint into torch."""
 
+from typing import Any
+
+from decodekit.checks import extras
 from decodekit.models import hub
 from decodekit.models.checkpoint import Checkpoint
 from decodekit.models.pytorch import tuning
@@ -7,9 +10,35 @@ from decodekit.models.pytorch.model import TorchModel
 
 
 def load(source: Checkpoint) -> TorchModel:
-    config, tokenizer = hub.fetch_config(source), hub.fetch_tokenizer(source)
-    hf_model = hub.fetch_weights(source, config).to(source.device)
+    base = hub.fetch_base(source)
+    hf_model, tokenizer = _adapted(source, base) if base else _whole(source)
     if source.tune:
         source.report("Preparing the weights")
         tuning.tune(hf_model)
-    return TorchModel(hf_model, tokenizer, source.name, source)
+    return TorchModel(hf_model, tokenizer, source.label, source)
+
+
+def _whole(source: Checkpoint) -> tuple[Any, Any]:
+    config, tokenizer = hub.fetch_config(source), hub.fetch_tokenizer(source)
+    return hub.fetch_weights(source, config), tokenizer
+
+
+def _adapted(adapter: Checkpoint, base: Checkpoint) -> tuple[Any, Any]:
+    """The adapter stays unmerged, as in PEFT: merging would round the weights differently."""
+    extras.require("peft", "peft")
+    from peft import PeftModel
+
+    try:
+        hf_model, tokenizer = _whole(base)
+    except ValueError as error:
+        raise ValueError(f"{adapter.label!r} is an adapter for another model. {error}") from error
+    if has_own := hub.has_tokenizer(adapter):
+        tokenizer = hub.fetch_tokenizer(adapter)
+    adapter.report("Loading the adapter")
+    with hub.explained(adapter, RuntimeError, TypeError):  # other shapes, and unknown fields
+        if has_own and len(tokenizer) > len(hf_model.get_input_embeddings().weight):
+            hf_model.resize_token_embeddings(len(tokenizer))  # it was trained with added tokens
+        wrapped = PeftModel.from_pretrained(
+            hf_model, adapter.name, strict_adapter_check="error", **adapter.access
+        )
+    return wrapped.eval(), tokenizer

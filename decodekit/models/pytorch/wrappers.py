@@ -23,6 +23,12 @@ def peft_in(hf_model: Any) -> Any:
     return next((module for module in outer if hasattr(type(module), "disable_adapter")), None)
 
 
+def essential(hf_model: Any) -> Any:
+    """The model without the wrappers that leave its logits as they are."""
+    peft = peft_in(hf_model)
+    return generator_in(hf_model) if peft is None else peft
+
+
 def switches(module: Any) -> list[Any]:
     """Which adapters a PEFT layer or model applies, and how strongly."""
     if not type(module).__module__.startswith("peft."):

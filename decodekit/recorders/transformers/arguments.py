@@ -39,6 +39,11 @@ class CallArguments:
         self.encoder_ids: Tensor = built_from["encoder_input_ids"]
         # [rows, width]; the encoder's, in an encoder-decoder model
         self.mask: Tensor | None = built_from["model_kwargs"].get("attention_mask")
+        # Prompt tuning turns an encoder's ids into embeddings, and lengthens their mask.
+        tuning = _locals_of("peft.peft_model", "generate") or {}
+        if "inputs_embeds" in arguments and "input_ids" in tuning:
+            self.encoder_ids = tuning["input_ids"]
+            self.mask = None if self.mask is None else self.mask[:, -self.encoder_ids.shape[1] :]
         written, defaults = _pipeline_call() or (arguments, None)
         self.pipeline_defaults: Any = defaults
         passed = written.get("generation_config")
@@ -129,11 +134,15 @@ def _pipeline_call() -> tuple[Mapping[str, Any], Any] | None:
 
     A pipeline mixes the two before `generate` sees them, so only its frame can tell them apart.
     """
+    names = _locals_of("transformers.pipelines.base", "forward")
+    return (names["forward_params"], names["self"]._default_generation_config) if names else None
+
+
+def _locals_of(module: str, function: str) -> Mapping[str, Any] | None:
+    """The variables of that function, if it is among the callers."""
     frame = inspect.currentframe()
     while frame:
-        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if (module, function) == ("transformers.pipelines.base", "forward"):
-            names = frame.f_locals
-            return names["forward_params"], names["self"]._default_generation_config
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == (module, function):
+            return frame.f_locals
         frame = frame.f_back
     return None

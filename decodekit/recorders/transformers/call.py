@@ -26,7 +26,7 @@ class RunningCall:
     def __init__(
         self, hf_model: Any, arguments: dict[str, Any], model: Callable[[], Model], base: Settings
     ) -> None:
-        self.hf_model, self.arguments, self.model, self.base = hf_model, arguments, model, base
+        self.hf_model, self.arguments, self.model_now, self.base = hf_model, arguments, model, base
         self.hooks = ExitStack()
         self.replays: list[Replay] = []
         self.traces: list[Trace] = []
@@ -38,6 +38,7 @@ class RunningCall:
         if self.replays:
             return "it decodes more than once"
         self.call = CallArguments(self.hf_model, self.arguments, processors, built_from)
+        self.model = self.model_now()  # before the first pass, which must see edited weights
         if self.call.beams:
             # Beam search shows its processors log-probabilities, and not the logits.
             thread = get_ident()
@@ -54,7 +55,7 @@ class RunningCall:
 
     def open_step(self, input_ids: Tensor, scores: Tensor) -> None:
         if not self.replays:
-            model = self.model()
+            model = self.model
             if scores.shape[-1] != model.vocab_size:
                 raise ValueError(f"{scores.shape[-1]} scores for {model.vocab_size} tokens")
             slots = self.call.slots(input_ids, model)

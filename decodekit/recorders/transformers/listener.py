@@ -6,15 +6,15 @@ from decodekit.checks.wording import warn
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.models.loading import load
-from decodekit.models.pytorch.wrappers import generator_in
+from decodekit.models.pytorch.wrappers import essential, generator_in
 from decodekit.recorders.transformers.call import CallRecorder, RunningCall
 
 
 class Listener:
     def __init__(self, hf_model: Any, tokenizer: Any, settings: Settings) -> None:
-        self._wrapped, self._tokenizer, self._settings = hf_model, tokenizer, settings
+        self._wrapped, self._tokenizer, self._settings = essential(hf_model), tokenizer, settings
         self.hf_model = generator_in(hf_model)  # whose methods a call goes through
-        self._model = load(hf_model, tokenizer)
+        self._model = load(self._wrapped, tokenizer)
         self.calls: list[CallRecorder] = []
         self.warned: list[str] = []
         self.unraised: list[str] = []
