@@ -103,13 +103,14 @@ def fetch_weights(source: Checkpoint, config: Any) -> Any:
 @contextmanager
 def explained(source: Checkpoint, *more: type[Exception]) -> Iterator[None]:
     """Turn transformers' failures into one message, and hold back its load reports."""
+    failures: tuple[type[Exception], ...] = (*_FAILURES, *more)
     with _logging_lock:
         level = logging.get_verbosity()
         logging.set_verbosity_error()
         hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, disable=True))
         try:
             yield
-        except (*_FAILURES, *more) as error:
+        except failures as error:
             reason = str(error).strip().partition("\n")[0]
             if "trust_remote_code" in str(error):
                 reason = (

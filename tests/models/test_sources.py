@@ -3,6 +3,7 @@
 import pickle
 import sys
 import traceback
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -206,3 +207,24 @@ def test_bad_arguments_are_refused_with_their_cause(tmp_path, options, cause):
 def test_they_are_refused_with_a_model_object():
     with pytest.raises(ValueError, match=r"revision, .* apply to a name or a folder"):
         dk.load(tiny("gpt2"), revision="main")
+
+
+def test_onnx_reads_the_same_files_and_casts_through_torch(snapshot, tmp_path, monkeypatch):
+    if not all(map(find_spec, ["onnxruntime", "onnxscript"])):
+        pytest.skip("needs the onnx extra")
+    monkeypatch.setenv("DECODEKIT_CACHE", str(tmp_path / "exports"))
+    config = tiny("llama").config
+    config.max_position_embeddings, config.num_hidden_layers = 4, 1
+    config.rope_parameters |= {"rope_type": "yarn", "factor": 4.0}
+    config.rope_parameters["original_max_position_embeddings"] = 4
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        hf = tf.AutoModelForCausalLM.from_config(config).eval()
+    hf.generation_config.max_new_tokens = 3
+    save(snapshot("model", "v2") / "inner", hf)
+    files = {"revision": "v2", "subfolder": "inner"}
+    model = dk.load("someone/model", backend="onnx", **files)
+    assert (model.dtype, model.context_length, greedy(model)) == ("float32", 16, expected(hf))
+    assert in_worker(model).build().generation_config["max_new_tokens"] == 3
+    narrow = dk.load("someone/model", dtype="bfloat16", **files)
+    assert model.in_dtype("bfloat16").fingerprint == narrow.fingerprint

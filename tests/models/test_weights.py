@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+import transformers as tf
 from helpers import TINY, reference, tiny
 
 import decodekit as dk
@@ -131,3 +132,22 @@ def test_a_copy_in_another_dtype_equals_a_load_in_it(tmp_path, always_tune, kind
     model.clear_cache()
     assert (model.read_fingerprint(), model.dtype) == (model.fingerprint, stored)
     assert torch.equal(logits(model), before)
+
+
+def test_a_copy_does_not_run_the_originals_compiled_forward():
+    hf = tiny("llama")
+    hf.forward = torch.compile(hf.forward, backend="eager")
+    copy, plain = (dk.load(model).in_dtype("bfloat16") for model in (hf, tiny("llama")))
+    assert torch.equal(logits(copy), logits(plain))
+
+
+@pytest.mark.parametrize(("compute_type", "precise"), [("float32", True), ("int8_float32", False)])
+def test_ctranslate2_tells_its_compute_type(tmp_path, compute_type, precise):
+    ctranslate2 = pytest.importorskip("ctranslate2")
+    tokenizer = tf.GPT2Tokenizer(vocab={chr(65 + i): i for i in range(39)}, merges=[])
+    for part in (tiny("gpt2"), tokenizer):
+        part.save_pretrained(tmp_path)
+    folder = ctranslate2.converters.TransformersConverter(str(tmp_path)).convert(f"{tmp_path}/ct2")
+    generator = ctranslate2.Generator(folder, compute_type=compute_type)
+    model = dk.record_ctranslate2(generator, tokenizer, PROMPT, max_new_tokens=1).model
+    assert (model.dtype, model.precise) == (compute_type, precise)
