@@ -16,6 +16,7 @@ SECTIONS = (
     "tour",
     "recording",
     "scaling",
+    "memory",
     "latency",
     "kernel",
     "peer",

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import psutil
-import torch
 
 import decodekit as dk
 from benchmarks import common as c
@@ -45,12 +44,6 @@ def run() -> None:
     budgets()
 
 
-def held_bytes(trace: dk.Trace) -> int:
-    fields = (value for step in trace.steps for value in vars(step.stored).values())
-    parts = (part for value in fields for part in (value if isinstance(value, tuple) else [value]))
-    return sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
-
-
 def budgets(budget: int = 2**26) -> None:
     def mib(size: float) -> str:
         return f"{size / 2**20:.0f} MiB"
@@ -64,7 +57,8 @@ def budgets(budget: int = 2**26) -> None:
     def report(case: str) -> None:
         assert explorer.wait() and explorer.trace and explorer.error is None
         gc.collect()
-        sizes = model.cache.nbytes, held_bytes(explorer.trace), process.memory_info().rss - start
+        held = sum(step.nbytes for step in explorer.trace.steps)
+        sizes = model.cache.nbytes, held, process.memory_info().rss - start
         c.row(case, *map(mib, sizes))
 
     for move in range(1_000):

@@ -156,7 +156,7 @@ def generate_batch(
     """Decode several prompts in shared forward passes. Each comes out as it would alone."""
     merged, observers = Settings.merge(settings, values), callables("hooks", hooks)
     runs = [start(model, prompt, merged) for prompt in prompt_list(prompts)]
-    for _, step in drive(model, runs):
+    for _, step in drive(model, runs, exact=True):
         _observe(observers, step)
     return [Trace.of(run, model) for run in runs]
 
@@ -198,7 +198,7 @@ def distribution(
     prefix = replace(Prefix.root(Prompt(tuple(before))).extend_by(output), total=total)
     scores = run_stages(plan.stages, row[None], plan.history((prefix,), row))
     check_scores(plan.stages, scores, len(output))
-    return Distribution(plan.stages, scores, plan.vocabulary)
+    return Distribution(plan.stages, [stage[0] for stage in scores], plan.vocabulary)
 
 
 def start(model: Model, prompt: Any, settings: Settings) -> Run:

@@ -7,15 +7,16 @@ from copy import copy
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from decodekit.config.plan import Plan, inherit, make_plan
 from decodekit.config.settings import SearchKind, Settings
 from decodekit.models.base import Model, check_model
+from decodekit.models.cache import Passes
 from decodekit.models.prompts import encode_prompt
 from decodekit.results.budget import TraceBudget
 from decodekit.results.distributions import check_scores, run_stages
-from decodekit.results.logits import ExactRows
 from decodekit.results.step import Step
 from decodekit.search.base import Outcome, Pick, Search
 from decodekit.search.beams import BeamSearch
@@ -54,6 +55,7 @@ class Run:
         self.plan, self.prompt = plan, prompt
         self.search = (search or SEARCHES[plan.settings.search])(plan, prompt)
         self.steps: list[Step] = []
+        self.weights: tuple[str | None, str | None] | None = None  # dtype and fingerprint
         self._observer = observer or TraceBudget(plan)
         self._custom = [i for i, stage in enumerate(plan.stages) if isinstance(stage, Custom)]
 
@@ -79,15 +81,15 @@ class Run:
         """
         # The step works on a copy of the search, so that an interrupt leaves no half of it.
         search, prefixes, effects = copy(self.search), self.prefixes, effects or {}
-        stored, samples = ExactRows(tuple(rows)), search.samples
-        logits = stored.dense()
+        stored, samples = tuple(rows), search.samples
+        logits = torch.stack(stored)
         history = self.plan.history(prefixes, logits, samples)
         scores = run_stages(self.plan.stages, logits, history, {**(outputs or {}), **effects})
         if picks is None:
             outcome = self._decide(search, scores)
         else:
             outcome = search.settle(picks, scores[-1], logits)
-        held = {i: ExactRows(tuple(scores[i + 1])) for i in {*self._custom, *effects}}
+        held = {i: tuple(scores[i + 1]) for i in {*self._custom, *effects}}
         fields: dict[str, Any] = vars(outcome) | {"texts": MappingProxyType(outcome.texts)}
         step = Step(self.plan, prefixes, samples, stored, MappingProxyType(held), **fields)
         kept = self._observer(step, scores)
@@ -106,12 +108,19 @@ class Run:
         return search.settle(search.pick(final), final, logits)
 
 
-def drive(model: Model, runs: Sequence[Run]) -> Iterator[tuple[Run, Step]]:
-    """Step the runs to their ends. Nothing is computed until the next item is asked for."""
+def drive(model: Model, runs: Sequence[Run], exact: bool = False) -> Iterator[tuple[Run, Step]]:
+    """Step the runs to their ends. Nothing is computed until the next item is asked for.
+
+    With `exact`, runs share no pass in which a 16-bit model would round otherwise than alone.
+    """
     model.refresh()
-    for batch in _batches(model, runs):
+    for run in runs:
+        run.weights = model.dtype, model.fingerprint
+    for batch in ([run] for run in runs) if exact and not model.precise else _batches(model, runs):
+        passes = Passes()
         while live := [(run, prefixes) for run in batch if (prefixes := run.prefixes)]:
-            rows = iter(model.logits([prefix for _, prefixes in live for prefix in prefixes]))
+            wanted = [prefix for _, prefixes in live for prefix in prefixes]
+            rows = iter(model.logits(wanted, passes))
             for run, prefixes in live:
                 yield run, run.advance([next(rows) for _ in prefixes])
 

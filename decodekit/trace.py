@@ -3,29 +3,43 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, Unpack
 
 from decodekit import storage
-from decodekit.checks.values import Number, expect
+from decodekit.checks.values import Number, expect, flag
+from decodekit.checks.wording import warn
 from decodekit.config.no_effect import warn_inert
 from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
+from decodekit.results.budget import compacted
+from decodekit.results.mismatch import mismatch
 from decodekit.results.trace_data import TraceData
 from decodekit.search.follow import Followed, follow
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Trace(TraceData):
     """Every step of one prompt's run: raw logits, picks and outcomes."""
+
+    # What `model_mismatch` found, by the fingerprint that the model had then.
+    _checked: dict[str | None, str | None] = field(default_factory=dict, kw_only=True)
 
     @classmethod
     def of(cls, run: Run, model: Model) -> Trace:
         """A snapshot of a run."""
-        sequences = tuple(run.search.sequences())
-        return cls(run.plan, run.prompt, tuple(run.steps), sequences, model.name, model=model)
+        dtype, fingerprint = run.weights or (model.dtype, model.fingerprint)
+        return cls(
+            *(run.plan, run.prompt, tuple(run.steps), tuple(run.search.sequences()), model.name),
+            dtype=dtype,
+            fingerprint=fingerprint,
+            model=model,
+            # The model's own run needs no check. Another engine's may have used it otherwise.
+            _checked={fingerprint: None} if run.weights else {},
+        )
 
     @classmethod
     def complete(cls, run: Run, model: Model) -> Trace:
@@ -37,9 +51,21 @@ class Trace(TraceData):
         """Open a saved trace. It needs no model, except to fork or rerun: see `with_model`."""
         return cls(**vars(storage.load(path)))
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file. An existing one is replaced only by a complete new one."""
-        storage.save(self, path)
+    def save(self, path: str | PathLike[str], *, compact: bool = False) -> None:
+        """Write one safetensors file. An existing one is replaced only by a complete new one.
+
+        `compact` keeps only partial rows, as past `max_trace_bytes`, which is far smaller.
+        """
+        steps = tuple(map(compacted, self.steps)) if flag("compact", compact) else self.steps
+        storage.save(replace(self, steps=steps), path)
+
+    def model_mismatch(self) -> str | None:
+        """A note if the attached model does not give the first recorded step again."""
+        model = self.require_model("Checking the weights")
+        model.refresh()
+        if model.fingerprint not in self._checked:
+            self._checked[model.fingerprint] = mismatch(self, model)
+        return self._checked[model.fingerprint]
 
     def rerun(self, **changes: Unpack[Keywords]) -> Trace:
         """Generate again from the same prompt and seed, with some settings changed."""
@@ -47,7 +73,9 @@ class Trace(TraceData):
         prompt = self.prompt.given if "max_input_length" in changes else self.prompt
         run = Run.start(model, prompt, Settings.merge(self.settings, changes))
         warn_inert(run.plan, among=changes)
-        return Trace.complete(run, model)
+        if note := self.model_mismatch():
+            warn(note)
+        return replace(Trace.complete(run, model), notes=(note,) if note else ())
 
     def fork(self, step: int, token_id: int, sequence: int = 0) -> Trace:
         """Keep a sequence up to `step`, put `token_id` there, and let the run go on."""
@@ -58,9 +86,12 @@ class Trace(TraceData):
         ids = self.sequences[which].token_ids
         return [*ids[: Number(0, len(ids) - 1, whole=True)("step", step)], token_id]
 
-    def follow(self, text: Any) -> Followed:
-        """Say where beam search lost this continuation, and whether losing it was an error."""
-        return follow(self, text, lambda ids: self.rerun(forced_token_ids=ids))
+    def follow(self, text: Any, *, ends: bool = False) -> Followed:
+        """Say where beam search lost this continuation, and whether losing it was an error.
+
+        With `ends`, it is the whole text, and not just its start.
+        """
+        return follow(self, text, flag("ends", ends), lambda ids: self.rerun(forced_token_ids=ids))
 
     def with_model(self, model: Model) -> Trace:
         """The same record, able to fork and rerun on this model."""
@@ -70,7 +101,9 @@ class Trace(TraceData):
                 f"The trace has {self.vocabulary.size:,} tokens in its vocabulary, but "
                 f"{model.name} has {model.vocab_size:,}."
             )
-        return replace(self, model=model, plan=replace(self.plan, vocabulary=model.vocabulary))
+        plan = replace(self.plan, vocabulary=model.vocabulary)
+        steps = tuple(replace(step, plan=plan) for step in self.steps)
+        return replace(self, model=model, plan=plan, steps=steps, _checked={})
 
     def cancelled(self) -> Trace:
         ended = (replace(s, finish_reason=s.finish_reason or "cancelled") for s in self.sequences)

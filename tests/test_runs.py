@@ -78,15 +78,9 @@ def test_past_its_budget_a_trace_is_compact_says_so_and_decodes_the_same(search)
     assert exact.approximate_steps == []
     assert 0 < len(small.approximate_steps) < 12
     assert f"approximate_steps={len(small.approximate_steps)}" in repr(small)
-    held = [
-        tensor
-        for step in small.steps
-        for stored in [step.stored]
-        for tensor in (
-            [stored.ids, stored.values, stored.tail] if step.approximate else stored.rows
-        )
-    ]
-    assert sum(tensor.untyped_storage().nbytes() for tensor in held) <= 150_000
+    held = [row for s in small.steps for rows in (s.stored, *s.effects.values()) for row in rows]
+    sizes = (row.untyped_storage() if isinstance(row, torch.Tensor) else row for row in held)
+    assert sum(s.nbytes() if callable(s.nbytes) else s.nbytes for s in sizes) <= 150_000
     # The tail keeps its mass, so the chosen tokens keep their probabilities.
     raw = [[summary.raw_prob for summary in trace.summaries()] for trace in (small, exact)]
     assert raw[0] == pytest.approx(raw[1], rel=1e-4)

@@ -1,28 +1,39 @@
 """Two settings, presets or models, along the same tokens."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from os.path import commonprefix
 from typing import Any
 
 import pandas as pd
+from torch import Tensor
 
 from decodekit.analysis import replay
-from decodekit.analysis.other_side import OtherSide, other_side
+from decodekit.analysis.other_side import OtherSide, other_side, rows_along
 from decodekit.analysis.score import endings
 from decodekit.checks.values import Number
+from decodekit.checks.wording import number, plural
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
+from decodekit.results.budget import TraceBudget
 from decodekit.results.distributions import Distribution
-from decodekit.results.logits import ExactRows
-from decodekit.results.step import Step
+from decodekit.results.logits import dense
+from decodekit.results.mismatch import rounding
+from decodekit.results.stage_result import total_variation
+from decodekit.results.step import Step, evaluate
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 
+_KEPT_BYTES = 2**27  # of whole rows that b's model computes; later ones are kept as partial rows
+
 
 @dataclass(frozen=True)
 class ComparedStep:
+    """Partial rows can leave a figure unknown: NaN, or None for a count."""
+
     index: int
     token_id: int  # a's token, which both sides go on from
     pick_a: int | None  # the same, unless a's own way of picking cannot be repeated for b
@@ -31,8 +42,11 @@ class ComparedStep:
     raw_divergence: float  # the same, before any stage
     prob_a: float  # the final probability of a's token on each side
     prob_b: float
-    only_a: int  # how many tokens that side alone keeps
-    only_b: int
+    only_a: int | None  # how many tokens that side alone keeps
+    only_b: int | None
+    gap: float = 0.0  # how far a's raw logits put a's pick above b's
+    gap_b: float = 0.0  # and how far b's do
+    known: bool = True  # False if a pick is None because it is unknown
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +57,33 @@ class Comparison:
     steps: tuple[ComparedStep, ...]
     notes: tuple[str, ...]
     _places: tuple[tuple[replay.Place, Step], ...] = field(repr=False)
+    dtype_b: str | None = None
 
     @property
     def first_flip(self) -> int | None:
-        """The first step at which the two sides pick different tokens."""
-        return next((step.index for step in self.steps if step.pick_a != step.pick_b), None)
+        """The first step at which the sides pick different tokens. See also `unknown_from`."""
+        steps = self.steps[: self.unknown_from]
+        return next((step.index for step in steps if step.pick_a != step.pick_b), None)
+
+    @property
+    def unknown_from(self) -> int | None:
+        """The first step whose picks are unknown. No later flip is known to be the first."""
+        return next((step.index for step in self.steps if not step.known), None)
+
+    @property
+    def rounding_tie(self) -> bool:
+        """Whether the first flip comes from logits that differ by no more than rounding."""
+        if self.first_flip is None:
+            return False
+        step, ((own, row), other) = self.steps[self.first_flip], self._places[self.first_flip]
+        if own.plan.stages != other.plan.stages or own.plan.seed != other.plan.seed:
+            return False
+        a, b = dense(own.stored[row]).cpu(), dense(other.stored[0]).cpu()
+        ids = [step.pick_a or 0, step.pick_b or 0]
+        noise = rounding(float(a[ids].abs().max()), self.a.dtype, self.dtype_b)
+        return (
+            own.prefixes[row] == other.prefixes[0] and 0 < float((a - b)[ids].abs().max()) <= noise
+        )
 
     def distributions(self, step: int) -> tuple[Distribution, Distribution]:
         count = len(self.steps)
@@ -70,14 +106,25 @@ class Comparison:
     def __repr__(self) -> str:
         lines = [f"Comparison over {len(self.steps)} steps"]
         if self.first_flip is None:
-            lines.append("no flip")
+            unknown = f" before step {self.unknown_from}; the rest is unknown"
+            lines.append("no flip" + unknown * (self.unknown_from is not None))
         else:
             step, label = self.steps[self.first_flip], self.a.vocabulary.label
             a, b = ("nothing" if i is None else f"“{label(i)}”" for i in (step.pick_a, step.pick_b))
             lines.append(f"first flip at step {step.index}: {a} → {b}")
-        if self.steps:
-            worst = max(self.steps, key=lambda step: step.divergence)
-            lines.append(f"largest divergence {worst.divergence:.2f}, at step {worst.index}")
+            if None not in (step.pick_a, step.pick_b):
+                gaps = [number(gap, "+.3g") for gap in (step.gap, step.gap_b)]
+                tie = ", a tie that rounding decides" * self.rounding_tie
+                lines.append(f"logit gap there: {gaps[0]} in a, {gaps[1]} in b{tie}")
+        for name in ("divergence", "raw_divergence"):
+            sizes = [(getattr(s, name), -s.index) for s in self.steps]
+            if known := [pair for pair in sizes if not math.isnan(pair[0])]:
+                size, at = max(known)
+                among = f" (of {len(known)} that are known)" * (len(known) < len(sizes))
+                digits = ".2f" if size >= 0.01 else ".2g"
+                lines.append(
+                    f"largest {name.replace('_', ' ')} {size:{digits}}, at step {-at}{among}"
+                )
         return "\n  ".join([*lines, *self.notes])
 
 
@@ -89,43 +136,68 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
     if not isinstance(a, TraceData):
         raise ValueError(f"The first thing to compare must be a Trace, not {type(a).__name__}.")
     side = other_side(a, b)
-    plan, notes, ids = side.plan, list(side.notes), a.token_ids
+    plan, notes, ids = side.plan, side.notes, a.token_ids
     text_a, text_b = _outputs(a, side, notes)
+    alike = side.shares_logits and replay.choices(plan) == replay.choices(a.plan)
+    alike &= plan.settings.forced_token_ids == a.settings.forced_token_ids
+    budget = TraceBudget(plan, min(plan.settings.max_trace_bytes, _KEPT_BYTES))
+    recorded = {id(row) for x in (a, side.trace or a) for step in x.steps for row in step.stored}
+    agreed = len(commonprefix([ids, text_b]))  # noqa: RUF071
     prefix, steps, seen = Prefix.root(side.prompt), [], []
-    for (step, row, token_id), (logits, effects) in zip(a.route(), side.rows, strict=False):
-        t, own, other = (
-            step.index,
-            step.distribution(row),
-            replay.evaluate(plan, prefix, logits, effects),
-        )
-        kept = {
-            place: ExactRows((result.scores,))
-            for place, result in enumerate(other.stages)
-            if place in effects or isinstance(result.stage, Custom)
-        }
-        seen.append(
-            ((step, row), Step(plan, (prefix,), (0,), ExactRows((logits[0],)), kept, (), {}))
-        )
-        agrees = t < len(text_b) and text_b[:t] == ids[:t]
-        steps.append(
-            ComparedStep(
-                t,
-                token_id,
-                token_id if text_a else replay.pick(a.plan, t, own.final.scores),
-                text_b[t] if agrees else replay.pick(plan, t, other.final.scores),
-                replay.total_variation(own.probs, other.probs),
-                replay.total_variation(own.raw.probs, other.raw.probs),
-                float(own.probs[token_id]),
-                float(other.probs[token_id]),
-                int((own.final.keep & ~other.final.keep).count_nonzero()),
-                int((other.final.keep & ~own.final.keep).count_nonzero()),
-            )
-        )
+    for (step, row, token_id), (logits, held) in zip(a.route(), rows_along(a, side), strict=False):
+        t, own = step.index, step.distribution(row)
+        other = replay.checked(evaluate(plan, prefix, logits, held), t)
+        pick_a = (token_id, True) if text_a else replay.known_pick(a.plan, t, own)
+        pick_b = replay.known_pick(plan, t, other)
+        if t < len(text_b) and t <= agreed:
+            pick_b = text_b[t], True
+        elif alike and not pick_b[1] and not plan.settings.has_beams:
+            pick_b = pick_a
+        steps.append(_compared(t, token_id, (own, other), (pick_a, pick_b), side, alike))
+        custom = {i: r.row for i, r in enumerate(other.stages) if isinstance(r.stage, Custom)}
+        kept = {place: (scores,) for place, scores in (custom | held).items()}
+        record = Step(plan, (prefix,), (0,), (logits,), kept, (), {})
+        # A row that a trace holds anyway costs nothing to keep.
+        if id(logits) not in recorded or set(kept) != set(held):
+            record = budget(record, [r.scores[None] for r in (other.raw, *other.stages)])
+        seen.append(((step, row), record))
         prefix = replay.extended(prefix, token_id, other)
     ended = next(((t, why) for t, why in enumerate(endings(plan, ids)) if why), None)
     if ended and ended[0] < len(steps):
         notes.append(f"On its own, b would end before step {ended[0]}, because of {ended[1]}.")
-    return Comparison(a, plan.settings, side.name, tuple(steps), tuple(notes), tuple(seen))
+    if unknown := sum(not s.known or math.isnan(s.divergence + s.raw_divergence) for s in steps):
+        notes.append(f"Some figures are unknown at {plural(unknown, 'step')} with only top logits.")
+    name = f"{side.name} ({side.dtype})" if side.dtype not in (None, a.dtype) else side.name
+    return Comparison(a, plan.settings, name, tuple(steps), tuple(notes), tuple(seen), side.dtype)
+
+
+def _compared(
+    t: int,
+    token_id: int,
+    sides: tuple[Distribution, Distribution],
+    picks: tuple[tuple[int | None, bool], ...],
+    side: OtherSide,
+    alike: bool,
+) -> ComparedStep:
+    """Where two unknown figures come from the same logits and stages, they are still equal."""
+    (own, other), ((pick_a, known_a), (pick_b, known_b)) = sides, picks
+    final, raw = total_variation(own.final, other.final), total_variation(own.raw, other.raw)
+    gaps = [0.0, 0.0]
+    if pick_a != pick_b and pick_a is not None and pick_b is not None:
+        gaps = [float(d.raw.scores[pick_a] - d.raw.scores[pick_b]) for d in sides]
+    only = [_count_alone(*pair) for pair in ((own, other), (other, own))]
+    return ComparedStep(
+        *(t, token_id, pick_a, pick_b),
+        divergence=0.0 if alike and math.isnan(final) else final,
+        raw_divergence=0.0 if side.shares_logits and math.isnan(raw) else raw,
+        prob_a=float(own.probs[token_id]),
+        prob_b=float(other.probs[token_id]),
+        only_a=0 if alike and only[0] is None else only[0],
+        only_b=0 if alike and only[1] is None else only[1],
+        gap=gaps[0],
+        gap_b=gaps[1],
+        known=known_a and known_b,
+    )
 
 
 def _outputs(a: Trace, side: OtherSide, notes: list[str]) -> tuple[list[int], list[int]]:
@@ -150,6 +222,17 @@ def _outputs(a: Trace, side: OtherSide, notes: list[str]) -> tuple[list[int], li
     return (own if not a.settings.has_beams else []), []
 
 
+def _only(own: Distribution, other: Distribution) -> tuple[Tensor, Tensor]:
+    """Masks of the tokens that one side alone surely keeps, and of those that it may."""
+    keep, unknown = (mask.to(own.probs.device) for mask in (other.final.keep, other.final.unknown))
+    return own.final.keep & ~keep & ~unknown, (own.final.keep | own.final.unknown) & ~keep
+
+
+def _count_alone(own: Distribution, other: Distribution) -> int | None:
+    surely, maybe = (int(mask.count_nonzero()) for mask in _only(own, other))
+    return surely if surely == maybe else None
+
+
 def _alone(own: Distribution, other: Distribution) -> list[int]:
-    ids = (own.final.keep & ~other.final.keep).nonzero()[:, 0]
-    return ids[own.final.scores[ids].argsort(descending=True, stable=True)].tolist()
+    ids = _only(own, other)[0].nonzero()[:, 0]
+    return ids[own.final.highest[ids].argsort(descending=True, stable=True)].tolist()

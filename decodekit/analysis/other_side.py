@@ -1,23 +1,22 @@
 """The other side of a comparison: its plan, and its logits along the first side's tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from decodekit.analysis.replay import places, plan_for
 from decodekit.config.plan import Plan
 from decodekit.config.settings import MODEL_CONFIG, Settings
-from decodekit.loop import Run
+from decodekit.loop import prepare
 from decodekit.models.base import Model
+from decodekit.results.logits import Row, dense
+from decodekit.results.mismatch import rounding
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom
 from decodekit.tokens.prefix import Prefix, Prompt
 from decodekit.tokens.vocabulary import Vocabulary
-
-_FLOAT_NOISE = 1e-3  # between the logits of one model, batched differently
+from decodekit.trace import Trace
 
 
 @dataclass
@@ -25,31 +24,31 @@ class OtherSide:
     plan: Plan
     prompt: Prompt
     name: str
+    dtype: str | None
     model: Model | None
     shares_logits: bool  # whether a's logits are b's too
-    trace: TraceData | None = None
+    trace: Trace | None = None
     notes: list[str] = field(default_factory=list)
-    # At each step: the logits [1, vocabulary], and the recorded effects that hold for them.
-    rows: list[tuple[Tensor, dict[int, Tensor]]] = field(default_factory=list)
 
 
-def other_side(a: TraceData, b: Any) -> OtherSide:
-    if isinstance(b, TraceData):
+def other_side(a: Trace, b: Any) -> OtherSide:
+    if isinstance(b, Trace):
         _check_vocabulary(a, b.vocabulary, b.model_name)
         plan = replace(b.plan, settings=_with_noise_of(a, b.settings))
-        side = OtherSide(plan, b.prompt, b.model_name, b.model, _same_logits(a, b), b)
+        side = OtherSide(plan, b.prompt, b.model_name, b.dtype, b.model, _same_logits(a, b), b)
         if Prefix.root(a.prompt) != Prefix.root(b.prompt):
             side.notes.append("The prompts differ. Each side reads a's tokens after its own.")
         if b.settings.sampling and b.settings.seed != a.settings.seed:
             side.notes.append("b's picks are drawn with a's seed, so they are not b's own text.")
     elif isinstance(b, Model):
         _check_vocabulary(a, b.vocabulary, b.name)
-        run = Run.start(b, a.prompt, a.settings)
-        side = OtherSide(run.plan, run.prompt, b.name, b, b is a.model)
+        b.refresh()
+        same = b is a.model and not a.model_mismatch()
+        side = OtherSide(*prepare(b, a.prompt, a.settings), b.name, b.dtype, b, same)
     elif isinstance(b, Settings | Mapping | str):
         notes: list[str] = []
         plan = plan_for(a, _settings(a, b, notes))
-        side = OtherSide(plan, a.prompt, a.model_name, a.model, True, notes=notes)
+        side = OtherSide(plan, a.prompt, a.model_name, a.dtype, a.model, True, notes=notes)
         if plan.settings.max_input_length != a.settings.max_input_length:
             notes.append("Both sides read a's prompt, whatever b's max_input_length.")
         inherits = plan.settings.engine.reads_model_config
@@ -60,7 +59,6 @@ def other_side(a: TraceData, b: Any) -> OtherSide:
             "Compare a trace with a Trace, Settings, a dict of changes, a preset's name or a "
             f"model, not {type(b).__name__}."
         )
-    _gather(a, side)
     return side
 
 
@@ -103,40 +101,49 @@ def _check_vocabulary(a: TraceData, other: Vocabulary, name: str) -> None:
 def _same_logits(a: TraceData, b: TraceData) -> bool:
     if Prefix.root(a.prompt) != Prefix.root(b.prompt):
         return False
-    if a.model and b.model:
-        return a.model is b.model
+    if None not in (a.fingerprint, b.fingerprint) and a.fingerprint != b.fingerprint:
+        return False
+    if a.model and b.model and a.model is not b.model:
+        return False
     if a.model_name != b.model_name or not (a.steps and b.steps):
         return False
     # One name can stand for two precisions, so the first step's logits must agree too.
-    own, other = (trace.steps[0].stored.dense(0).cpu() for trace in (a, b))
-    return torch.allclose(own, other, rtol=0, atol=_FLOAT_NOISE)
+    own, other = (dense(trace.steps[0].stored[0]).cpu() for trace in (a, b))
+    return not ((own - other).abs() > rounding(0.0)).any()
 
 
-def _gather(a: TraceData, side: OtherSide) -> None:
-    ids, plan = a.token_ids, side.plan
+def rows_along(a: TraceData, side: OtherSide) -> Iterator[tuple[Row, dict[int, Row]]]:
+    """At each of a's steps, b's logits and the recorded effects that hold for them."""
     known = places(a) if side.shares_logits else {}
     known |= places(side.trace) if side.trace else {}
-    root = Prefix.root(side.prompt)
-    path = [root, *root.extend_by(ids).path()]
-    found = [known[prefix] for prefix in path[:-1] if prefix in known]
-    rows = [(step.stored.dense(row), step.effects_under(plan, row)) for step, row in found]
-    why = "b has no model, and its record holds no logits for a's later tokens"
-    if len(rows) < len(ids) and side.model:
-        context = side.model.context_length
-        room = len(ids) if context is None else min(len(ids), context - root.length + 1)
-        rows += [(row[None], {}) for row in side.model.logits_along(path[room])[len(rows) :]]
-        why = "b's context is full"
-    for place, stage in enumerate(plan.stages):
-        if side.trace and isinstance(stage, Custom) and stage.function is None:
-            count = next((t for t, (_, held) in enumerate(rows) if place not in held), len(rows))
-            if count < len(rows):
-                rows, why = rows[:count], f"b's stage {stage.name!r} is known only by its record"
-    if len(rows) < len(ids):
-        side.notes.append(f"Only {len(rows)} of {len(ids)} steps are compared: {why}.")
-    if a.approximate_steps or any(step.approximate for step, _ in found):
-        side.notes.append("Some steps are approximate: only their top logits were kept.")
-    device = a.steps[0].stored.dense(0).device if a.steps else None
-    side.rows = [
-        (logits.to(device), {place: scores.to(device) for place, scores in held.items()})
-        for logits, held in rows
-    ]
+    root, computed, why = Prefix.root(side.prompt), None, None
+    path = [root, *root.extend_by(a.token_ids).path()]
+    recorded = [s for s in side.plan.stages if isinstance(s, Custom) and not s.function]
+    for t, prefix in enumerate(path[:-1]):
+        logits: Row | None
+        if prefix in known and computed is None:
+            step, row = known[prefix]
+            logits, effects = step.stored[row], step.effects_under(side.plan, row)
+        else:
+            if computed is None:
+                computed, why = _computed(side, path, t)
+            logits, effects = next(computed, None), {}
+        lacking = (s for s in recorded if side.plan.stages.index(s) not in effects)
+        if logits is not None and side.trace and (stage := next(lacking, None)):
+            why = f"b's stage {stage.name!r} is known only by its record"
+        elif logits is not None:
+            yield logits, effects
+            continue
+        side.notes.append(f"Only {t} of {len(path) - 1} steps are compared: {why}.")
+        return
+
+
+def _computed(side: OtherSide, path: list[Prefix], start: int) -> tuple[Iterator[Row], str]:
+    """The logits from b's model, and why they may end too soon."""
+    if not side.model:
+        return iter(()), "b has no model, and its record holds no logits for a's later tokens"
+    if side.trace and side.trace.model_mismatch():
+        return iter(()), "b's model is not the one that made its trace"
+    context = side.model.context_length
+    last = path[: None if context is None else context - path[0].length + 2][-1]
+    return islice(side.model.logits_along(last), start, None), "b's context is full"

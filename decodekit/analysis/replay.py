@@ -10,13 +10,15 @@ from torch import Tensor
 from decodekit.config.plan import Plan, inherit, make_plan
 from decodekit.config.settings import Settings
 from decodekit.loop import Run
-from decodekit.results.distributions import Distribution, check_scores, run_stages
+from decodekit.results.distributions import Distribution, check_scores
+from decodekit.results.logits import dense
 from decodekit.results.step import Step
 from decodekit.results.trace_data import TraceData
 from decodekit.search.base import Pick, Search
 from decodekit.search.beams import BeamSearch
 from decodekit.search.sampling import draw
 from decodekit.stages.base import REMOVED, Custom
+from decodekit.stages.filters import Xtc
 from decodekit.tokens.prefix import Prefix
 
 Place = tuple[Step, int]  # a step, and one of its rows
@@ -63,14 +65,14 @@ def replay(trace: TraceData, plan: Plan) -> Search | None:
     while (prefixes := run.prefixes) and (
         is_finished(trace) or prefixes[0].position < len(trace.steps)
     ):
-        if not all(prefix in known for prefix in prefixes):
+        if not all(prefix in known and not known[prefix][0].approximate for prefix in prefixes):
             return None
         found = [known[prefix] for prefix in prefixes]
         held = [step.effects_under(plan, row) for step, row in found]
         # Another engine's scores for a built-in stage are not what running it again would give.
         custom = (place for place in held[0] if isinstance(plan.stages[place], Custom))
-        effects = {place: torch.cat([row[place] for row in held]) for place in custom}
-        run.advance([step.stored.dense(row)[0] for step, row in found], effects=effects)
+        effects = {place: torch.stack([dense(row[place]) for row in held]) for place in custom}
+        run.advance([dense(step.stored[row]) for step, row in found], effects=effects)
     return run.search
 
 
@@ -89,7 +91,8 @@ def _rerank(trace: TraceData, plan: Plan) -> Search | None:
 def choices(plan: Plan) -> tuple[Any, ...]:
     """Every number that decides a step's candidates. The length penalty only ranks them later."""
     settings = plan.settings
-    seed = settings.seed if settings.sampling else None
+    random = settings.sampling or any(isinstance(stage, Xtc | Custom) for stage in plan.stages)
+    seed = plan.seed if random else None
     return plan.stages, plan.max_steps, settings.num_beams, seed
 
 
@@ -113,15 +116,15 @@ def same_text(trace: TraceData, plan: Plan) -> bool:
     return best.text == trace.text or best.token_ids == trace.token_ids
 
 
-def evaluate(
-    plan: Plan, prefix: Prefix, logits: Tensor, effects: Mapping[int, Tensor] | None = None
-) -> Distribution:
-    """One row of logits [1, vocabulary] through a plan. Leaving no token is not an error here."""
-    history = plan.history((prefix,), logits)
-    scores = run_stages(plan.stages, logits, history, effects)
-    if not (logits.max() < torch.inf and scores[-1].max() < torch.inf):
-        check_scores(plan.stages, scores, prefix.position)
-    return Distribution(plan.stages, scores, plan.vocabulary)
+def checked(d: Distribution, step: int) -> Distribution:
+    """Refuse NaN and +inf as a run would. Leaving no token is not an error here."""
+    rows = [result.row for result in (d.raw, *d.stages)]
+    if isinstance(rows[0], Tensor) and not all(
+        r.scores.max() < torch.inf for r in (d.raw, d.final)
+    ):
+        stages = [result.stage for result in d.stages if result.stage]
+        check_scores(stages, [dense(row)[None] for row in rows], step)
+    return d
 
 
 def pick(plan: Plan, position: int, scores: Tensor) -> int | None:
@@ -136,12 +139,19 @@ def pick(plan: Plan, position: int, scores: Tensor) -> int | None:
     return draw(scores[None], plan.seed, (0,), position)[0]
 
 
+def known_pick(plan: Plan, position: int, d: Distribution) -> tuple[int | None, bool]:
+    """`pick`, and whether it is known: it beats each unknown score at its highest."""
+    token_id = pick(plan, position, d.final.highest.clamp(max=1e30))
+    forced = position < len(plan.settings.forced_token_ids)
+    known = token_id is None or forced or not d.final.scores[token_id].isnan()
+    return token_id if known else None, known
+
+
 def extended(prefix: Prefix, token_id: int, d: Distribution) -> Prefix:
     """The prefix after a token, with the running sum that the loop keeps and Mirostat reads."""
-    kept = d.final.scores[token_id] > REMOVED
-    logprob = (d.final if kept else d.raw).scores.log_softmax(-1)[token_id]
-    return prefix.extend(token_id, total=float(logprob.nan_to_num(neginf=0.0) + prefix.total))
-
-
-def total_variation(p: Tensor, q: Tensor) -> float:
-    return min(float((p - q).abs().sum()) / 2, 1.0)
+    result = d.raw if d.final.scores[token_id] == REMOVED else d.final
+    if isinstance(result.row, Tensor):
+        logprob = result.scores.log_softmax(-1)[token_id].nan_to_num(neginf=0.0)
+    else:
+        logprob = result.probs[token_id].log().nan_to_num(torch.nan, neginf=0.0)
+    return prefix.extend(token_id, total=float(logprob + prefix.total))

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import pandas as pd
 from torch import Tensor
 
-from decodekit.analysis.replay import evaluate, extended
+from decodekit.analysis.replay import checked, extended
 from decodekit.checks import limits
 from decodekit.config.options import Keywords
 from decodekit.config.plan import Plan
@@ -17,6 +17,7 @@ from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.models.prompts import encode_continuation
 from decodekit.results.distributions import Distribution
+from decodekit.results.step import evaluate
 from decodekit.stages.base import REMOVED
 from decodekit.stages.filters import Xtc
 from decodekit.tokens.detokenizer import Detokenizer
@@ -35,7 +36,7 @@ def score(
     settings: Settings | None = None,
     **values: Unpack[Keywords],
 ) -> pd.DataFrame:
-    """A row per token of `continuation` (text or ids), from one forward pass.
+    """A row per token of `continuation` (text or ids).
 
     `prob` is the chance of the token given those before it, and `text_prob` the share of seeds
     whose output starts with the tokens so far.
@@ -48,7 +49,7 @@ def score(
         ids, model.logits_along(root.extend_by(ids)), endings(plan, ids), strict=True
     ):
         position = states[0][0].position
-        d, logprob, states = _advance(plan, states, logits[None], token_id)
+        d, logprob, states = _advance(plan, states, logits, token_id)
         removed_by = None if logprob > REMOVED else d.removed_by(token_id)
         if ended:
             logprob, removed_by = REMOVED, ended
@@ -72,6 +73,8 @@ def score(
         )
     frame = pd.DataFrame(rows).rename_axis("step")
     frame["removed_by"] = pd.Series([row["removed_by"] for row in rows], dtype=object)
+    if isinstance(continuation, str):
+        frame.attrs["note"] = "The figures are for these tokens. Others can spell the same text."
     return frame
 
 
@@ -118,7 +121,7 @@ def _advance(
     grown: dict[float, tuple[Prefix, float]] = {}
     for prefix, weight in states:
         for tossed, chance in _tosses(plan):
-            d = evaluate(tossed, prefix, logits)
+            d = checked(evaluate(tossed, prefix, logits, {}), prefix.position)
             share = weight + math.log(chance) + _logprob(d.final.scores, token_id)
             after = extended(prefix, token_id, d)
             if after.total in grown:

@@ -6,16 +6,15 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cache
+from hashlib import sha256
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from decodekit.analysis.replay import choices, is_finished, is_foreign_draw, pick, replan, same_text
-from decodekit.checks.values import Number, expect, plain, unknown
+from decodekit.checks.values import Number, expect, plain, several, unknown
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, wanted_steps
 from decodekit.results.distributions import run_stages
+from decodekit.results.logits import dense
 from decodekit.results.trace_data import TraceData
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom
@@ -34,7 +33,7 @@ def stable_spans(trace: TraceData, name: str, values: Iterable[float]) -> Iterat
     current = _current(trace, name)
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ValueError(f"values must be a list of numbers, not {values!r:.80}.")
-    given = [plain(value) for value in values]
+    given = [plain(value) for value in several("values", values)]
     for value in given:
         Number()(f"Each value of {name}", value)
     ordered = sorted(set(given))
@@ -96,7 +95,7 @@ class _Direction:
         self.safe = [-1] * len(self.route)  # each step keeps its token up to this index
         self.broken = len(values)  # an index at which some step is known to flip
         self.order = list(range(len(self.route)))  # the step likeliest to flip is first
-        self.passed: dict[int, tuple[tuple[Any, ...], Tensor]] = {}
+        self.passed: dict[int, tuple[Any, ...]] = {}
 
     def holds(self, index: int) -> bool:
         plan = self.plan(index)
@@ -143,21 +142,18 @@ class _Direction:
     def _keeps(self, t: int, index: int) -> bool:
         plan, (step, row, token_id) = self.plan(index), self.route[t]
         assert plan
-        logits, names = step.stored.dense(row), [stage.name for stage in plan.stages]
+        logits, names = dense(step.stored[row])[None], [stage.name for stage in plan.stages]
         history = plan.history((step.prefixes[row],), logits)
         cut = names.index(self.name) + 1 if self.name in names else len(names)
         middle = run_stages(plan.stages[:cut], logits, history)[-1]
         # A setting often leaves a step as the last value did, and then the rest is known.
-        rest = (plan.stages[cut:], plan.settings.seed, plan.settings.sampling)
-        if (
-            t in self.passed
-            and self.passed[t][0] == rest
-            and torch.equal(self.passed[t][1], middle)
-        ):
+        digest = sha256(middle.cpu().contiguous().numpy().data).digest()
+        rest = (digest, plan.stages[cut:], plan.seed, plan.settings.sampling)
+        if self.passed.get(t) == rest:
             return True
         if pick(plan, t, run_stages(plan.stages[cut:], middle, history)[-1][0]) != token_id:
             return False
-        self.passed[t] = rest, middle
+        self.passed[t] = rest
         return True
 
     def _reach(self, t: int, index: int) -> int:

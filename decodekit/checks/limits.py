@@ -10,6 +10,7 @@ PROMPT_CHARACTERS = 2**23
 LIST_ITEMS = 2**21  # entries in one setting, such as suppress_tokens
 DRAWS = 2**28
 SWEEP_ROWS = 1_000_000
+SAVED_VOCABULARY = 2**24
 TRACE_FILE_BYTES = 2**33
 
 

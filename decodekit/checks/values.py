@@ -84,7 +84,8 @@ def one_of(*choices: Any) -> Any:
     return check
 
 
-def _several(name: str, value: Any) -> tuple[Any, ...]:
+def several(name: str, value: Any) -> tuple[Any, ...]:
+    """One item or any collection of them, even an endless one, which is refused."""
     value = plain(value)
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         return (value,)
@@ -95,26 +96,44 @@ def _several(name: str, value: Any) -> tuple[Any, ...]:
 
 
 def token_ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(COUNT(f"A token id in {name}", item) for item in _several(name, value))
+    return tuple(COUNT(f"A token id in {name}", item) for item in several(name, value))
 
 
 def token_sequences(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
-    sequences = tuple(token_ids(name, item) for item in _several(name, value))
+    sequences = tuple(token_ids(name, item) for item in several(name, value))
     if not all(sequences):
         raise _refuse(name, "lists of at least one token id", value)
     return sequences
 
 
 def strings(name: str, value: Any) -> tuple[str, ...]:
-    items = _several(name, value)
+    items = several(name, value)
     if not all(isinstance(item, str) and item for item in items):
         raise _refuse(name, "non-empty strings", value)
-    return items
+    return tuple(text(name, item) for item in items)
+
+
+def text(name: str, value: Any) -> str:
+    expect(value, str, f"text as {name}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        bad = ascii(value[error.start])
+        raise ValueError(f"{name} holds the lone surrogate {bad}, which is not text.") from None
+    return str(value)
+
+
+def bounded(name: str, value: Any) -> Any:
+    """Refuse a huge range before it is turned into numbers."""
+    if isinstance(value, range):
+        limits.check(f"The length of {name}", len(value[: 2**62]), limits.STEP_LOGITS)
+    return value
 
 
 def biases(name: str, value: Any) -> tuple[tuple[int, float], ...]:
+    entries = value if hasattr(value, "keys") else several(name, value)
     try:
-        pairs = dict(value).items()
+        pairs = dict(entries).items()
     except (TypeError, ValueError):
         raise _refuse(name, "a mapping from token id to bias", value) from None
     result = {}
@@ -128,7 +147,7 @@ def biases(name: str, value: Any) -> tuple[tuple[int, float], ...]:
 
 
 def callables(name: str, value: Any) -> tuple[Any, ...]:
-    items = () if value is None else _several(name, value)
+    items = () if value is None else several(name, value)
     if not all(map(callable, items)):
         raise _refuse(name, "a list of callables", value)
     return items
@@ -138,6 +157,7 @@ def logit_row(name: str, value: Any) -> Tensor:
     """A float32 copy of a tensor, an array, a Series or a list."""
     if isinstance(value, Tensor):
         return value.detach().to(torch.float32, copy=True)
+    bounded(name, value)
     try:
         return torch.tensor(plain(value), dtype=torch.float32)
     except (TypeError, ValueError):

@@ -1,6 +1,6 @@
 """Every setting, once: its neutral value, check, help line, needs and slider."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
@@ -114,7 +114,7 @@ class Options:
         Slider("Mirostat τ", 0, 10, 0.25), needs=("mirostat",))
     mirostat_eta = Option(0.1, Number(0), "How fast Mirostat corrects its cut.",
         Slider("Mirostat η", 0, 1, 0.02), needs=("mirostat",))
-    min_keep = Option(0, COUNT, "The fewest tokens that a filter may leave.")
+    min_keep = Option(0, Number(0, 2**62, whole=True), "The fewest tokens that a filter may leave.")
 
     # Penalties
     repetition_penalty = Option(1.0, _POSITIVE,
@@ -232,11 +232,17 @@ class OptionKeywords(_Keywords, total=False):
 class Keywords(OptionKeywords, SweepKeywords): ...
 
 
-def check_setting_ids(given: Mapping[str, Any], vocab_size: int) -> None:
+def setting_ids(given: Mapping[str, Any]) -> Iterator[tuple[str, Iterable[int]]]:
+    """Each setting that names tokens, with their ids."""
     for name, value in given.items():
         if name == "logit_bias":
-            check_ids(name, dict(value), vocab_size)
+            yield name, dict(value)
         elif name == "bad_words_ids":
-            check_ids(name, (i for word in value for i in word), vocab_size)
+            yield name, (i for word in value for i in word)
         elif name in OPTIONS and OPTIONS[name].check is token_ids:
-            check_ids(name, value, vocab_size)
+            yield name, value
+
+
+def check_setting_ids(given: Mapping[str, Any], vocab_size: int) -> None:
+    for name, ids in setting_ids(given):
+        check_ids(name, ids, vocab_size)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from decodekit.checks import limits
 from decodekit.checks.values import Number
@@ -36,6 +36,27 @@ class Preset:
         return name in self.settings or name in self.order or name in _EVERYWHERE
 
 
+class SavedPreset(str):
+    """The name of a preset that is not registered, with what a saved trace shows of it."""
+
+    rules: Preset
+
+    def __new__(cls, name: str, rules: Preset | None = None) -> Self:
+        saved = super().__new__(cls, name)
+        saved.rules = rules or PRESETS[None]  # pickle fills it in afterwards
+        return saved
+
+
+class _Presets(dict[str | None, Preset]):
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, SavedPreset) or super().__contains__(name)
+
+    def __missing__(self, name: str) -> Preset:
+        if isinstance(name, SavedPreset):
+            return name.rules
+        raise KeyError(name)
+
+
 def _names(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
@@ -61,7 +82,8 @@ _POSITIVE_MASS = Number(0, 1, above=True)
 _EXACTLY_K = {"keep_ties": False, "min_keep": 1}
 _DESCENDING = {"ties": "low"}
 
-PRESETS: dict[str | None, Preset] = {
+PRESETS = _Presets()
+PRESETS |= {
     None: Preset(order=_PLAIN, beam_order=("log_softmax", *_PLAIN), settings=frozenset(OPTIONS)),
     "transformers": Preset(
         order=_TRANSFORMERS,

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decodekit.checks.values import bounded
+
 
 def top_k_mask(x: Any, k: int | Tensor, dim: int = -1) -> Tensor:
     """True at the k largest entries and at any that tie with the last of them.
@@ -39,6 +41,7 @@ def top_p_mask(probs: Any, p: float | Tensor, one_more: bool = True, dim: int = 
 
 
 def _tensor(value: Any, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    bounded(name, value)
     try:
         return torch.as_tensor(value, dtype=dtype)
     except (TypeError, ValueError, RuntimeError) as error:

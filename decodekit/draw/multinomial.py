@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from decodekit.checks import limits
-from decodekit.checks.values import SEED, Number, flag
+from decodekit.checks.values import SEED, Number, bounded, flag
 from decodekit.draw.noise import key, new_seed, random_bits, to_gumbel
 
 _DRAWS = Number(1, whole=True)
@@ -67,6 +67,7 @@ def gumbel_top_k(
 
 
 def _numbers(name: str, value: Any) -> Tensor:
+    bounded(name, value)
     try:  # numpy reads Python floats as float64, where torch would round them to float32
         tensor = value.detach() if isinstance(value, Tensor) else torch.as_tensor(np.array(value))
     except (TypeError, ValueError, RuntimeError) as error:

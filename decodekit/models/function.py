@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from decodekit.checks import limits
-from decodekit.checks.values import COUNT, Number, check_ids, logit_row, token_ids
+from decodekit.checks.values import COUNT, Number, check_ids, logit_row, text, token_ids
 from decodekit.models.base import Model
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
@@ -30,7 +30,7 @@ class FunctionModel(Model):
         bos_token_id: int | None = None,
         tokens: Sequence[str] | None = None,
         context_length: int | None = None,
-        name: str = "function",
+        name: str | None = "function",
     ) -> None:
         if not callable(fn):
             raise ValueError(f"fn must be a function from ids to logits, not {type(fn).__name__}.")
@@ -46,8 +46,9 @@ class FunctionModel(Model):
         eos = () if eos_token_id is None else token_ids("eos_token_id", eos_token_id)
         special = eos if bos_token_id is None else (*eos, bos_token_id)
         check_ids("eos_token_id or bos_token_id", special, size)
-        pieces = None if tokens is None else [token.encode() for token in tokens]
+        pieces = None if tokens is None else [text("tokens", token).encode() for token in tokens]
         config = {"eos_token_id": eos or None, "bos_token_id": bos_token_id}
+        name = "function" if name is None else name
         super().__init__(name, Vocabulary(size, pieces, special), config, context_length)
         self.fn = fn
 

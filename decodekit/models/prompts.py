@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from decodekit.checks import limits
+from decodekit.checks import limits, values
 from decodekit.checks.values import Number, check_ids, plain
+from decodekit.checks.wording import warn
 from decodekit.models.base import Model
 from decodekit.tokens.prefix import Prompt
 from decodekit.tokens.vocabulary import Vocabulary
@@ -41,6 +42,9 @@ def encode_prompt(model: Model, prompt: Any, max_input_length: int | None = None
 def encode_continuation(vocabulary: Vocabulary, prompt: Prompt, continuation: Any) -> list[int]:
     if isinstance(continuation, str):
         ids = _tokens_after(vocabulary, prompt, continuation)
+        lost = vocabulary.unknown_id
+        if lost is not None and lost in ids and vocabulary.piece(lost) not in continuation.encode():
+            warn(f"Part of the text has no token, so it is read as {vocabulary.label(lost)}.")
     else:
         ids = id_list("the continuation", continuation)
     check_ids("the continuation", ids, vocabulary.size)
@@ -57,13 +61,14 @@ def prompt_list(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | Mapping | pd.DataFrame) or not isinstance(prompts, Iterable):
         kind = type(prompts).__name__
         raise ValueError(f"Expected a list of prompts, not {kind}. For one prompt, use generate.")
-    return list(prompts)
+    return list(values.several("prompts", prompts))
 
 
 def id_list(name: str, value: Any) -> list[int]:
     items = _unpadded(value) if _is_encoding(value) else plain(value)
     if not isinstance(items, list | tuple | range):
         raise ValueError(f"Expected token ids as {name}, not {type(value).__name__}.")
+    values.bounded(name, items)
     if len(items) == 1 and isinstance(items[0], list):  # a tokenizer's [1, length] tensor
         items = items[0]
     if items and isinstance(items[0], list):
@@ -127,5 +132,5 @@ def _tokens(vocabulary: Vocabulary, given: Any) -> list[int]:
         return list(given)
     text = str(given)
     limits.check("The number of characters in the prompt", len(text), limits.PROMPT_CHARACTERS)
-    text.encode()  # a lone surrogate raises a clear ValueError here, and an obscure one later
+    values.text("the prompt", text)
     return vocabulary.encode_chat(given) if chat else vocabulary.encode(given)

@@ -7,6 +7,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from decodekit.checks import values
+from decodekit.checks.values import check_ids
 from decodekit.tokens.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -18,12 +20,15 @@ class TokenizerVocabulary(Vocabulary):
         super().__init__(size, special_ids={*tokenizer.all_special_ids, *added})
         self.tokenizer = tokenizer
         self.has_chat_template = bool(tokenizer.chat_template)
+        self.unknown_id = tokenizer.unk_token_id
         self._known = len(tokenizer)  # a model's output layer is often padded beyond this
 
     def decode(self, ids: Sequence[int]) -> str:
+        check_ids("the text", ids, self.size)
         return self._decode([i for i in ids if i not in self.special_ids and i < self._known])
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        values.text("the text", text)
         return list(self.tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
@@ -42,6 +47,7 @@ class TokenizerVocabulary(Vocabulary):
         return self.encode(text, special_tokens=False)  # the template has placed any BOS
 
     def piece(self, token_id: int) -> bytes:
+        check_ids("the text", [token_id], self.size)
         if token_id >= self._known:
             return b""
         # Decoded after another token, because a leading space can be dropped at the start.

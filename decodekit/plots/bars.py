@@ -10,10 +10,11 @@ from decodekit.checks.wording import percent, plural
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, columns, font, legible, write
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, RED, SKY, Figure
-from decodekit.results.distributions import Distribution, StageResult
+from decodekit.results.distributions import Distribution
+from decodekit.results.stage_result import StageResult
 from decodekit.stages.temperature import LogSoftmax
 
-_Column = tuple[list[float], list[bool]]  # each token's probability, and whether it is kept
+_Column = tuple[list[float], list[bool]]  # each token's probability, and whether it may be kept
 WANTED = "a Distribution, such as trace.steps[0].distribution()"
 
 
@@ -24,20 +25,16 @@ def stages(distribution: Distribution, top: int = 10, tokens: Iterable[int] = ()
     ids = _shown(d, top, token_ids("tokens", tokens))
     results = [d.raw, *(r for r in d.stages if not isinstance(r.stage, LogSoftmax))]
     labels = [legible(d.vocabulary.label(i), 20) for i in ids]
-    bars = [result.probs[ids].tolist() for result in results]
-    alive = [result.keep[ids].tolist() for result in results]
+    states = [_column(result, ids) for result in results]
     if others := d.vocabulary.size - len(ids):
         labels.append(plural(others, "other"))
-        for result, probs, keep in zip(results, bars, alive, strict=True):
-            keep.append(result.survivors > sum(keep))
-            probs.append(max(1 - sum(probs), 1e-12) * keep[-1])
     width = 0.3 + 0.075 * max(map(columns, labels)) + 1.7 * max(len(results), 2)
     with style.styled():
         page, grid = style.panels(width, 0.85 + 0.24 * len(labels), 1, len(results), sharey=True)
-        longest = max(map(max, bars)) or 1
+        longest = np.nanmax([0, *(p for probs, _ in states for p in probs)]) or 1
         for place, axes in enumerate(grid[0]):
             before = max(place - 1, 0)
-            _bars(axes, (bars[place], alive[place]), (bars[before], alive[before]), longest)
+            _bars(axes, states[place], states[before], longest)
             if others:
                 axes.axhline(len(ids) - 0.5, color=FAINT, linewidth=1)
             title = f"{stage_title(results[place])}\n{plural(results[place].survivors, 'token')}"
@@ -51,13 +48,24 @@ def stages(distribution: Distribution, top: int = 10, tokens: Iterable[int] = ()
     return page
 
 
+def _column(result: StageResult, ids: list[int]) -> _Column:
+    """The tokens, and then all the others together."""
+    probs, alive = result.probs[ids].tolist(), result.keep | result.unknown
+    keep = alive[ids].tolist()
+    if len(ids) < len(alive):
+        keep.append(int(alive.count_nonzero()) > sum(keep))
+        probs.append(max(1 - sum(probs), 1e-12) if keep[-1] else 0.0)
+    return probs, keep
+
+
 def _shown(d: Distribution, top: int, wanted: tuple[int, ...]) -> list[int]:
     check_ids("tokens", wanted, d.vocabulary.size)
     Number(0, 100)("The number of tokens", len(wanted))
-    best = d.raw.scores.topk(min(top, d.vocabulary.size)).indices.tolist()
+    best = d.raw.best(top)
     # A bias or a penalty can promote a token from far down.
-    promoted = d.final.scores.topk(min(3, top, d.final.survivors)).indices.tolist()
-    return sorted({*best, *promoted, *wanted}, key=lambda i: (-float(d.raw.scores[i]), i))
+    promoted = [i for i in d.final.best(min(3, top)) if d.final.keep[i]]
+    raw = d.raw.highest
+    return sorted({*best, *promoted, *wanted}, key=lambda i: (-float(raw[i]), i))
 
 
 def stage_title(result: StageResult) -> str:
@@ -71,9 +79,10 @@ def _bars(axes: Axes, now: _Column, before: _Column, longest: float) -> None:
     axes.barh(rows, previous, 0.66, fc="none", ec=GREY, linewidth=0.7)
     axes.barh(rows, np.minimum(probs, previous), 0.66, color=BLUE)
     for row in rows:
-        x = max(probs[row], previous[row]) + 0.03 * longest
+        x = np.nanmax([0, probs[row], previous[row]]) + 0.03 * longest
         if alive[row]:
-            write(axes, x, row, percent(probs[row]), SANS, fontsize=7.5, color=MUTED)
+            share = "unknown" if np.isnan(probs[row]) else percent(probs[row])
+            write(axes, x, row, share, SANS, fontsize=7.5, color=MUTED)
         elif was_alive[row]:
             write(axes, x, row, "× cut", SANS, fontsize=7.5, color=RED)
     axes.set(xlim=(0, 1.38 * longest), xticks=[])

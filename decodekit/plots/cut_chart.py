@@ -9,12 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, NullLocator, PercentFormatter
 
 from decodekit.checks.values import expect
-from decodekit.checks.wording import percent
+from decodekit.checks.wording import figure, percent
 from decodekit.plots import style
 from decodekit.plots.bars import WANTED, stage_title
 from decodekit.plots.lettering import SANS, font
 from decodekit.plots.style import BLUE, FAINT, GREY, RED, Figure
-from decodekit.results.distributions import Distribution, StageResult
+from decodekit.results.distributions import Distribution
+from decodekit.results.stage_result import StageResult
 from decodekit.stages import filters
 from decodekit.stages.base import Stage
 
@@ -27,7 +28,7 @@ def cuts(distribution: Distribution) -> Figure:
     pairs = [
         (before, after)
         for before, after in pairwise((distribution.raw, *distribution.stages))
-        if isinstance(after.stage, filters.Filter) or after.survivors < before.survivors
+        if isinstance(after.stage, filters.Filter) or (before.keep & ~after.keep).any()
     ] or [(distribution.final, distribution.final)]
     with style.styled():
         width = 0.9 + max(2.7 * len(pairs), 4.2)
@@ -43,8 +44,14 @@ def cuts(distribution: Distribution) -> Figure:
 
 def _cut(upper: Axes, lower: Axes, before: StageResult, after: StageResult) -> float:
     """Draw one stage's column, and return the lowest probability that should be in view."""
-    order = before.scores.argsort(descending=True, stable=True)[: max(before.survivors, 1)]
+    order = before.best(max(int((before.keep | before.unknown).count_nonzero()), 1))
     probs, keep = before.probs[order].double().cpu().numpy(), after.keep[order].cpu().numpy()
+    name = "nothing is cut" if before is after else stage_title(after)
+    counts = f"keeps {figure(after.survivors)} of {figure(before.survivors)}"
+    if not order or np.isnan(probs).any() or after.unknown[order].any():
+        title = f"{name}\n{counts}; the cut is unknown"
+        upper.set_title(title, fontsize=8.5, **font(title, SANS))
+        return _FLOOR
     # A log axis cannot show every rank, but each edge of the kept set has to be exact.
     sparse = np.geomspace(1, len(probs), 400).astype(int) - 1
     at = np.union1d(sparse, np.flatnonzero(keep[1:] != keep[:-1]) + 1)
@@ -58,9 +65,10 @@ def _cut(upper: Axes, lower: Axes, before: StageResult, after: StageResult) -> f
         axes.set(xscale="log", xlim=(1, max(len(probs) + 1, 10)))
     style.count_ticks(lower.xaxis, len(probs))
     lower.set_xlabel("rank")
-    mass = percent(min(probs[keep].sum(), 1))
-    name = "nothing is cut" if before is after else stage_title(after)
-    title = f"{name}\nkeeps {after.survivors:,} of {before.survivors:,}, {mass} of the mass"
+    mass = math.nan if after.unknown.any() else float(before.probs[after.keep].sum().clamp(max=1))
+    share = percent(1.0 if before is after else mass)
+    cut_short = f"\n(only the top {len(probs):,} are known)" * bool(before.scores.isnan().any())
+    title = f"{name}\n{counts}, {share} of the mass{cut_short}"
     upper.set_title(title, fontsize=8.5, **font(title, SANS))
     threshold = _rule(upper, lower, before, after.stage)
     weakest = probs[keep].min() if keep.any() and not keep[-1] else 1
@@ -77,8 +85,8 @@ def _rule(upper: Axes, lower: Axes, before: StageResult, stage: Stage | None) ->
     line: dict[str, Any] = {"color": RED, "linewidth": 1, "linestyle": (0, (4, 2))}
     note: dict[str, Any] = {"color": RED, "fontsize": 8, "textcoords": "offset points"}
     note["bbox"] = {"boxstyle": "round,pad=0.2", "fc": "white", "ec": "none"}
-    match stage and before.survivors and stage.cut_line(before.scores[None]):
-        case ("rank", k, symbol) if k < before.survivors:
+    match before.cut_by(stage):
+        case ("rank", k, symbol) if k < (before.survivors or math.inf):
             for axes in (upper, lower):
                 axes.axvline(k + 1, **line)
             upper.annotate(f"{symbol} = {k:,}", (k + 1, 1), (5, -8), **note)
@@ -90,7 +98,7 @@ def _rule(upper: Axes, lower: Axes, before: StageResult, stage: Stage | None) ->
             upper.axhline(level, **line)
             where = upper.get_yaxis_transform()
             # The curve meets the line at the cut, so the note goes to the end that is further away.
-            early = (before.probs > level).sum() < math.sqrt(before.survivors) and level < 0.05
+            early = (before.probs > level).sum() < math.sqrt(before.survivors or 1) and level < 0.05
             x, offset, side = (1, (-2, 5), "right") if early else (0, (5, -12), "left")
             upper.annotate(f"{symbol}: {level:.2g}", (x, level), offset, where, ha=side, **note)
             return level

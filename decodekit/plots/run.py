@@ -24,7 +24,7 @@ def steps(trace: TraceData, sequence: int = 0) -> Figure:
         d = step.distribution(row)
         chances = float(d.raw.probs[token_id]), float(d.probs[token_id])
         facts.append((*chances, d.raw.entropy, d.final.entropy, d.final.survivors))
-    raw_prob, prob, raw_entropy, entropy, survivors = np.array(facts).T
+    raw_prob, prob, raw_entropy, entropy, survivors = np.array(facts, float).T
     x, labelled = np.arange(len(path)), len(path) <= _LABELLED
     line = {"color": BLUE, "ms": 3.5 if labelled else 0, "lw": 1, "clip_on": False}
 
@@ -38,9 +38,10 @@ def steps(trace: TraceData, sequence: int = 0) -> Figure:
         chance.set(ylim=(-0.04, 1.06), ylabel="probability\nof the token")
         chance.yaxis.set_major_formatter(PercentFormatter(1))
         spread.set_ylabel("entropy\n(nats)")
+        most = np.nanmax([1, *survivors])
         left.plot(x, survivors, "o-", **line)
-        left.set(yscale="log", ylim=(0.7, max(2 * survivors.max(), 12)), ylabel="surviving\ntokens")
-        style.count_ticks(left.yaxis, survivors.max())
+        left.set(yscale="log", ylim=(0.7, max(2 * most, 12)), ylabel="surviving\ntokens")
+        style.count_ticks(left.yaxis, most)
         page.align_ylabels()
         left.set_xlim(-0.7, len(path) - 0.3)
         for axes in grid[:, 0]:

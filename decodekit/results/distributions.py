@@ -1,17 +1,20 @@
 """Run stages over logits, and look at what each one did."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from itertools import pairwise, takewhile
 
 import pandas as pd
 import torch
 from torch import Tensor
 
 from decodekit.checks.values import COUNT, Number, check_ids
+from decodekit.checks.wording import figure
+from decodekit.results.logits import Row
+from decodekit.results.stage_result import StageResult
 from decodekit.stages.base import REMOVED, History, Stage
-from decodekit.stages.ranking import entropy
 from decodekit.tokens.vocabulary import Vocabulary
+
+UNKNOWN = "unknown"
 
 
 def run_stages(
@@ -61,52 +64,17 @@ def check_scores(
     raise ValueError(f"No token is left at step {step}: {' and '.join(culprits)} removed them all.")
 
 
-@dataclass(frozen=True, eq=False)
-class StageResult:
-    """The distribution as one stage left it."""
-
-    name: str
-    stage: Stage | None
-    scores: Tensor  # [vocabulary]
-
-    @cached_property
-    def keep(self) -> Tensor:
-        return self.scores > REMOVED
-
-    @cached_property
-    def probs(self) -> Tensor:
-        return self.scores.softmax(-1).nan_to_num(0.0)  # a beam can be left with no token
-
-    @cached_property
-    def survivors(self) -> int:
-        return int(self.keep.count_nonzero())
-
-    @property
-    def entropy(self) -> float:
-        """In nats."""
-        return float(entropy(self.scores)) + 0.0  # turns -0.0 into 0.0
-
-    @property
-    def value_text(self) -> str:
-        """The number that the stage is set to, if it has just one."""
-        value = self.stage and self.stage.parameters.get(self.name)
-        return f"{value:g}" if isinstance(value, int | float) else ""
-
-    def __repr__(self) -> str:
-        return f"StageResult({self.name!r}, survivors={self.survivors})"
-
-
 class Distribution:
     """One row of logits, followed through every stage."""
 
     def __init__(
-        self, stages: Sequence[Stage], scores: Sequence[Tensor], vocabulary: Vocabulary
+        self, stages: Sequence[Stage], scores: Sequence[Row], vocabulary: Vocabulary
     ) -> None:
-        """`scores` is the result of `run_stages` for a single row."""
+        """`scores` holds the raw row, and then the row after each stage."""
         self.vocabulary = vocabulary
-        self.raw = StageResult("raw", None, scores[0][0])
+        self.raw = StageResult("raw", None, scores[0])
         self.stages = tuple(
-            StageResult(stage.name, stage, after[0])
+            StageResult(stage.name, stage, after)
             for stage, after in zip(stages, scores[1:], strict=True)
         )
         self.final = self.stages[-1] if self.stages else self.raw
@@ -115,24 +83,36 @@ class Distribution:
     def probs(self) -> Tensor:
         return self.final.probs
 
-    def rank(self, token_id: int) -> int:
-        """The token's place under the model alone; the most likely is 1."""
-        token_id = self._checked(token_id)
-        return int((self.raw.scores > self.raw.scores[token_id]).count_nonzero()) + 1
+    @property
+    def unfiltered(self) -> StageResult:
+        """After penalties and bans, and before temperature and filters."""
+        early = takewhile(lambda r: r.name != "greedy", self.stages)
+        return [self.raw, *takewhile(lambda r: r.stage and not r.stage.sampling_only, early)][-1]
+
+    def rank(self, token_id: int) -> int | None:
+        """The token's place under the model alone; the most likely is 1. None is unknown."""
+        return self.raw.rank(self._checked(token_id))
 
     def removed_by(self, token_id: int) -> str | None:
-        """The stage that removed the token, "model" if its logit is -inf, or None."""
-        token_id, culprit = self._checked(token_id), None
+        """The stage that removed the token, "model" if its logit is -inf, "unknown", or None."""
+        token_id, suspects = self._checked(token_id), []
+        if self.final.unknown[token_id]:
+            return UNKNOWN
         # From the end, because a stage that forces a token can bring a removed one back.
-        for result in reversed((self.raw, *self.stages)):
-            if result.scores[token_id] > REMOVED:
+        for before, after in reversed(list(pairwise((self.raw, *self.stages)))):
+            if after.keep[token_id]:
                 break
-            culprit = "model" if result is self.raw else result.name
-        return culprit
+            if not after.unknown[token_id]:
+                suspects = [after.name]
+            elif after.survivors is None or after.survivors != before.survivors:
+                suspects.insert(0, after.name)
+        else:
+            suspects = ["model"] if self.raw.scores[token_id] == REMOVED else suspects
+        return " or ".join(suspects) or None
 
     def to_frame(self, top: int = 10) -> pd.DataFrame:
         """The most likely tokens, with a column of probabilities for each stage."""
-        ids = self.raw.scores.topk(min(COUNT("top", top), self.vocabulary.size)).indices.tolist()
+        ids = self.raw.best(COUNT("top", top))
         results = (self.raw, *self.stages)
         frame = pd.DataFrame(
             torch.stack([result.probs[ids] for result in results], 1).tolist(),
@@ -149,5 +129,5 @@ class Distribution:
         return token_id
 
     def __repr__(self) -> str:
-        path = " → ".join(f"{r.name} {r.survivors:,}" for r in (self.raw, *self.stages))
+        path = " → ".join(f"{r.name} {figure(r.survivors)}" for r in (self.raw, *self.stages))
         return f"Distribution({path})"

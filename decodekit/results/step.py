@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from decodekit.checks.values import Number
 from decodekit.config.plan import Plan
+from decodekit.results.bounds import run_partial
 from decodekit.results.distributions import Distribution, run_stages
-from decodekit.results.logits import Rows, TopRows
+from decodekit.results.logits import PartialRow, Row, dense
+from decodekit.stages.base import Custom
+from decodekit.stages.filters import Mirostat, Xtc
 from decodekit.tokens.prefix import Prefix
 
 Fate = Literal["kept", "pruned", "finished"]
@@ -79,11 +84,13 @@ class Sequence:
 
 @dataclass(frozen=True)
 class TokenSummary:
+    """What is unknown is NaN or None."""
+
     raw_prob: float
     prob: float
-    rank: int
+    rank: int | None
     entropy: float  # of the model's own distribution, in nats
-    survivors: int
+    survivors: int | None
     removed_mass: float  # the raw probability of the tokens that stages removed
     removed_by: str | None
 
@@ -95,9 +102,16 @@ class TokenSummary:
             rank=d.rank(token_id),
             entropy=d.raw.entropy,
             survivors=d.final.survivors,
-            removed_mass=float((d.raw.probs * ~d.final.keep).sum().clamp(max=1)),
+            removed_mass=_removed_mass(d),
             removed_by=d.removed_by(token_id),
         )
+
+
+def _removed_mass(d: Distribution) -> float:
+    removed = d.raw.probs.where(~d.final.keep, 0.0).sum()
+    if removed.isnan() and not d.final.unknown.any():
+        removed = 1 - d.raw.probs[d.final.keep].sum()
+    return math.nan if d.final.unknown.any() else float(removed.clamp(0, 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,14 +121,15 @@ class Step:
     plan: Plan
     prefixes: tuple[Prefix, ...]  # one per row
     samples: tuple[int, ...]  # each row's sample number
-    stored: Rows
-    effects: Mapping[int, Rows]  # the outputs of users' stages, which may not be repeatable
+    stored: tuple[Row, ...]  # the raw logits
+    # By place, the outputs that a replay would not give: users' stages, or all of a partial row's.
+    effects: Mapping[int, tuple[Row, ...]]
     candidates: tuple[Candidate, ...]
     texts: Mapping[int, str]  # the new text of each sample that has some
     line: float | None = None  # the lowest sum that survived, in beam search
     pool: tuple[Sequence, ...] = ()  # the finished beams that are held, best first
     evicted: tuple[Sequence, ...] = ()  # those that this step pushed out, or did not let in
-    _summaries: dict[tuple[int, int], TokenSummary] = field(default_factory=dict)
+    summaries: dict[tuple[int, int], TokenSummary] = field(default_factory=dict)  # by row and id
 
     @property
     def index(self) -> int:
@@ -140,13 +155,17 @@ class Step:
 
     @property
     def logits(self) -> Tensor:
-        """A copy of the raw logits, [rows, vocabulary]."""
-        return self.stored.dense()
+        """A copy of the raw logits, [rows, vocabulary], with NaN where they are unknown."""
+        return torch.stack([dense(row) for row in self.stored])
 
     @property
     def approximate(self) -> bool:
         """Whether the trace was over its budget, and kept only the top logits of this step."""
-        return isinstance(self.stored, TopRows)
+        return isinstance(self.stored[0], PartialRow)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(row.nbytes for rows in (self.stored, *self.effects.values()) for row in rows)
 
     def distribution(self, row: int = 0, plan: Plan | None = None) -> Distribution:
         """Replay one row through the run's stages, or through those of another plan."""
@@ -154,31 +173,39 @@ class Step:
         if not -len(self.prefixes) <= row < len(self.prefixes):
             raise ValueError(f"Step {self.index} has {len(self.prefixes)} rows, so no row {row}.")
         plan = plan or self.plan
-        logits = self.stored.dense(row)
-        history = plan.history((self.prefixes[row],), logits, (self.samples[row],))
-        scores = run_stages(plan.stages, logits, history, self.effects_under(plan, row))
-        return Distribution(plan.stages, scores, plan.vocabulary)
+        effects = self.effects_under(plan, row)
+        return evaluate(plan, self.prefixes[row], self.stored[row], effects, self.samples[row])
 
-    def effects_under(self, plan: Plan, row: int | None = None) -> dict[int, Tensor]:
+    def effects_under(self, plan: Plan, row: int) -> dict[int, Row]:
         """The recorded effects that still hold: nothing differs up to and including the stage."""
-        return {
-            place: rows.dense(row)
-            for place, rows in self.effects.items()
-            if plan.stages[: place + 1] == self.plan.stages[: place + 1]
-        }
+        own, held = self.plan, {}
+        for place, (stage, other) in enumerate(zip(own.stages, plan.stages, strict=False)):
+            seeded = isinstance(stage, Xtc) or (isinstance(stage, Custom) and stage.function)
+            steered = isinstance(stage, Mirostat)  # by the sums that later stages leave too
+            if stage != other or (seeded and plan.seed != own.seed):
+                break
+            if place in self.effects and not (steered and plan.stages != own.stages):
+                held[place] = self.effects[place][row]
+        return held
 
     def summary(self, row: int, token_id: int) -> TokenSummary:
-        if (row, token_id) not in self._summaries:
-            self._summaries[row, token_id] = TokenSummary.of(self.distribution(row), token_id)
-        return self._summaries[row, token_id]
-
-    def compacted(self) -> Step:
-        chosen = [c.parent for c in self.candidates], [c.token_id for c in self.candidates]
-        return replace(
-            self,
-            stored=TopRows.of(self.logits, chosen),
-            effects={i: TopRows.of(rows.dense(), chosen) for i, rows in self.effects.items()},
-        )
+        if (row, token_id) not in self.summaries:
+            self.summaries[row, token_id] = TokenSummary.of(self.distribution(row), token_id)
+        return self.summaries[row, token_id]
 
     def __repr__(self) -> str:
         return f"Step(index={self.index}, token_ids={self.token_ids}, text={self.text!r})"
+
+
+def evaluate(
+    plan: Plan, prefix: Prefix, logits: Row, effects: Mapping[int, Row], sample: int = 0
+) -> Distribution:
+    """One row through a plan. `effects` stand in for their stages."""
+    if isinstance(logits, PartialRow):
+        history = plan.history((prefix,), torch.empty(0), (sample,))
+        rows = run_partial(plan.stages, logits, history, effects)
+    else:
+        held = {place: dense(row)[None].clone() for place, row in effects.items()}
+        history = plan.history((prefix,), logits, (sample,))
+        rows = [row[0] for row in run_stages(plan.stages, logits[None].clone(), history, held)]
+    return Distribution(plan.stages, rows, plan.vocabulary)

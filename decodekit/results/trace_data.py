@@ -23,6 +23,8 @@ class TraceData:
     model_name: str
     engine: str = "decodekit"  # what picked the tokens
     notes: tuple[str, ...] = ()  # anything that limits how far the trace can be trusted
+    dtype: str | None = field(default=None, kw_only=True)  # the model's, where it is known
+    fingerprint: str | None = field(default=None, kw_only=True)  # of its weights
     model: Model | None = field(default=None, kw_only=True)  # not saved
 
     @property

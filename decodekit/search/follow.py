@@ -1,10 +1,13 @@
 """Follow a wanted continuation through a beam search, and say what became of it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from decodekit.checks.wording import shortened
 from decodekit.models.prompts import encode_continuation
+from decodekit.results.distributions import UNKNOWN
 from decodekit.results.trace_data import TraceData
 from decodekit.tokens.prefix import Prefix
 
@@ -20,6 +23,7 @@ class Followed:
     completion: str | None = None  # the best text found that starts with the wanted one
     score: float | None = None  # the completion's, comparable with `winner_score`
     winner_score: float | None = None
+    winner: str | None = None  # its text
 
     @property
     def search_error(self) -> bool:
@@ -29,11 +33,40 @@ class Followed:
         return self.message
 
 
-def follow(trace: TraceData, wanted: Any, complete: Callable[[list[int]], TraceData]) -> Followed:
-    """`complete` searches again from given tokens, so that finished texts are compared."""
+Complete = Callable[[list[int]], TraceData]  # searches again, from given tokens
+
+
+def follow(trace: TraceData, wanted: Any, ends: bool, complete: Complete) -> Followed:
     if not trace.settings.ranks_beams:
         raise ValueError("follow needs a beam search ranked by score. For others, use dk.score.")
-    ids = encode_continuation(trace.vocabulary, trace.prompt, wanted)
+    ids, eos = (
+        encode_continuation(trace.vocabulary, trace.prompt, wanted),
+        trace.settings.eos_token_id,
+    )
+    endings: list[list[int]] = [[]]
+    if ends and ids[-1] not in eos and len(ids) < trace.plan.max_steps:
+        if not eos:
+            raise ValueError("This run has no eos_token_id, so a text cannot end before the limit.")
+        endings = [[token_id] for token_id in eos]
+    found = max(
+        (_follow(trace, ids + ending, complete) for ending in endings),
+        key=lambda f: (f.verdict == "won", f.verdict != "removed", f.score or 0.0),
+    )
+    sentences, winner = [found.message], trace.text
+    if found.verdict != "won":
+        sentences.append(f"The winner is “{shortened(winner)}”.")
+    if found.verdict != "won" and isinstance(wanted, str):
+        tokens = shortened("|".join(map(trace.vocabulary.label, found.token_ids)))
+        sentences.append(f"The text was read as {tokens}; other tokens can spell it too.")
+        if winner[:1] == " " and wanted[0].isalnum() and not trace.prompt.source:
+            sentences.append("It lacks the leading space that the winner has.")
+    if trace.vocabulary.unknown_id in set(ids) - set(eos):
+        sentences.append("It holds the unknown token, which stands for any text that has none.")
+    return replace(found, message=" ".join(sentences), winner=winner)
+
+
+def _follow(trace: TraceData, ids: list[int], complete: Complete) -> Followed:
+    """Finished texts are compared, so the wanted one is completed by a search of its own."""
     if len(ids) > trace.plan.max_steps:
         raise ValueError(f"The text has {len(ids)} tokens; the run allowed {trace.plan.max_steps}.")
     forced = list(trace.settings.forced_token_ids)
@@ -43,7 +76,8 @@ def follow(trace: TraceData, wanted: Any, complete: Callable[[list[int]], TraceD
     winner = trace.sequences[0]
     if winner.token_ids[: len(ids)] == ids:
         message = "The winning beam starts with this text."
-        return Followed(ids, "won", message, None, None, None, winner.text, *[winner.score] * 2)
+        won = Followed(ids, "won", message, completion=winner.text, score=winner.score)
+        return replace(won, winner_score=winner.score)
 
     found = replace(_trail(trace, ids), winner_score=winner.score)
     if found.removed_by:
@@ -76,7 +110,7 @@ def _trail(trace: TraceData, ids: list[int]) -> Followed:
         if candidate and candidate.fate == "finished":
             return Followed(ids, "unknown", f"It finished at step {step.index}.")
         d = step.distribution(row)
-        if stage := d.removed_by(token_id):
+        if (stage := d.removed_by(token_id)) and stage != UNKNOWN:
             message = f"It cannot occur: {_removal(stage, step.index)}"
             return Followed(ids, "removed", message, step.index, removed_by=stage)
         total = step.prefixes[row].total + float(d.final.scores[token_id])
@@ -84,8 +118,10 @@ def _trail(trace: TraceData, ids: list[int]) -> Followed:
         line = step.candidates[: trace.settings.num_beams][-1].sum if ends else step.line
         margin = (candidate.margin or 0.0) if candidate else total - (line or 0.0)
         how = f"{-margin:.3f} below the survival line" if margin <= 0 else "by not being drawn"
+        if math.isnan(margin):
+            how = "by a margin that its top logits do not show"
         message = f"Pruned at step {step.index} on “{trace.vocabulary.label(token_id)}”, {how}."
-        return Followed(ids, "unknown", message, step.index, margin)
+        return Followed(ids, "unknown", message, step.index, None if math.isnan(margin) else margin)
     if len(ids) > len(trace.steps):
         return Followed(ids, "unknown", "It was still alive when the search stopped early.")
     return Followed(ids, "unknown", "It survived as far as it goes, but another beam won.")

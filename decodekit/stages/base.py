@@ -14,6 +14,7 @@ from torch import Tensor
 from decodekit.tokens.prefix import Prefix
 
 REMOVED = -torch.inf
+OVERWRITTEN = -1e9  # a recorded logit that its engine had already replaced with a ban
 
 
 @dataclass(frozen=True)

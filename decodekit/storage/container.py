@@ -1,10 +1,10 @@
-"""The file around a trace: its version, its checksum, and a write that cannot half happen."""
+"""The safetensors file around a trace: its version and its checksum.
+
+Tensors pass through a piece at a time, since safetensors' own calls would hold the logits twice.
+"""
 
 import json
-import os
-import secrets
-import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -12,35 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from decodekit.checks import limits
-from decodekit.checks.values import expect
+from decodekit.storage.files import explained, replacing
 
-FORMAT, VERSION = "decodekit-trace", 1
-# Name -> (dtype, dimensions).
-_TENSORS = {
-    "document": ("U8", 1),
-    "logits": ("F32", 2),
-    "piece_bytes": ("U8", 1),
-    "piece_ends": ("I64", 1),
-    "top_ids": ("I64", 2),
-    "top_tail": ("F32", 2),
-    "top_values": ("F32", 2),
+FORMAT, VERSION = "decodekit-trace", 2
+_DTYPES = {"I64": torch.int64, "F32": torch.float32, "I32": torch.int32, "U8": torch.uint8}
+_SHARED = {"document": "U8 1", "logits": "F32 2", "piece_bytes": "U8 1", "piece_ends": "I64 1"}
+_TENSORS = {  # version -> name -> dtype and dimensions
+    1: _SHARED | {"top_ids": "I64 2", "top_tail": "F32 2", "top_values": "F32 2"},
+    2: _SHARED | {"piece_ids": "I32 1", "partial_ids": "I32 1", "partial_values": "F32 1"},
 }
 
-
-def as_path(path: Any) -> Path:
-    expect(path, str | os.PathLike, "the path of a trace file")
-    file = Path(path).expanduser()
-    if file.exists() and not file.is_file():
-        raise ValueError(f"{file} is {'a folder, ' if file.is_dir() else ''}not a file.")
-    return file
+Parts = Sequence[Tensor]  # of one tensor, which they give when joined along the first axis
 
 
-def byte_tensor(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
+def byte_tensor(data: bytes, dtype: Any = np.uint8) -> Tensor:
+    return torch.from_numpy(np.frombuffer(data, dtype).copy())
 
 
 def to_json(document: Any) -> str:
@@ -48,44 +37,52 @@ def to_json(document: Any) -> str:
     return json.dumps(document, ensure_ascii=False, separators=(",", ":"), default=str)
 
 
-def write(file: Path, document: Any, tensors: Mapping[str, Tensor]) -> None:
-    target = file.resolve()  # write through a link, rather than over it
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {file}: there is no folder {target.parent}.")
-    tensors = {**tensors, "document": byte_tensor(to_json(document).encode())}
-    data = save(tensors, {"format": FORMAT, "version": str(VERSION), "sha256": _digest(tensors)})
-    limits.check("The size of the trace file in bytes", len(data), limits.TRACE_FILE_BYTES)
-    draft = target.with_name(f".{secrets.token_hex(8)}.part")
-    try:
-        with draft.open("xb") as out:
-            out.write(data)
-            out.flush()
-            os.fsync(out.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+def write(file: Path, document: Any, tensors: Mapping[str, Parts]) -> None:
+    tensors = {**tensors, "document": [byte_tensor(to_json(document).encode())]}
+    metadata = {"format": FORMAT, "version": str(VERSION), "sha256": _digest(tensors)}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    names, end = {dtype: name for name, dtype in _DTYPES.items()}, 0
+    ordered = sorted(tensors, key=lambda name: -tensors[name][0].itemsize)  # so that all align
+    for name in ordered:
+        parts = tensors[name]
+        span = [end, end := end + sum(part.nbytes for part in parts)]
+        header[name] = {
+            "dtype": names[parts[0].dtype],
+            "shape": _shape(parts),
+            "data_offsets": span,
+        }
+    head = to_json(header).encode()
+    head += b" " * (-len(head) % 8)
+    limits.check("The size of the trace file in bytes", len(head) + end, limits.TRACE_FILE_BYTES)
+    with replacing(file) as out:
+        out.write(len(head).to_bytes(8, "little") + head)
+        out.writelines(data for name in ordered for data in _bytes(tensors[name]))
 
 
 def read(file: Path) -> tuple[Any, dict[str, Tensor]]:
-    limits.check(f"The size of {file} in bytes", file.stat().st_size, limits.TRACE_FILE_BYTES)
-    try:
-        # This checks the declared sizes against the file's, and allocates nothing for them.
-        with safe_open(file, "pt") as opened:
-            metadata = opened.metadata() or {}
-            _check_version(file, metadata)
-            parts = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-            if {name: (p.get_dtype(), len(p.get_shape())) for name, p in parts.items()} != _TENSORS:
-                raise ValueError(f"{file} is damaged: its tensors are not those of a trace.")
-            # Copies, because the originals map a file that may change.
-            tensors = {name: opened.get_tensor(name).clone() for name in parts}
-    except (SafetensorError, RuntimeError, TypeError, OverflowError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(
-            f"{file} is not a trace file, or is damaged or incomplete ({reason})."
-        ) from error
-    if metadata.get("sha256") != _digest(tensors):
+    with explained("open", file), file.open("rb") as source:
+        limits.check(f"The size of {file} in bytes", file.stat().st_size, limits.TRACE_FILE_BYTES)
+        try:
+            # This checks the declared sizes against the file's, and allocates nothing for them.
+            with safe_open(file, "pt") as opened:
+                metadata = opened.metadata() or {}
+                parts = {name: opened.get_slice(name) for name in opened.offset_keys()}
+                kinds = {name: f"{p.get_dtype()} {len(p.get_shape())}" for name, p in parts.items()}
+                if _TENSORS[_version(file, metadata)] != kinds:
+                    raise ValueError(f"{file} is damaged: its tensors are not those of a trace.")
+                tensors = {
+                    name: torch.empty(part.get_shape(), dtype=_DTYPES[part.get_dtype()])
+                    for name, part in parts.items()
+                }
+        except (SafetensorError, RuntimeError, TypeError, OverflowError) as error:
+            reason = str(error).partition("\n")[0]
+            raise ValueError(
+                f"{file} is not a trace file, or is damaged or incomplete ({reason})."
+            ) from error
+        source.seek(8 + int.from_bytes(source.read(8), "little"))
+        for tensor in tensors.values():
+            source.readinto(tensor.view(-1).numpy().data)
+    if metadata.get("sha256") != _digest({name: [tensor] for name, tensor in tensors.items()}):
         raise ValueError(f"{file} is damaged: its contents do not match its checksum.")
     try:
         document = json.loads(tensors.pop("document").numpy().tobytes())
@@ -95,7 +92,7 @@ def read(file: Path) -> tuple[Any, dict[str, Tensor]]:
     return document, tensors
 
 
-def _check_version(file: Path, metadata: Mapping[str, str]) -> None:
+def _version(file: Path, metadata: Mapping[str, str]) -> int:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{file} is a safetensors file, but not a trace from Trace.save.")
     version = metadata.get("version", "")
@@ -106,11 +103,21 @@ def _check_version(file: Path, metadata: Mapping[str, str]) -> None:
             f"{file} has format version {version}, which is newer than this decodekit reads (up to "
             f"{VERSION}). Upgrade decodekit."
         )
+    return int(version)
 
 
-def _digest(tensors: Mapping[str, Tensor]) -> str:
+def _shape(parts: Parts) -> list[int]:
+    return [sum(map(len, parts)), *parts[0].shape[1:]]
+
+
+def _bytes(parts: Parts) -> Iterator[memoryview]:
+    return (part.detach().cpu().contiguous().view(-1).numpy().data for part in parts)
+
+
+def _digest(tensors: Mapping[str, Parts]) -> str:
     digest = sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name}{list(tensor.shape)}".encode())
-        digest.update(tensor.flatten().numpy().data)
+    for name, parts in sorted(tensors.items()):
+        digest.update(f"{name}{_shape(parts)}".encode())
+        for data in _bytes(parts):
+            digest.update(data)
     return digest.hexdigest()

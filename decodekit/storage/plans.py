@@ -1,6 +1,7 @@
 """Rebuild a stored run's prompt and plan."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +11,7 @@ from decodekit.checks import limits
 from decodekit.checks.values import COUNT, Number, check_ids, flag, one_of, token_ids
 from decodekit.config.options import OPTIONS, check_setting_ids
 from decodekit.config.plan import Plan
+from decodekit.config.presets import PRESETS, BeamRules, Preset, SavedPreset
 from decodekit.config.settings import ARGUMENT, DEFAULT, PRESET, Settings
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, Stage
@@ -26,22 +28,72 @@ _PARAMETERS: dict[str, Callable[[str, Any], Any]] = {
     "ties": one_of("all", "low", "high"),
     "breaker_ids": lambda name, value: frozenset(token_ids(name, value)),
 }
+_QUIRKS = {*_PARAMETERS, "min_keep"} - {"last_step", "top_k", "no_repeat_ngram_size", "breaker_ids"}
 
 
-def read_plan(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Plan:
-    data, ends = tensors["piece_bytes"].numpy().tobytes(), tensors["piece_ends"]
-    limits.check("The vocabulary size", len(ends), limits.STEP_LOGITS)
-    bounds = [0, *ends.tolist()]
-    in_order = len(ends) and bounds == sorted(bounds) and bounds[-1] == len(data)
-    require(in_order, "the vocabulary's pieces do not fit their bytes")
-    pieces = [data[start:end] for start, end in pairwise(bounds)]
-    vocabulary = Vocabulary(len(pieces), pieces, document["special_ids"])
+def read_plan(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[Plan, list[str]]:
+    """The plan, and notes on what this process lacks of it."""
+    vocabulary, name, notes = _vocabulary(document, tensors), document["preset"], []
     require(document["max_steps"], "max_steps is 0")
     limits.check("max_steps", document["max_steps"], limits.STEPS)
-    settings = _settings(document["preset"], document["settings"])
-    check_setting_ids(settings.effective(), vocabulary.size)
     stages = tuple(_stage(stored, vocabulary.size) for stored in document["stages"])
-    return Plan(settings, vocabulary, stages, document["max_steps"], document["limit_reason"])
+    values = {}
+    for setting, entry in document["settings"].items():
+        check_shape(entry, SETTING, f"the setting {setting}")
+        if setting in OPTIONS:
+            values[setting] = entry["value"], entry["origin"]
+        elif entry["origin"] != DEFAULT:
+            notes.append(f"This release has no setting {setting!r:.40}, so a rerun goes without.")
+    if name not in PRESETS:
+        name = SavedPreset(name, _rules(document, values, stages))
+        notes.append(f"The preset {name!r:.40} is not registered. It has only this run's stages.")
+    # A setting that came after the file was written had no say in its run.
+    settings = _settings(name, {n: (o.default, DEFAULT) for n, o in OPTIONS.items()} | values)
+    check_setting_ids(settings.effective(), vocabulary.size)
+    plan = Plan(settings, vocabulary, stages, document["max_steps"], document["limit_reason"])
+    return plan, notes
+
+
+def _vocabulary(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Vocabulary:
+    size, ids = document["vocabulary_size"], tensors["piece_ids"].tolist()
+    limits.check("The vocabulary size", size, limits.SAVED_VOCABULARY)
+    data, bounds = tensors["piece_bytes"].numpy().tobytes(), [0, *tensors["piece_ends"].tolist()]
+    in_order = size and bounds == sorted(bounds) and bounds[-1] == len(data)
+    require(
+        in_order and len(ids) == len(bounds) - 1, "the vocabulary's pieces do not fit their bytes"
+    )
+    check_ids("the vocabulary's pieces", ids, size)
+    pieces = [b""] * size
+    for token_id, (start, end) in zip(ids, pairwise(bounds), strict=True):
+        pieces[token_id] = data[start:end]
+    return Vocabulary(size, pieces, document["special_ids"])
+
+
+def _rules(
+    document: Mapping[str, Any], values: Mapping[str, tuple[Any, str]], stages: tuple[Stage, ...]
+) -> Preset:
+    """As much of a preset as its run shows."""
+    built_in = [s for s in stages if not isinstance(s, Custom) and s.name != "greedy"]
+    names = ("stages" if isinstance(s, Custom) else s.name for s in stages if s.name != "greedy")
+    order = tuple(dict.fromkeys([*names, "stages"]))
+    chosen = {name: value for name, (value, origin) in values.items() if origin != DEFAULT}
+    signed = [name for name, value in chosen.items() if type(value) in (int, float) and value < 0]
+    rules = {f.name: bool(document["beam_rules"].get(f.name)) for f in fields(BeamRules)}
+    return Preset(
+        order,
+        frozenset(chosen),
+        order,
+        checks={
+            name: Number(whole=type(chosen[name]) is int)
+            for name in signed
+            if OPTIONS[name].off_at_zero
+        },
+        options={s.name: {k: v for k, v in vars(s).items() if k in _QUIRKS} for s in built_in},
+        new_tokens=document["max_steps"],
+        filters_when_greedy=any(s.name == "greedy" for s in stages),
+        zero_temperature_is_greedy=any(s.name == "greedy" for s in stages),
+        beam_rules=BeamRules(**rules),
+    )
 
 
 def read_prompt(stored: Mapping[str, Any], vocab_size: int) -> Prompt:
@@ -54,16 +106,12 @@ def read_prompt(stored: Mapping[str, Any], vocab_size: int) -> Prompt:
     return Prompt(ids, source, given, stored["dropped"])
 
 
-def _settings(preset: str | None, stored: Mapping[str, Any]) -> Settings:
-    for name, entry in stored.items():
-        check_shape(entry, SETTING, f"the setting {name}")
-    values = {name: (entry["value"], entry["origin"]) for name, entry in stored.items()}
-    require(values.get("seed", [None])[0] is not None, "the seed is missing")
-    stages, origin = values.get("stages", ([], DEFAULT))
-    check_shape(stages, [STAGE], "the setting stages")
-    values["stages"] = [_custom(stage) for stage in stages], origin
+def _settings(preset: str | None, values: dict[str, tuple[Any, str]]) -> Settings:
+    require(values["seed"][0] is not None, "the seed is missing")
+    stages, origin = values["stages"]
+    check_shape(stages or [], [STAGE], "the setting stages")
+    values["stages"] = [_custom(stage) for stage in stages or []], origin
     given = {name: value for name, (value, origin) in values.items() if origin == ARGUMENT}
-    require("preset" not in given and "self" not in given, "a setting has a reserved name")
     bare = Settings(preset, **given)
     then = bare.inherit({name: pair for name, pair in values.items() if name not in given})
     # A default is pinned only where this release has another, so that it still yields to a preset.

@@ -1,6 +1,7 @@
 """Rebuild a trace from its document and tensors, refusing whatever does not fit together."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from decodekit.checks import limits
 from decodekit.checks.values import check_ids
 from decodekit.config.plan import Plan
-from decodekit.results.logits import ExactRows, Rows, TopRows
-from decodekit.results.step import Candidate, Sequence, Step
+from decodekit.results.logits import PartialRow, Row
+from decodekit.results.step import Candidate, Sequence, Step, TokenSummary
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom
+from decodekit.storage.migration import from_version_1
 from decodekit.storage.plans import read_plan, read_prompt
 from decodekit.storage.schema import DOCUMENT, check_shape, require
 from decodekit.tokens.prefix import Prefix
@@ -22,16 +24,19 @@ T = TypeVar("T")
 
 
 def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
+    if "top_ids" in tensors:
+        document, tensors = from_version_1(document, tensors)
     check_shape(document, DOCUMENT, "trace")
-    plan = read_plan(document, tensors)
+    plan, caveats = read_plan(document, tensors)
     prompt = read_prompt(document["prompt"], plan.vocabulary.size)
-    _check_tensors(tensors, plan.vocabulary.size, document["engine"])
     limits.check("The number of steps", len(document["steps"]), limits.STEPS)
     tree = _Tree(plan, Prefix.root(prompt), document["steps"])
     outcomes = [tree.outcome(stored) for stored in document["outcomes"]]
-    exact = list(tensors["logits"]) if len(tensors["logits"]) else []
+    tables = _tables(document, tensors, plan.vocabulary.size)
     steps = tuple(
-        _step(plan, stored, tree.rows[t], tree.candidates[t], outcomes, exact, tensors)
+        _step(
+            plan, stored, tree.rows[t], tree.candidates[t], outcomes, tables[stored["approximate"]]
+        )
         for t, stored in enumerate(document["steps"])
     )
     sequences = _select(outcomes, document["sequences"], "sequence")
@@ -43,8 +48,13 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
             step.distribution()
         except (RuntimeError, IndexError, OverflowError, ValueError) as error:
             raise ValueError(f"its stages cannot be replayed ({error}).") from error
-    name, engine, notes = document["model_name"], document["engine"], tuple(document["notes"])
-    return TraceData(plan, prompt, steps, sequences, name, engine, notes)
+    name, engine, notes = (
+        document["model_name"],
+        document["engine"],
+        tuple(dict.fromkeys(document["notes"] + caveats)),
+    )
+    weights = {key: document[key] for key in ("dtype", "fingerprint")}
+    return TraceData(plan, prompt, steps, sequences, name, engine, notes, **weights)
 
 
 class _Tree:
@@ -102,21 +112,13 @@ def _step(
     prefixes: tuple[Prefix, ...],
     candidates: tuple[Candidate, ...],
     outcomes: list[Sequence],
-    exact: list[Tensor],
-    tensors: Mapping[str, Tensor],
+    table: list[Row],
 ) -> Step:
     t = prefixes[0].position
 
-    def rows(indices: list[int]) -> Rows:
+    def rows(indices: list[int]) -> tuple[Row, ...]:
         require(len(indices) == len(prefixes), f"step {t} lacks logits for some rows")
-        if not stored["approximate"]:
-            return ExactRows(_select(exact, indices, "row of logits"))
-        # A slice allocates nothing, however often a file refers to it.
-        span = slice(indices[0], indices[0] + len(indices))
-        stored_rows = range(len(tensors["top_ids"]))[span]
-        require(list(stored_rows) == indices, f"step {t} refers to top logits that are missing")
-        ids, values, tail = (tensors[name][span] for name in ("top_ids", "top_values", "top_tail"))
-        return TopRows(ids, values, tail, plan.vocabulary.size)
+        return _select(table, indices, "row of logits")
 
     effects = {effect["stage"]: rows(effect["scores"]) for effect in stored["effects"]}
     custom = {place for place, stage in enumerate(plan.stages) if isinstance(stage, Custom)}
@@ -136,18 +138,41 @@ def _step(
         stored["line"],
         pool,
         evicted,
+        {(s["row"], s["token_id"]): _summary(s) for s in stored["summaries"]},
     )
 
 
-def _check_tensors(tensors: Mapping[str, Tensor], size: int, engine: str) -> None:
-    ids, values, tail = tensors["top_ids"], tensors["top_values"], tensors["top_tail"]
-    require(tensors["logits"].shape[1] == size, "the logits are not as wide as the vocabulary")
-    aligned = ids.shape == values.shape and tail.shape == (len(ids), 1)
-    require(aligned and ids.shape[1] <= size, "the top logits do not line up")
+def _summary(stored: Mapping[str, Any]) -> TokenSummary:
+    summary = TokenSummary(**{name: stored[name] for name in TokenSummary.__annotations__})
+    odd = summary.rank == 0 or min(summary.rank or 0, summary.survivors or 0) < 0
+    odd |= any(p < 0 or p > 1 for p in (summary.raw_prob, summary.prob))
+    require(not odd, "a token's summary is out of range")
+    return summary
+
+
+def _tables(
+    document: Mapping[str, Any], tensors: Mapping[str, Tensor], size: int
+) -> tuple[list[Row], list[Row]]:
+    """The whole rows, and the partial ones."""
+    logits, ids, values = (tensors[name] for name in ("logits", "partial_ids", "partial_values"))
+    require(logits.shape[1] == size, "the logits are not as wide as the vocabulary")
+    counts = [facts["entries"] for facts in document["partial_rows"]]
+    require(sum(counts) == len(ids) == len(values), "the top logits do not line up")
     require(((ids >= 0) & (ids < size)).all(), "a top logit's id is outside the vocabulary")
-    if engine == "decodekit":  # it stops at such logits, but another engine may have gone on
-        usable = all((x < torch.inf).all() for x in (tensors["logits"], values, tail))
+    if document["engine"] == "decodekit":  # it stops at such logits, but another may have gone on
+        usable = all(x.max() < torch.inf for x in (logits, values) if x.numel())
         require(usable, "the logits contain NaN or +inf")
+    partial: list[Row] = []
+    ends, id_bytes, value_bytes = accumulate(counts), ids.numpy(), values.numpy()
+    for facts, count, end in zip(document["partial_rows"], counts, ends, strict=True):
+        own = id_bytes[end - count : end]
+        distinct = len(set(own.tolist())) == count
+        require(distinct and 0 <= (facts["alive"] or 0) <= size - count, "a partial row is unsound")
+        packed = own.tobytes(), value_bytes[end - count : end].tobytes()
+        known = {name: facts[name] for name in ("tail", "ceiling", "alive", "entropy")}
+        standings = {s["token_id"]: (s["rank"], s["mass"]) for s in facts["standings"]}
+        partial.append(PartialRow(size, *packed, **known, standings=standings))
+    return list(logits) if len(logits) else [], partial
 
 
 def _select(items: list[T], indices: list[int], what: str) -> tuple[T, ...]:

@@ -13,7 +13,7 @@ _CANDIDATE = {
     "fate": ("kept", "pruned", "finished"),
     "margin": float | None,
 }
-_STEP = {
+STEP_1 = {
     "rows": [int],
     "samples": [int],
     "approximate": bool,
@@ -24,6 +24,15 @@ _STEP = {
     "line": float | None,
     "pool": [int],
     "evicted": [int],
+}
+_SUMMARY = {
+    **{"row": int, "token_id": int, "removed_by": str | None},
+    **{"rank": int | None, "survivors": int | None},
+    **{"raw_prob": float, "prob": float, "entropy": float, "removed_mass": float},
+}
+_PARTIAL_ROW = {
+    **{"entries": int, "tail": float, "ceiling": float, "alive": int | None, "entropy": float},
+    "standings": [{"token_id": int, "rank": int, "mass": float}],
 }
 _OUTCOME = {
     "tokens": int,
@@ -37,16 +46,21 @@ STAGE = {"name": str, "custom": bool, "parameters": dict}
 SETTING = {"value": object, "origin": str}
 DOCUMENT = {
     "model_name": str,
+    "dtype": str | None,
+    "fingerprint": str | None,
     "engine": str,
     "notes": [str],
     "prompt": {"ids": [int], "source": [int], "given": str | list, "dropped": int},
+    "vocabulary_size": int,
     "special_ids": [int],
     "preset": str | None,
+    "beam_rules": dict,
     "settings": dict,
     "stages": [STAGE],
     "max_steps": int,
     "limit_reason": ("length", "context"),
-    "steps": [_STEP],
+    "steps": [STEP_1 | {"summaries": [_SUMMARY]}],
+    "partial_rows": [_PARTIAL_ROW],
     "sequences": [int],
     "outcomes": [_OUTCOME],
 }

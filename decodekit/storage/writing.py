@@ -1,33 +1,39 @@
 """A trace as a JSON document and tensors."""
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from decodekit.config.options import OPTIONS
+from decodekit.checks import limits
+from decodekit.config.options import OPTIONS, setting_ids
 from decodekit.config.settings import Settings
-from decodekit.results.logits import ExactRows, Rows, TopRows
+from decodekit.results.logits import PartialRow, Row
 from decodekit.results.step import Sequence, Step
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, Stage
-from decodekit.storage.container import byte_tensor
+from decodekit.storage.container import Parts, byte_tensor
 from decodekit.tokens.prefix import Prefix
 
 _OUTCOME = ("text", "score", "finish_reason", "length")
 
 
-def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    tables, prompt, pieces = _Tables(trace), trace.prompt, trace.vocabulary.pieces
+def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
+    tables, prompt, size = _Tables(trace), trace.prompt, trace.vocabulary.size
+    limits.check("The vocabulary size", size, limits.SAVED_VOCABULARY)
     document = {
         "model_name": trace.model_name,
+        "dtype": trace.dtype,
+        "fingerprint": trace.fingerprint,
         "engine": trace.engine,
         "notes": trace.notes,
         "prompt": {f.name: getattr(prompt, f.name) for f in fields(prompt)},
+        "vocabulary_size": size,
         "special_ids": sorted(trace.vocabulary.special_ids),
         "preset": trace.settings.preset,
+        "beam_rules": asdict(trace.settings.engine.beam_rules),
         "settings": _settings(trace.settings),
         # As compiled, so that a later change to a preset cannot change what the file shows.
         "stages": [_stage(stage) for stage in trace.stages],
@@ -36,21 +42,35 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "steps": [tables.step(step) for step in trace.steps],
         "sequences": tables.refer(trace.sequences),
         "outcomes": tables.outcomes,
+        "partial_rows": list(map(_facts, tables.partial)),
     }
-    tensors = {
-        "piece_bytes": byte_tensor(b"".join(pieces)),
-        "piece_ends": torch.tensor(list(accumulate(map(len, pieces)))),
-        "logits": _joined([row[None] for row in tables.exact], torch.empty(0, len(pieces))),
-        "top_ids": _joined([rows.ids for rows in tables.top], torch.empty(0, 0, dtype=torch.long)),
-        "top_values": _joined([rows.values for rows in tables.top], torch.empty(0, 0)),
-        "top_tail": _joined([rows.tail for rows in tables.top], torch.empty(0, 1)),
+    shown = range(size) if tables.exact else _shown(trace, tables.partial)
+    pieces = (
+        list(map(trace.vocabulary.piece, shown)) if len(shown) < size else trace.vocabulary.pieces
+    )
+    return document, {
+        "piece_ids": [torch.tensor(shown, dtype=torch.int32)],
+        "piece_bytes": [byte_tensor(b"".join(pieces))],
+        "piece_ends": [torch.tensor(list(accumulate(map(len, pieces))), dtype=torch.long)],
+        "logits": [row.float()[None] for row in tables.exact] or [torch.empty(0, size)],
+        "partial_ids": [byte_tensor(b"".join(r.packed_ids for r in tables.partial), "i4")],
+        "partial_values": [byte_tensor(b"".join(r.packed_values for r in tables.partial), "f4")],
     }
-    return document, tensors
 
 
-def _joined(parts: list[Tensor], empty: Tensor) -> Tensor:
-    joined = torch.cat([part.detach().cpu() for part in parts]) if parts else empty
-    return joined.float() if joined.is_floating_point() else joined
+def _shown(trace: TraceData, rows: list[PartialRow]) -> list[int]:
+    """The tokens that a trace with no whole row can name."""
+    ids = {*trace.prompt.ids, *trace.prompt.source, *trace.vocabulary.special_ids}
+    ids.update(*(named for _, named in setting_ids(trace.settings.effective())))
+    for row in rows:
+        ids.update(row.ids.tolist())
+    return sorted(i for i in ids if i < trace.vocabulary.size)
+
+
+def _facts(row: PartialRow) -> dict[str, Any]:
+    facts = {name: getattr(row, name) for name in ("tail", "ceiling", "alive", "entropy")}
+    standings = [{"token_id": i, "rank": r, "mass": m} for i, (r, m) in row.standings.items()]
+    return facts | {"entries": row.size - row.others, "standings": standings}
 
 
 def _settings(settings: Settings) -> dict[str, Any]:
@@ -73,9 +93,8 @@ class _Tables:
 
     def __init__(self, trace: TraceData) -> None:
         self.exact: list[Tensor] = []
-        self.top: list[TopRows] = []
+        self.partial: list[PartialRow] = []
         self.outcomes: list[dict[str, Any]] = []
-        self._top_count = 0
         self._stored: dict[int, int] = {}  # an object's id -> its index in its table
         # Two samples can share their tokens, but not the row that they came from.
         self._candidates = {
@@ -106,6 +125,10 @@ class _Tables:
                 for c in step.candidates
             ],
             "texts": [{"sample": sample, "text": text} for sample, text in step.texts.items()],
+            "summaries": [
+                {"row": row, "token_id": token_id} | asdict(summary)
+                for (row, token_id), summary in (step.summaries.items() if step.approximate else ())
+            ],
             "line": step.line,
             "pool": self.refer(step.pool),
             "evicted": self.refer(step.evicted),
@@ -122,13 +145,10 @@ class _Tables:
     def _index(self, prefix: Prefix) -> int:
         return self._candidates.get((prefix, prefix.row), 0)
 
-    def _rows(self, rows: Rows) -> list[int]:
-        if not isinstance(rows, ExactRows):
-            self.top.append(rows)
-            self._top_count += len(rows.ids)
-            return list(range(self._top_count - len(rows.ids), self._top_count))
-        for row in rows.rows:
+    def _rows(self, rows: tuple[Row, ...]) -> list[int]:
+        for row in rows:
             if id(row) not in self._stored:
-                self._stored[id(row)] = len(self.exact)
-                self.exact.append(row)
-        return [self._stored[id(row)] for row in rows.rows]
+                table: list[Any] = self.partial if isinstance(row, PartialRow) else self.exact
+                self._stored[id(row)] = len(table)
+                table.append(row)
+        return [self._stored[id(row)] for row in rows]

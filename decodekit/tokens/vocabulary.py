@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from decodekit.checks import values
+from decodekit.checks.values import check_ids
+
 _VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\t": "→"})
 
 
@@ -10,6 +13,7 @@ class Vocabulary:
     """A table of pieces. Without one, token 7 reads " 7"."""
 
     has_chat_template = False
+    unknown_id: int | None = None  # what text that has no token becomes
 
     def __init__(
         self, size: int, pieces: Sequence[bytes] | None = None, special_ids: Iterable[int] = ()
@@ -21,6 +25,7 @@ class Vocabulary:
 
     def piece(self, token_id: int) -> bytes:
         """What the token adds to a text. It may be part of a character."""
+        check_ids("the text", [token_id], self.size)
         return f" {token_id}".encode() if self._table is None else self._table[token_id]
 
     @cached_property
@@ -34,7 +39,7 @@ class Vocabulary:
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """Split text into the longest pieces. A tokenizer also adds its special tokens."""
-        data, start, ids = text.encode(), 0, []
+        data, start, ids = values.text("the text", text).encode(), 0, []
         by_piece = {piece: token_id for token_id, piece in enumerate(self.pieces)}
         longest = max(map(len, by_piece))
         while start < len(data):
@@ -62,7 +67,7 @@ class Vocabulary:
 
     def find(self, text: str) -> list[int]:
         """The tokens that spell `text`, with or without a leading space."""
-        wanted = {text.encode(), b" " + text.encode()}
+        wanted = {values.text("the text", text).encode(), b" " + text.encode()}
         return [i for i, piece in enumerate(self.pieces) if piece in wanted]
 
 

@@ -98,11 +98,13 @@ def test_a_preset_keeps_the_arguments_that_it_has_and_names_the_others():
     assert "has no typical_p" in comparison.notes[0]
 
 
-def test_two_precisions_of_one_model_take_one_pass():
+def test_a_precise_model_takes_one_pass_and_a_16_bit_one_a_pass_a_step():
     single, half = dk.load(tiny("llama")), dk.load(tiny("llama").to(torch.bfloat16))
     a = dk.generate(single, [1, 5, 6], max_new_tokens=10, min_new_tokens=10, seed=0)
     calls, comparison = half.forward_calls, dk.compare(a, half)
-    assert half.forward_calls == calls + 1
+    assert half.forward_calls == calls + 10
+    other = dk.load(tiny("llama", seed=1))
+    assert (len(dk.compare(a, other).steps), other.forward_calls) == (10, 1)
     assert [0 < step.raw_divergence < 0.2 for step in comparison.steps] == [True] * 10
 
 

@@ -227,3 +227,39 @@ def test_an_overridden_length_limit_spans_the_limit_in_effect(settings):
     trace = dk.generate(toy(eos=None), [1, 3], max_new_tokens=6, seed=0, **settings)
     assert dk.stable_range(trace, "max_length", range(3, 30)) == (8, 8)
     assert trace.rerun(max_length=8).text == trace.text
+
+
+def seeded(scores, history):
+    return scores.roll(history.seed % 2, -1)
+
+
+@pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
+@pytest.mark.parametrize("preset", [None, "llama.cpp"])
+def test_no_value_inside_a_stable_range_changes_the_text_of_a_rerun(preset):
+    grids = {
+        "seed": range(8),
+        "temperature": [0, 0.2, 0.6, 1.0, 1.6],
+        "top_k": range(8),
+        "top_p": [0.2, 0.5, 0.7, 0.9, 1.0],
+        "min_p": [0, 0.05, 0.2, 0.5],
+        "typical_p": [0.3, 0.6, 0.9, 1.0],
+        "top_n_sigma": [0, 0.5, 1.0, 2.0],
+        "xtc_probability": [0, 0.3, 0.6, 1.0],
+        "xtc_threshold": [0.02, 0.1, 0.3, 0.6],
+        "min_keep": range(5),
+        "repetition_penalty": [0.8, 1.0, 1.3, 2.0],
+        "presence_penalty": [-1.0, 0, 0.5, 2.0],
+    } | ({} if preset else {"top_h": [0.2, 0.4, 0.6, 0.8, 1.0], "min_new_tokens": range(4)})
+    rng, widened = random.Random(0), 0
+    for trial in range(60):
+        names = ["xtc_probability", "seed", *rng.sample(list(grids), 3)]
+        settings = {"temperature": 0} if trial % 2 else {}
+        settings |= {name: rng.choice(grids[name]) for name in names}
+        settings |= {"stages": [seeded]} if trial % 7 == 0 else {}
+        trace = dk.generate(toy(salt=trial), [1], preset=preset, max_new_tokens=4, **settings)
+        for name in {"temperature", *names}:
+            low, high = dk.stable_range(trace, name, grids[name])
+            widened += low < high
+            for value in (v for v in grids[name] if low <= v <= high):
+                assert trace.rerun(**{name: value}).text == trace.text, (settings, name, value)
+    assert widened > 100

@@ -56,7 +56,7 @@ def test_logits_along_a_text_take_one_pass(kind):
     model = dk.load(hf)
     prompt = dk.generate(model, PROMPT, max_new_tokens=3, seed=0).prompt
     last, calls = Prefix.root(prompt).extend_by([5, 6, 7, 8, 9]), model.forward_calls
-    rows = model.logits_along(last)
+    rows = list(model.logits_along(last))
     assert model.forward_calls == calls + 1
     for node, row in zip(last.path(), rows, strict=True):
         torch.testing.assert_close(row, uncached(hf, node.parent), atol=1e-3, rtol=0)

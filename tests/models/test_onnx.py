@@ -62,7 +62,7 @@ def assert_same_through_rewinds_batches_and_beams(models):
             models, prompts, max_new_tokens=7, temperature=temperature, seed=0, **search
         )
         last = Prefix.root(Prompt(tuple(prompts[0]))).extend_by(rng.choices(range(40), k=5))
-        torch.testing.assert_close(*(m.logits_along(last) for m in models), atol=1e-3, rtol=0)
+        torch.testing.assert_close(*(list(m.logits_along(last)) for m in models), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("beams", [1, 4])

@@ -299,3 +299,35 @@ def test_follow_refuses_what_it_cannot_answer():
             garden().follow(wanted)
     with pytest.raises(ValueError, match="needs a beam search"):
         garden(num_beams=1, length_penalty=1).follow([1])
+
+
+def test_follow_can_ask_for_a_text_that_ends_and_names_the_winner():
+    branches = {(): {1: 0.9, 2: 0.1}, (1,): {2: 0.8, 0: 0.2}, (1, 2): {0: 1.0}}
+    trace = dk.generate(tree(branches, 3, eos=0), [1], num_beams=2, max_new_tokens=4)
+    assert trace.follow(" 1").verdict == "won"
+    found = trace.follow(" 1", ends=True)
+    assert (found.verdict, found.token_ids, found.winner) == (
+        "model prefers winner",
+        [1, 0],
+        " 1 2",
+    )
+    assert found.score == pytest.approx(math.log(0.18) / 2)
+    assert "The winner is “ 1 2”. The text was read as ·1|·0; other tokens" in found.message
+    assert trace.follow(" 1 2", ends=True).verdict == "won"
+    with pytest.raises(ValueError, match="no eos_token_id"):
+        trace.rerun(eos_token_id=None).follow(" 1", ends=True)
+
+
+def test_follow_points_out_a_missing_space():
+    model = dk.FunctionModel(lambda ids: [2.0, 0.0, 1.0], 3, tokens=[" a", "a", " b"])
+    trace = dk.generate(model, " a", num_beams=2, max_new_tokens=2)
+    assert "lacks the leading space" in trace.follow("a").message
+    assert "lacks the leading space" not in trace.follow(" b").message
+
+
+def test_text_that_becomes_the_unknown_token_draws_a_warning(real):
+    trace = dk.generate(real(FLAN), "Say hello.", num_beams=2, max_new_tokens=4)
+    with pytest.warns(UserWarning, match="read as <unk>"):
+        assert "unknown token" in trace.follow("漢").message
+    with pytest.warns(UserWarning, match="read as <unk>"):
+        dk.score(trace.model, "Say hello.", "漢")

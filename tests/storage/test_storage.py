@@ -8,6 +8,8 @@ import stat
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +49,8 @@ def contents(trace):
     def stage(s):
         return replace(s, function=None) if isinstance(s, Custom) else s
 
+    known = [(~step.logits.isnan()).any(0) for step in trace.steps]
+    shown = [*trace.prompt_ids, *(i for mask in known for i in mask.nonzero()[:, 0].tolist())]
     values = {name: getattr(trace.settings, name) for name in OPTIONS}
     values["stages"] = [stage(Custom.wrap(s)) for s in values["stages"]]
     return {
@@ -54,7 +58,8 @@ def contents(trace):
         "settings": (trace.settings.preset, values, [trace.settings.origin(n) for n in OPTIONS]),
         "plan": ([stage(s) for s in trace.stages], trace.plan.max_steps, trace.plan.limit_reason),
         "prompt": (trace.prompt, trace.prompt.given),
-        "vocabulary": (list(trace.vocabulary.pieces), trace.vocabulary.special_ids),
+        "vocabulary": ([trace.vocabulary.piece(i) for i in shown], trace.vocabulary.special_ids),
+        "weights": (trace.dtype, trace.fingerprint),
         "sequences": [outcome(s) for s in trace.sequences],
         "steps": [
             (
@@ -214,6 +219,74 @@ def test_a_later_change_to_a_preset_does_not_change_a_saved_trace(file, monkeypa
     assert contents(dk.Trace.load(file)) == before
 
 
+@pytest.mark.parametrize("search", [{"top_k": -1}, {"top_p": 0.8}, {"num_beams": 2}], ids=str)
+def test_a_file_opens_without_the_users_own_preset(file, search):
+    rules = presets.Preset(
+        order=("stages", "top_k", "top_p", "temperature"),
+        beam_order=("log_softmax",),
+        settings=frozenset({"num_beams"}),
+        defaults={"temperature": 0.7, "top_k": 3},
+        checks=presets.PRESETS["vllm"].checks,
+        options={"top_k": {"keep_ties": False}},
+    )
+    with mock.patch.dict(presets.PRESETS, mine=rules):
+        trace = dk.generate(toy(), [1], preset="mine", max_new_tokens=4, **search)
+        before, settings = contents(trace), trace.settings.effective()
+        trace.save(file)
+    loaded = pickle.loads(pickle.dumps(dk.Trace.load(file)))
+    assert contents(loaded) | {"about": None} == before | {"about": None}
+    assert (loaded.settings.preset, loaded.settings.effective()) == ("mine", settings)
+    assert ["not registered" in note for note in loaded.notes] == [True]
+    again = loaded.with_model(toy()).rerun()
+    assert (again.stages, again.token_ids) == (trace.stages, trace.token_ids)
+    assert "mine" not in presets.PRESETS
+
+
+def test_a_file_opens_when_options_have_come_or_gone(file):
+    trace = dk.generate(toy(), [1], preset="llama.cpp", min_p=0, max_new_tokens=3)
+    trace.save(file)
+    document, tensors = container.read(file)
+    del document["settings"]["min_p"]
+    document["settings"]["idle"] = {"value": 0, "origin": "default"}
+    document["settings"]["used"] = {"value": 1, "origin": "argument"}
+    rewrite(file, document, tensors)
+    loaded = dk.Trace.load(file)
+    assert (loaded.settings.min_p, loaded.stages) == (0, trace.stages)
+    assert ["'used'" in note for note in loaded.notes] == [True]
+
+
+@pytest.mark.parametrize("name", [None, Path("a") / "b", 7])
+def test_a_model_with_any_name_saves_a_file_that_loads(file, name):
+    loaded = reloaded(dk.generate(toy(name=name), [1]), file)
+    assert loaded.model_name == ("function" if name is None else str(name))
+
+
+def test_a_version_1_file_of_a_nameless_model_opens(file):
+    document, tensors = container.read(VERSION_1)
+    rewrite(file, document | {"model_name": None}, tensors)
+    assert dk.Trace.load(file).text == " saw dog\n saw"
+
+
+def test_a_path_that_is_read_only_or_unreadable_gets_a_plain_error(file, monkeypatch):
+    trace = reloaded(dk.generate(toy(), [1]), file)
+    before = file.read_bytes()
+
+    def refuse(path, *_):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    with monkeypatch.context() as patch:  # permissions do not bind root
+        patch.setattr(Path, "open", refuse)
+        for action, verb in ((trace.save, "save"), (dk.Trace.load, "open")):
+            with pytest.raises(
+                PermissionError, match=f"^Cannot {verb} {file}: Permission denied.$"
+            ):
+                action(file)
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    with pytest.raises(PermissionError, match="it is read-only"):
+        trace.save(file)
+    assert (file.read_bytes(), list(file.parent.iterdir())) == (before, [file])
+
+
 def test_a_loaded_trace_drops_its_presets_defaults_with_the_preset(file):
     loaded = reloaded(dk.generate(toy(), [1], preset="llama.cpp", max_new_tokens=3), file)
     assert loaded.with_model(toy()).rerun(preset=None).stages == ()
@@ -303,8 +376,8 @@ def test_other_files_are_refused(file):
 
 def test_a_newer_file_asks_for_an_upgrade(file):
     with safe_open(VERSION_1, "pt") as opened:
-        save_file(load_file(VERSION_1), file, opened.metadata() | {"version": "2"})
-    with pytest.raises(ValueError, match=r"version 2, which is newer.*Upgrade"):
+        save_file(load_file(VERSION_1), file, opened.metadata() | {"version": "3"})
+    with pytest.raises(ValueError, match=r"version 3, which is newer.*Upgrade"):
         dk.Trace.load(file)
 
 
@@ -339,7 +412,7 @@ def test_sizes_are_refused_before_anything_is_allocated(file, monkeypatch):
 )
 def test_a_file_that_contradicts_itself_is_refused_on_loading(file, path, value, message):
     document, tensors = container.read(VERSION_1)
-    container.write(file, changed(document, path, value), tensors)
+    rewrite(file, changed(document, path, value), tensors)
     with pytest.raises(ValueError, match=f"not a valid trace: .*{message}"):
         dk.Trace.load(file)
 
@@ -349,25 +422,26 @@ def test_a_file_that_contradicts_itself_is_refused_on_loading(file, path, value,
     [
         ("logits", torch.zeros(1, 3), "as wide as the vocabulary"),
         ("logits", torch.full((1, 2), math.nan), "NaN"),
-        ("logits", torch.zeros(1, 2, dtype=torch.float64), "not those of a trace"),
+        ("logits", torch.zeros(1, 2, dtype=torch.int64), "not those of a trace"),
         ("piece_ends", torch.tensor([4, 2]), "pieces do not fit"),
-        ("top_tail", torch.zeros(1, 1), "do not line up"),
+        ("partial_values", torch.zeros(1), "do not line up"),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(file, name, tensor, message):
     document, tensors = pack(dk.generate(constant([0.0, 1.0]), [0], max_new_tokens=1))
-    container.write(file, document, tensors | {name: tensor})
+    container.write(file, document, tensors | {name: [tensor]})
     with pytest.raises(ValueError, match=message):
         dk.Trace.load(file)
 
 
-@pytest.mark.parametrize("name", ["trace_v1.safetensors", "trace_v1_samples.safetensors"])
+@pytest.mark.parametrize("name", ["trace_v1.safetensors", "trace_v1_samples.safetensors", "new"])
 def test_whatever_a_field_holds_the_file_is_refused_or_works(file, name):
-    document, tensors = container.read(DATA / name)
+    dk.generate(toy(400), [1], top_p=0.9, max_new_tokens=2, seed=0).save(file, compact=True)
+    document, tensors = container.read(file if name == "new" else DATA / name)
     rng, paths, refused = random.Random(0), list(paths_in(document)), 0
     odd = [None, True, -1, 0, 1, 2**70, 0.5, math.nan, "", "<b>", [], [[]], [0], {}]
     for _ in range(200):
-        container.write(file, changed(document, rng.choice(paths), rng.choice(odd)), tensors)
+        rewrite(file, changed(document, rng.choice(paths), rng.choice(odd)), tensors)
         try:
             trace = dk.Trace.load(file)
         except ValueError:
@@ -386,6 +460,12 @@ def test_a_pickle_holds_what_a_file_does_and_a_copy_keeps_the_model(search):
     for other in (copy.copy(trace), copy.deepcopy(trace)):
         assert other.model is trace.model
         assert other.rerun().sequences == trace.sequences
+
+
+def rewrite(file, document, tensors):
+    """In the version that the tensors belong to."""
+    with mock.patch.object(container, "VERSION", 1 if "top_ids" in tensors else container.VERSION):
+        container.write(file, document, {name: [tensor] for name, tensor in tensors.items()})
 
 
 def changed(document, path, value):

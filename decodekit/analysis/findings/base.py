@@ -3,16 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
-
-from torch import Tensor
 
 from decodekit.analysis.replay import replan
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT, PRESET
-from decodekit.results.distributions import Distribution, run_stages
+from decodekit.results.distributions import Distribution
 from decodekit.results.step import TokenSummary
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, Stage
@@ -49,18 +46,6 @@ class Evidence:
     def distribution(self, t: int, plan: Plan | None = None) -> Distribution:
         step, row, _ = self.route[t]
         return step.distribution(row, plan)
-
-    def logits(self, t: int) -> Tensor:
-        step, row, _ = self.route[t]
-        return step.stored.dense(row)[0]
-
-    def unfiltered(self, t: int) -> Tensor:
-        """The scores [vocabulary] after penalties and bans, before temperature and filters."""
-        (step, row, _), logits = self.route[t], self.logits(t)[None]
-        stages = takewhile(lambda s: not s.sampling_only and s.name != "greedy", self.trace.stages)
-        history = step.plan.history((step.prefixes[row],), logits)
-        effects = step.effects_under(step.plan, row)
-        return run_stages(list(stages), logits, history, effects)[-1][0]
 
     def token(self, token_id: int) -> str:
         return f"“{self.trace.vocabulary.label(token_id)}”"

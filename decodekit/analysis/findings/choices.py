@@ -3,7 +3,7 @@
 from os.path import commonprefix
 
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
-from decodekit.checks.wording import percent
+from decodekit.checks.wording import figure, percent
 
 _TAIL_MASS = 0.01  # of the token and all that are less likely
 _TAIL_RATIO = 0.01  # of its probability to the best token's
@@ -22,7 +22,7 @@ def tail_draw(facts: Evidence) -> Finding | None:
     worst = facts.summaries[t]
     message = (
         f"{facts.token(facts.ids[t])} at step {t} was the model's choice number "
-        f"{worst.rank:,}, with {percent(worst.raw_prob)}."
+        f"{figure(worst.rank)}, with {percent(worst.raw_prob)}."
     )
     if len(steps) > 1:
         message += (
@@ -45,9 +45,9 @@ def _in_tail(facts: Evidence, t: int) -> bool:
     if facts.summaries[t].raw_prob > _TAIL_MASS or facts.summaries[t].survivors == 1:
         return False
     # Judged after the penalties: a token that they promote was not drawn by luck.
-    probs = facts.unfiltered(t).softmax(-1)
-    own = probs[facts.ids[t]]
-    return bool(own < _TAIL_RATIO * probs.max() and (probs * (probs <= own)).sum() <= _TAIL_MASS)
+    result, token_id = facts.distribution(t).unfiltered, facts.ids[t]
+    below_best = result.scores[token_id] - result.scores[result.best(1) or [token_id]][0]
+    return bool(below_best.exp() < _TAIL_RATIO and result.mass_up_to(token_id) <= _TAIL_MASS)
 
 
 def near_tie(facts: Evidence) -> Finding | None:
@@ -56,8 +56,9 @@ def near_tie(facts: Evidence) -> Finding | None:
     ties = {}
     for t in facts.free:
         if facts.summaries[t].survivors == 1:
-            values, ids = (part.tolist() for part in facts.unfiltered(t).topk(2))
-            if values[0] - values[1] < _TIE and facts.ids[t] in ids:
+            result = facts.distribution(t).unfiltered
+            values = result.scores[ids := result.best(2)].tolist()
+            if len(ids) == 2 and values[0] - values[1] < _TIE and facts.ids[t] in ids:
                 ties[t] = values[0] - values[1], ids[ids[0] == facts.ids[t]]
     if not ties:
         return None

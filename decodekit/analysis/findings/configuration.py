@@ -3,13 +3,16 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
-from decodekit.analysis.replay import replan, total_variation
+from decodekit.analysis.replay import replan
 from decodekit.checks.wording import listing, percent
 from decodekit.config.no_effect import inert_settings
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT, MODEL_CONFIG, PRESET
+from decodekit.results.stage_result import total_variation
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, Stage
 
@@ -27,7 +30,7 @@ def no_variation(facts: Evidence) -> Finding | None:
         return None
     final = math.prod(facts.summaries[t].prob for t in steps)
     raw = math.prod(facts.summaries[t].raw_prob for t in steps)
-    if raw >= _CERTAIN or final < (_VARIED if raw < _IMPLAUSIBLE else _CERTAIN):
+    if raw >= _CERTAIN or not final >= (_VARIED if raw < _IMPLAUSIBLE else _CERTAIN):
         return None
 
     def culprit(plan: Plan) -> Stage | None:
@@ -84,13 +87,14 @@ def _narrowest(facts: Evidence, plan: Plan, enough: float) -> Stage | None:
     steps = sorted(facts.free, key=lambda t: facts.summaries[t].raw_prob)
     for t in steps[:_PROBES] if plan is facts.trace.plan else steps:
         d = facts.distribution(t, plan)
-        favourite = d.probs.argmax()  # a changed plan can be just as sure of another token
-        probs = [float(result.probs[favourite]) for result in (d.raw, *d.stages)]
+        # A changed plan can be just as sure of another token.
+        favourite = d.final.best(1)
+        probs = [float(result.probs[favourite].sum()) for result in (d.raw, *d.stages)]
         chance *= probs[-1]
-        if chance < enough:
+        if not chance >= enough:  # nothing is blamed on an unknown figure
             return None
         for place in range(len(gains)):
-            gains[place] += probs[place + 1] - probs[place]
+            gains[place] += np.nan_to_num(probs[place + 1] - probs[place])
     names = [stage.name for stage in plan.stages]
     if plan.settings.top_k == 1 and "top_k" in names:
         return plan.stages[names.index("top_k")]
@@ -136,7 +140,7 @@ def hidden_default(facts: Evidence) -> Finding | None:
     without = replace(plan, stages=tuple(stage for stage in plan.stages if stage not in hidden))
     # Filters show most where the model is unsure, and penalties where a favourite lost.
     probes = {facts.free[0], facts.free[-1]} | {
-        max(facts.free, key=lambda t: getattr(facts.summaries[t], measure))
+        max(facts.free, key=lambda t: getattr(facts.summaries[t], measure) or 0)
         for measure in ("removed_mass", "entropy", "rank")
     }
     changes = {stage.name: OPTIONS[stage.name].default for stage in hidden}
@@ -152,14 +156,12 @@ def hidden_default(facts: Evidence) -> Finding | None:
         )
     )
     try:
-        shift, t = max(
-            (
-                total_variation(facts.distribution(t).probs, facts.distribution(t, without).probs),
-                t,
-            )
+        shifts = [
+            (total_variation(facts.distribution(t).final, facts.distribution(t, without).final), t)
             for t in probes
-        )
-    except ValueError:  # a recorded stage cannot run on other input
+        ]
+        shift, t = max((round(shift, 4), t) for shift, t in shifts if not math.isnan(shift))
+    except ValueError:  # a recorded stage cannot run on other input, or no shift is known
         return Finding("hidden_default", start, (), changes, False)
     if shift < _NOTICEABLE:
         return None

@@ -1,5 +1,7 @@
 """Findings about how a text ends: it was not allowed to stop, or was cut off."""
 
+import torch
+
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import context_of
 from decodekit.checks import limits
@@ -52,8 +54,8 @@ def _demoted_end(facts: Evidence) -> Finding | None:
         t
         for t in (facts.free if eos else ())
         if facts.ids[t] not in eos
-        and facts.summaries[t].rank > 1
-        and facts.logits(t).argmax() in eos
+        and facts.summaries[t].rank != 1
+        and not set(eos).isdisjoint(facts.distribution(t).raw.best(1))
     ]
     blamed = {t: stage for t in wanted if (stage := _demoter(facts.distribution(t), eos))}
     if not blamed:
@@ -101,7 +103,9 @@ def _demoter(d: Distribution, eos: tuple[int, ...]) -> Stage | None:
     """The stage that took the first place from EOS for good."""
     blamed = None
     for result in d.stages:
-        first = result.survivors and result.scores[list(eos)].max() == result.scores.max()
+        # It is first unless it is known not to be.
+        rival = result.scores.nan_to_num(-torch.inf).max()
+        first = result.survivors != 0 and result.highest[list(eos)].max() >= rival
         blamed = None if first else blamed or result.stage
     return blamed
 
@@ -109,7 +113,7 @@ def _demoter(d: Distribution, eos: tuple[int, ...]) -> Stage | None:
 def truncated(facts: Evidence) -> Finding | None:
     trace, settings, count = facts.trace, facts.settings, len(facts.ids)
     forcing = any(stage.name in ("forced_eos_token_id", "force_last_eos") for stage in trace.stages)
-    forced = forcing and count == trace.plan.max_steps and facts.summaries[-1].rank > 1
+    forced = forcing and count == trace.plan.max_steps and facts.summaries[-1].rank != 1
     if trace.finish_reason not in ("length", "context") and not forced:
         return None
     if not settings.eos_token_id and not settings.stop_strings:

@@ -6,7 +6,7 @@ import numpy as np
 
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import replan
-from decodekit.checks.wording import percent
+from decodekit.checks.wording import percent, shortened
 from decodekit.config.settings import Settings
 from decodekit.tokens.vocabulary import visible
 
@@ -23,7 +23,7 @@ def loop(facts: Evidence) -> Finding | None:
     length, period, start = found
     start += facts.free.start
     phrase = visible(b"".join(map(facts.trace.vocabulary.piece, facts.ids[start : start + period])))
-    phrase = phrase if len(phrase) <= 60 else f"{phrase[:59]}…"
+    phrase = shortened(phrase, 60)
     steps = range(start, start + length)
     belief = np.mean([facts.summaries[t].raw_prob for t in steps[-period:]])
     message = (
@@ -58,7 +58,7 @@ def _remedy(facts: Evidence, repeats: range) -> Changes:
     for changes in _penalties(facts.settings):
         plan = replan(facts.trace, changes)
         chances = (
-            math.prod(float(facts.distribution(t, plan).probs[facts.ids[t]]) for t in steps)
+            math.prod(facts.distribution(t, plan).final.at_most(facts.ids[t]) for t in steps)
             for steps in (repeats[:_REPEATED], repeats[-_REPEATED:])
         )
         try:

@@ -1,0 +1,43 @@
+"""Whether a model is the one that made a trace."""
+
+import torch
+
+from decodekit.models.base import Model
+from decodekit.results.logits import PartialRow, dense
+from decodekit.results.trace_data import TraceData
+from decodekit.stages.base import OVERWRITTEN
+
+_FLOAT32_NOISE = 2e-3  # between two batch shapes, machines or backends
+_EXACT = (None, "float32", "float64")
+
+
+def rounding(magnitude: float, *dtypes: str | None) -> float:
+    """How far rounding alone can move a logit of this size, in the coarsest of the dtypes."""
+    coarse = (2**-10 if dtype == "float16" else 2**-7 for dtype in dtypes if dtype not in _EXACT)
+    return _FLOAT32_NOISE + 2 * magnitude * max(coarse, default=2**-18)
+
+
+def mismatch(trace: TraceData, model: Model) -> str | None:
+    """Compute the first step again. A note if it does not come out as recorded."""
+    if not trace.steps:
+        return None
+    step = trace.steps[0]
+    then, now = dense(step.stored[0]).cpu(), model.recompute(step.prefixes[0]).cpu()
+    ids = step.stored[0].ids if isinstance(step.stored[0], PartialRow) else slice(None)
+    then, now = then[ids], now[ids]
+    skipped = (then <= OVERWRITTEN) | (then == now) | (then.isnan() & now.isnan())
+    gap = float((then - now).abs().nan_to_num(torch.inf, torch.inf).masked_fill(skipped, 0).max())
+    size = float(now.nan_to_num(0, 0, 0).abs().masked_fill(now <= OVERWRITTEN, 0).max())
+    # A 16-bit model's own rounding could hide an adapter, so it is allowed for only where the
+    # weights look the same. The largest error of many logits is a few times the usual one.
+    alike = (trace.dtype, trace.fingerprint) == (model.dtype, model.fingerprint)
+    noisy = alike and (not model.precise or model.dtype not in _EXACT)
+    if gap <= (8 * rounding(size, "bfloat16") if noisy else rounding(size)):
+        return None
+    cause = "other weights, another adapter or another precision"
+    if trace.dtype and model.dtype and trace.dtype != model.dtype:
+        cause = f"{model.dtype} arithmetic, where the trace had {trace.dtype}"
+    return (
+        f"{model.name} is not the model that made the earlier trace: its logits at the first step "
+        f"differ by up to {gap:.2g}. It has {cause}, so its text does not carry that run on."
+    )
