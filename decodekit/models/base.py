@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import dropwhile
 from threading import RLock
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
 
-from decodekit.checks.values import expect
-from decodekit.models.cache import PrefixCache
+from decodekit.checks.values import expect, text
+from decodekit.models.cache import Passes, PrefixCache, lasting_copy
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
-CACHE_BYTES = 2**29
+CACHE_BYTES = 384 * 2**20
+_PASS_LOGITS = 2**23  # the most that one pass along a text returns: 32 MiB of float32
 
 
 class Model(ABC):
@@ -28,6 +32,9 @@ class Model(ABC):
     # alone or in a batch. 16-bit and quantised models are not precise.
     precise = True
     fingerprint: str | None = None  # the latest result of `read_fingerprint`
+    _state: Any = None  # where a backend keeps its KV state
+    _turn: ref[Passes] | None = None  # the run whose passes that state has come through
+    _done: Sequence[bytes] = ()  # and their keys
 
     def __init__(
         self,
@@ -37,7 +44,7 @@ class Model(ABC):
         context_length: int | None = None,
         decoder_start_id: int | None = None,  # set for an encoder-decoder model
     ) -> None:
-        self.name = name
+        self.name = text("name", str(name))
         self.vocabulary = vocabulary
         self.generation_config = dict(generation_config)
         self.context_length = context_length
@@ -79,54 +86,90 @@ class Model(ABC):
     def vocab_size(self) -> int:
         return self.vocabulary.size
 
-    def logits(self, prefixes: Sequence[Prefix]) -> list[Tensor]:
-        """The next token's logits for each prefix. They belong to the cache: do not write."""
-        with self._lock:
-            rows = {prefix: self.cache.get(prefix.key) for prefix in prefixes}
-            # Cached rows ride along. That is nearly free, and keeps their KV state in step.
-            batch = list(rows) if any(row is None for row in rows.values()) else []
-            fresh = self._forward(batch, keep=1)[:, 0].unbind() if batch else ()
-            return self._remember(dict(zip(batch, fresh, strict=True)), rows, prefixes)
+    def logits(self, prefixes: Sequence[Prefix], passes: Passes | None = None) -> list[Tensor]:
+        """The next token's logits for each prefix. They belong to the cache: do not write.
 
-    def logits_along(self, last: Prefix) -> list[Tensor]:
-        """The logits from which each token of `last` was picked, in at most one forward pass."""
-        prefixes = [Prefix.root(last.prompt), *last.path()][:-1]
+        `passes` holds what the same run asked for before.
+        """
+        batch, passes = list(dict.fromkeys(prefixes)), passes or Passes()
         with self._lock:
-            rows = {prefix: self.cache.get(prefix.key) for prefix in prefixes}
-            missing = [prefix for prefix in prefixes if rows[prefix] is None]
-            span = prefixes[missing[0].position :] if missing else []
-            fresh = self._forward(span[-1:], keep=len(span))[0].unbind() if span else ()
-            return self._remember(dict(zip(span, fresh, strict=True)), rows, prefixes)
+            route = b"" if self.precise else passes.add(batch)
+            rows = {prefix: self.cache.get(route + prefix.key) for prefix in batch}
+            if any(row is None for row in rows.values()):
+                # Cached rows ride along. That is nearly free, and keeps their KV state in step.
+                fresh = self._forward(batch, keep=1) if self.precise else self._catch_up(passes)
+                self._remember(rows, batch, fresh[:, 0], route)
+            return [row for prefix in prefixes if (row := rows[prefix]) is not None]
+
+    def logits_along(self, last: Prefix) -> Iterator[Tensor]:
+        """The logits from which each token of `last` was picked, as a run would get them."""
+        self.refresh()
+        prefixes, passes = [Prefix.root(last.prompt), *last.path()][:-1], Passes()
+        if not self.precise:
+            yield from (self.logits([prefix], passes)[0] for prefix in prefixes)
+            return
+        size = max(_PASS_LOGITS // self.vocab_size, 1)
+        for start in range(0, len(prefixes), size):
+            with self._lock:
+                rows = {p: self.cache.get(p.key) for p in prefixes[start : start + size]}
+                if span := list(dropwhile(lambda p: rows[p] is not None, rows)):  # noqa: B023
+                    self._remember(rows, span, self._forward(span[-1:], keep=len(span))[0])
+            yield from (row for row in rows.values() if row is not None)
+
+    def recompute(self, root: Prefix) -> Tensor:
+        """The logits after a prompt, with no trust in anything that is held."""
+        with self._lock:
+            self.refresh()
+            self.reset()
+            return self._forward([root], keep=1)[0, 0].float()
 
     def clear_cache(self) -> None:
         with self._lock:
             self.cache.clear()
+            self._done = ()
             self.reset()
 
+    def _catch_up(self, passes: Passes) -> Tensor:
+        """The last batch's logits, from the state that an undisturbed run would have reached."""
+        done, other = self._done, self._turn and self._turn()
+        self._done, self._turn = (), ref(passes)
+        if other and other is not passes:
+            other.parked, self._state, done = (self._state, list(done)), None, ()
+        if passes.parked:
+            (self._state, done), passes.parked = passes.parked, None
+        keys = passes.keys
+        start = bisect_left(
+            range(min(len(done), len(keys) - 1)), True, key=lambda i: done[i] != keys[i]
+        )
+        first, *more = passes.batches[start]
+        if start < len(done) and (more or not self.can_rewind(first)):
+            start = 0
+        if not start:
+            self.reset()
+        for batch in passes.batches[start:]:
+            logits = self._forward(batch, keep=1)
+        self._done = keys[:]
+        return logits
+
     def _forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
+        self._done = ()
         with torch.inference_mode():
             logits = self.forward(prefixes, keep)
         self.forward_calls += 1
         return logits
 
     def _remember(
-        self,
-        fresh: Mapping[Prefix, Tensor],
-        cached: Mapping[Prefix, Tensor | None],
-        wanted: Sequence[Prefix],
-    ) -> list[Tensor]:
-        rows = {}
-        for prefix, row in cached.items():
-            if row is None:
-                # A copy, so that one row does not keep its whole batch alive.
-                row = fresh[prefix].to(torch.float32, copy=True)
-                self.cache.put(prefix.key, row)
-            rows[prefix] = row
-        return [rows[prefix] for prefix in wanted]
+        self, rows: dict[Prefix, Any], batch: Sequence[Prefix], fresh: Tensor, route: bytes = b""
+    ) -> None:
+        for prefix, row in zip(batch, fresh.unbind(), strict=True):
+            if rows[prefix] is None:
+                rows[prefix] = lasting_copy(row)
+                self.cache.put(route + prefix.key, rows[prefix])
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with an empty cache, and has a lock of its own."""
-        return vars(self) | {"cache": PrefixCache(self.cache.max_bytes), "_lock": None}
+        fresh = {"cache": PrefixCache(self.cache.max_bytes), "_turn": None, "_done": ()}
+        return vars(self) | fresh | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=RLock())
