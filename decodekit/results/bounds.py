@@ -4,13 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from decodekit.config.options import setting_ids
 from decodekit.results.distributions import run_stages
 from decodekit.results.logits import PartialRow, Row
 from decodekit.stages.base import REMOVED, Custom, History, Stage
-from decodekit.stages.filters import Filter, Mirostat
+from decodekit.stages.filters import Epsilon, Filter, Mirostat, Xtc
 
 
 def run_partial(
@@ -28,12 +29,14 @@ def run_partial(
         else:
             if extremes is None:
                 extremes = start.extremes(_touched(stages[place:], history))
+                unlisted = np.isin(np.arange(raw.size), start.ids.numpy(), invert=True)
             before, extremes = run_stages([stage], extremes, each)
-            others = torch.ones(raw.size, dtype=torch.bool).index_fill_(0, start.ids, False)
-            raised |= not stage.keeps_cuts and bool((others & (extremes > before)).any())
-            if isinstance(stage, Filter) and (others & (extremes < before)).any():
+            moved = (extremes.numpy() != before.numpy()) & unlisted
+            if not stage.keeps_cuts:
+                raised |= bool((moved & (extremes.numpy() > before.numpy())).any())
+            if isinstance(stage, Filter) and moved.any():
                 # A cut among the others may leave less of their mass than it does in any extreme.
-                extremes[-1, others] = REMOVED
+                extremes[-1].masked_fill_(torch.from_numpy(unlisted), REMOVED)
         rows.append(start if extremes is None else start.agreed(extremes))
     return list(rows)
 
@@ -47,7 +50,8 @@ def _bounded(stage: Stage, row: PartialRow, history: History, raised: bool) -> b
     if isinstance(stage, Mirostat) and math.isnan(history.prefixes[0].total):
         return False
     if isinstance(stage, Filter):
-        return row.alive == 0 or (stage.keeps_cuts and not raised)
+        by_mass = isinstance(stage, Epsilon | Mirostat | Xtc) and not math.isnan(row.tail)
+        return row.alive == 0 or ((stage.keeps_cuts or by_mass) and not raised)
     return not isinstance(stage, Custom)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from decodekit.stages.base import REMOVED
+from decodekit.stages.ranking import entropy
 
 TOP_ENTRIES = 128
 MOST_ENTRIES = 512  # a row with no more survivors than this lists them all
@@ -75,36 +76,42 @@ class PartialRow:
         rows = self.dense(REMOVED).repeat(4, 1)
         if not (count := self.others if self.alive is None else self.alive):
             return rows
-        kind = torch.zeros(self.size).index_fill_(0, torch.tensor([*touched], dtype=torch.long), 1)
-        kind[self.ids] = 2
-        plain, marked = ((kind == which).nonzero()[:, 0] for which in (0, 1))
+        kind = np.zeros(self.size, np.int8)
+        kind[[*touched]], kind[self.ids.numpy()] = 1, 2
+        plain, marked = (np.flatnonzero(kind == which) for which in (0, 1))
+        last, first = (np.concatenate(pair)[:count] for pair in ((plain, marked), (marked, plain)))
         whole, part = divmod(math.exp(min(self.tail - self.ceiling, math.log(count))), 1)
         steep = self.ceiling - _FAR_BELOW - torch.arange(count)
         steep[: int(whole)] = self.ceiling
         steep[int(whole) : int(whole) + 1] = self.ceiling + math.log(max(part, 1e-30))
         flat = torch.full((count,), self.tail - math.log(count))
         flat[-1] -= _AGREED  # or a filter that keeps ties would seem sure to keep them all
-        rows[::3, torch.cat([plain, marked])[:count]] = flat
-        rows[1, torch.cat([plain, marked])[:count]] = steep
-        rows[2, torch.cat([marked, plain])[:count]] = steep
-        rows[2, marked] = self.ceiling
+        array = rows.numpy()  # its indexing is several times faster than torch's
+        array[0, last], array[1, last], array[2, first] = flat, steep, steep
+        array[2, marked], array[3] = self.ceiling, array[0]
         return rows
 
     def agreed(self, extremes: Tensor) -> PartialRow:
         """What is known after more stages, given what they made of `extremes`."""
-        values = extremes[:, self.ids]
+        ids = self.ids
+        values, others = extremes[:, ids], extremes.index_fill(1, ids, REMOVED)
+        counts = np.count_nonzero(others.numpy() > REMOVED, -1)
         same = torch.isclose(values, values[0], rtol=1e-6, atol=_AGREED).all(0)
-        ids = self.ids[same]
-        others = extremes.index_fill(1, ids, REMOVED).double()
-        logprobs = extremes.double().log_softmax(-1)
-        known = _one_value(extremes.double().logsumexp(-1)) or not (others > REMOVED).any()
-        tail = float(others[0].logsumexp(0)) if known else math.nan
-        alive = set((others > REMOVED).sum(-1).tolist())
-        entropies = -(logprobs.exp() * logprobs).nansum(-1)
+        if counts.max() > 0 and counts.min() < (self.alive or self.others):
+            same &= self.values >= self.ceiling  # a cut among the others could fall anywhere
+        others[:, ids[~same]] = values[:, ~same]
+        counts += (values[:, ~same] > REMOVED).sum(-1).numpy()
+        tail = ceiling = REMOVED
+        if counts.any():
+            tails, ceiling = others.logsumexp(-1), float(others.max())
+            totals = tails.logaddexp(values[0, same].logsumexp(0))
+            tail = float(tails[0]) if _one_value(totals) else math.nan
+        known = not math.isnan(tail)
+        entropies = entropy(extremes if counts.any() and known else values)
         return replace(
-            PartialRow.listing(self.size, ids, values[0, same], tail, float(others.max())),
-            alive=alive.pop() if len(alive) == 1 else None,
-            entropy=float(entropies[0]) if _one_value(entropies) else math.nan,
+            PartialRow.listing(self.size, ids[same], values[0, same], tail, ceiling),
+            alive=int(counts[0]) if counts.min() == counts.max() else None,
+            entropy=float(entropies[0]) if known and _one_value(entropies) else math.nan,
         )
 
 
