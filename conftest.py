@@ -10,6 +10,7 @@ import pytest
 
 BROWSER_TESTS = Path(__file__).parent / "tests" / "browser"
 HUB_MODELS = {"DISTILGPT2", "GPT2", "SMOL", "NEO", "FLAN"}  # the constants of tests/helpers.py
+HUB_FIXTURES = {"real", "llama_server"}
 LONG_TIMEOUT = 1800  # seconds; below faulthandler_timeout in pyproject.toml
 EXIT_TIMEOUT = 60
 WORKER_EXIT_TIMEOUT = 9  # after 10, xdist kills a worker without a word
@@ -19,7 +20,7 @@ def needs_download(item):
     if not isinstance(item, pytest.Function):
         return item.path.suffix == ".ipynb"
     names = inspect.unwrap(item.function).__code__.co_names
-    return "real" in item.fixturenames or not HUB_MODELS.isdisjoint(names)
+    return not (HUB_FIXTURES.isdisjoint(item.fixturenames) and HUB_MODELS.isdisjoint(names))
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -21,3 +21,12 @@ def distil(real):
     model = real(DISTILGPT2)
     model.clear_cache()
     return model
+
+
+@pytest.fixture(scope="session")
+def llama_server():
+    """The URL of a llama-server that runs SmolLM2-135M-Instruct in float32."""
+    from llama_server import running
+
+    with running() as url:
+        yield url
