@@ -40,8 +40,10 @@ class StageResult:
     @cached_property
     def probs(self) -> Tensor:
         if isinstance(self.row, PartialRow):
-            probs = (self.scores.double() - self.row.normaliser).exp().float()
-            return probs.masked_fill_(self.scores == REMOVED, 0.0)
+            row, values = self.row, self.row.values
+            listed = (values.double() - row.normaliser).exp().float().where(values != REMOVED, 0.0)
+            others = torch.full((row.size,), 0.0 if row.alive == 0 else math.nan)
+            return others.index_copy_(0, row.ids, listed)
         return self.scores.softmax(-1).nan_to_num(0.0)  # a beam can be left with no token
 
     @cached_property

@@ -84,7 +84,7 @@ def test_batches_forks_and_scores_see_the_adapter(adapter):
     traces = dk.generate_batch(model, prompts, **SHORT)
     assert [t.token_ids for t in traces] == [theirs(hf, prompt)[0] for prompt in prompts]
     ids, logits = theirs(hf, [4, 8])
-    rows = dk.load(hf).logits_along(traces[1].steps[-1].prefixes[0].extend(ids[-1]))
+    rows = list(dk.load(hf).logits_along(traces[1].steps[-1].prefixes[0].extend(ids[-1])))
     torch.testing.assert_close(torch.stack(rows), logits, atol=1e-4, rtol=0)
     forked = traces[1].fork(2, 30)
     assert forked.token_ids[3:] == theirs(hf, [4, 8, *ids[:2], 30])[0][:5]
