@@ -96,7 +96,7 @@ class Notebook:
     """One notebook, open in a page. With `cells`, a new one is made from that source."""
 
     def __init__(self, browser, server, name, cells=None, copy_as=None, width=1400, **options):
-        path = Path(server["root_dir"]) / (copy_as or name)
+        self.path = path = Path(server["root_dir"]) / (copy_as or name)
         if copy_as:
             shutil.copy(NOTEBOOKS / name, path)
         if cells:
@@ -128,6 +128,15 @@ class Notebook:
     def save(self):
         self.page.evaluate("jupyterapp.commands.execute('docmanager:save').then(() => 0)")
 
+    def reload(self):
+        self.page.reload()
+        self.page.wait_for_function(_KERNEL_IS_READY)
+
+    def saved(self):
+        """The outputs of the first code cell, as the file holds them."""
+        cells = nbformat.read(self.path, 4).cells
+        return next(cell.outputs for cell in cells if cell.cell_type == "code")
+
     def execute(self, code):
         """Run code in the notebook's kernel, and return what it printed."""
         return self.page.evaluate(_EXECUTE, code)
@@ -150,7 +159,10 @@ class Notebook:
         self.page.mouse.move(track["x"] + fraction * track["width"], track["y"], steps=3)
         self.page.mouse.up()
 
+    def box(self, name):
+        """Where a slider's number is shown and typed."""
+        return self.control(f"{name}_text").locator("input")
+
     def type_value(self, name, value):
-        readout = self.control(name).locator(".widget-readout")
-        readout.fill(str(value))
-        readout.press("Enter")
+        self.box(name).fill(str(value))
+        self.box(name).press("Enter")

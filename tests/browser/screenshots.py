@@ -33,8 +33,6 @@ def main(folder, width="1400"):
 
         lab.tab("Compare")
         lab.execute("explorer.set(temperature=1.3, max_new_tokens=10)")
-        lab.control("changes_b").locator("input").fill("")
-        lab.page.keyboard.press("Enter")
         lab.control("preset_b").locator("select").select_option("llama.cpp")
         expect(lab.view.locator(".dk-findings")).to_contain_text("llama.cpp")
         lab.execute("explorer.wait()")
@@ -44,7 +42,6 @@ def main(folder, width="1400"):
         lab.page.emulate_media(color_scheme="dark")
         lab.tab("Beams")
         expect(lab.view.locator(".dk-lattice")).to_be_visible()
-        lab.execute("explorer.select(1)")
         lab.execute("explorer.set(eos_token_id=13, max_new_tokens=14, no_repeat_ngram_size=2)")
         lab.control("follow").locator("input").fill(" a large man")
         lab.page.keyboard.press("Enter")

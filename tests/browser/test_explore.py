@@ -8,7 +8,11 @@ from playwright.sync_api import expect
 
 @pytest.fixture(scope="module")
 def running(notebook):
-    opened = notebook("01-explore.ipynb").run_all()
+    """Only the first cell is run, so the others keep the outputs that they were shipped with."""
+    opened = notebook("01-explore.ipynb")
+    opened.page.locator(".jp-CodeCell .cm-content").first.click()
+    opened.page.keyboard.press("Shift+Enter")
+    opened.settled()
     yield opened
     assert opened.problems == []
     opened.page.close()
@@ -36,7 +40,7 @@ def test_a_slider_resamples_and_a_click_forks(lab):
     assert before[:3] == ["·a", "·white", "·man"]
 
     lab.slide("temperature", 0.5)
-    expect(lab.control("temperature").locator(".widget-readout")).to_have_text("1.00")
+    expect(lab.box("temperature")).to_have_value("1.00")
     expect(chips(lab).nth(2)).to_have_text("·whale")
     expect(lab.view.locator("th[data-stage=temperature]")).to_have_count(0)
     lab.settled()
@@ -111,7 +115,7 @@ def test_a_finding_names_the_cause_and_its_button_cures_it(lab):
     finding = lab.view.locator("[data-kind=no_variation]")
     expect(finding).to_contain_text("top_k")
     finding.get_by_role("button").click()
-    expect(lab.control("top_k").locator(".widget-readout")).not_to_have_text("1")
+    expect(lab.box("top_k")).not_to_have_value("1")
     lab.settled()
     expect(finding).to_have_count(0)
 

@@ -10,57 +10,11 @@ import weakref
 import ipywidgets
 import pytest
 import torch
+from driving import SETTINGS, Gated, click, move, opened, text_of
 from helpers import DISTILGPT2, SMOL, constant, tiny, toy
 
 import decodekit as dk
 from decodekit_widgets import explore, show, viewer
-
-SETTINGS = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "seed": 1, "max_new_tokens": 12}
-
-
-@pytest.fixture(autouse=True)
-def close_everything():
-    yield
-    for opened in list(viewer._open):
-        opened.close()
-
-
-def opened(model=None, prompt=(1,), **settings):
-    explorer = explore(model or toy(eos=None), list(prompt), **SETTINGS | settings)
-    assert explorer.wait(60)
-    return explorer
-
-
-def move(explorer, **values):
-    for name, value in values.items():
-        explorer.controls[name].value = value
-    assert explorer.wait(60)
-    return explorer.trace
-
-
-def click(explorer, panel="detail", **message):
-    getattr(explorer._inspector, panel)._handle_custom_msg(message, [])
-    assert explorer.wait(60)
-
-
-def text_of(explorer, panel):
-    return " ".join(re.sub("<[^>]+>", " ", getattr(explorer._inspector, panel).html).split())
-
-
-class Gated:
-    """A model that waits at a gate before each uncached step."""
-
-    def __init__(self):
-        self.open, self.waiting, inner = threading.Event(), threading.Event(), toy(eos=None).fn
-        self.open.set()
-
-        def logits(ids):
-            if not self.open.is_set():
-                self.waiting.set()
-            assert self.open.wait(60)
-            return inner(ids)
-
-        self.model = dk.FunctionModel(logits, 12)
 
 
 @pytest.mark.parametrize("threads", [True, False])
@@ -179,7 +133,7 @@ def test_a_preset_sets_the_sliders_and_the_order_and_disables_what_it_lacks():
     assert [explorer.controls[name].value for name in ("top_k", "min_p")] == [40, 0.05]
     assert explorer.controls["no_repeat_ngram_size"].disabled
     move(explorer, tab="Beams")
-    assert "llama.cpp preset has no num_beams" in explorer.error
+    assert "llama.cpp preset has no beam search. These presets do" in explorer.error
     assert explorer.controls["tab"].value == "Sampling"
 
 
@@ -210,7 +164,7 @@ def test_the_tabs_keep_their_own_search_and_share_penalties():
     beams = move(explorer, tab="Beams", num_beams=3)
     assert beams.token_ids == dk.generate(model, [1], num_beams=3, **shared).token_ids
     greedy = dk.generate(model, [1], do_sample=False, **shared)
-    assert explorer._inspector.scene.greedy.token_ids == greedy.token_ids
+    assert explorer._shown.scene.greedy.token_ids == greedy.token_ids
     move(explorer, follow=" 5 5 5")
     assert beams.follow(" 5 5 5").verdict in text_of(explorer, "overview")
     assert move(explorer, tab="Sampling").token_ids == sampled
@@ -231,7 +185,7 @@ def test_a_pinned_side_b_ignores_every_slider_until_it_is_let_go():
     move(explorer, tab="Compare", pin=True)
     assert "B picks the same token at every step" in text_of(explorer, "overview")
     move(explorer, min_p=0.3, repetition_penalty=1.5, seed=9, max_new_tokens=20)
-    comparison = explorer._inspector.scene.comparison
+    comparison = explorer._shown.scene.comparison
     b = comparison.settings_b
     assert (b.min_p, b.repetition_penalty, b.seed, len(comparison.steps)) == (0, 1, 9, 20)
     move(explorer, pin=False)
@@ -242,7 +196,7 @@ def test_compare_with_the_same_model_in_bfloat16():
     explorer = explore(DISTILGPT2, "Hello", max_new_tokens=4, seed=0)
     move(explorer, tab="Compare", changes_b="", model_b="A in bfloat16")
     assert explorer.error is None
-    steps = explorer._inspector.scene.comparison.steps
+    steps = explorer._shown.scene.comparison.steps
     assert len(steps) == 4
     assert all(0 < step.raw_divergence < 0.5 for step in steps)
 
@@ -289,7 +243,7 @@ def test_a_bad_model_name_costs_neither_the_fork_nor_the_eos():
 def test_trying_a_suggestion_removes_its_finding():
     explorer = opened(top_k=1)
     assert "no variation" in text_of(explorer, "overview")
-    click(explorer, "overview", act="try:0")
+    click(explorer, "overview", act="try:no_variation")
     assert "no variation" not in text_of(explorer, "overview")
 
 

@@ -1,45 +1,26 @@
+import errno
 import math
+import os
 import re
-from html.parser import HTMLParser
 
 import pytest
-from helpers import constant, toy
+from driving import Page, rows, words
+from helpers import constant, toy, tree
 
 import decodekit as dk
 from decodekit_widgets import export_html
 from decodekit_widgets.views import page
 from decodekit_widgets.views.chips import spell
+from decodekit_widgets.views.find import find_tokens
 from decodekit_widgets.views.markup import percent
-from decodekit_widgets.views.scene import Focus, Scene, locate, scene_of
-from decodekit_widgets.views.table import find_tokens
+from decodekit_widgets.views.scene import Focus, Scene, Status, locate, scene_of
 
 HALVES = [math.log(p) for p in (0.5, 0.25, 0.125, 0.0625, 0.0625)]
 HOSTILE = ["<s>", "<pad>", '" onclick="x', "</style><script>x</script>", "{{7*7}}", "$$", "&amp;"]
 
 
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(str(html))
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def having(self, name):
-        return [attrs for _, attrs in self.tags if name in attrs.get("class", "").split()]
-
-
 def detail(trace, **focus):
     return page.detail(Scene(trace), Focus(**focus), locate(trace, Focus(**focus)))
-
-
-def rows(html):
-    cells = (re.findall("<td.*?>(.*?)</td>", row, re.S) for row in html.split("<tr")[2:])
-    return [[Page(cell).text.strip() for cell in row] for row in cells]
 
 
 def test_the_table_follows_each_token_through_each_stage():
@@ -97,12 +78,23 @@ def test_split_characters_are_grouped_and_whitespace_is_visible(distil):
 
 def test_find_takes_words_ids_and_the_start_of_a_longer_word(distil):
     def found(query):
-        return [distil.vocabulary.label(i) for i in find_tokens(distil.vocabulary, query)]
+        return [distil.vocabulary.label(i) for i in find_tokens(distil.vocabulary, query).ids]
 
     assert found("dog, #13") == ["·dog", "dog", "."]
-    assert found(",")[0] == ","
-    assert found("lighthouses") == ["·lighthouse"]
+    assert found(",") == ["·,", ","]
     assert found("#99999999") == []
+    for word in ("kangaroo", "lighthouses", "unbelievably"):
+        firsts = [distil.tokenizer.encode(text)[0] for text in (f" {word}", word)]
+        assert find_tokens(distil.vocabulary, word).ids == firsts
+    assert "·k|ang|aroo" in find_tokens(distil.vocabulary, "kangaroo").remarks[0]
+
+
+def test_find_says_when_it_has_no_tokenizer_and_when_an_item_matches_nothing():
+    vocabulary = constant(HALVES, tokens=["k", "kan", " a", "b", "c"]).vocabulary
+    ids, remarks = find_tokens(vocabulary, "kangaroo, a, zebra")
+    assert ids == [1, 2]
+    assert "No tokenizer" in remarks[0]
+    assert remarks[1:] == ["No token matches “zebra”."]
 
 
 def test_the_lattice_shows_every_survivor_with_its_parent_and_the_arithmetic():
@@ -152,7 +144,7 @@ def test_text_from_models_users_and_files_stays_text(search, tmp_path):
         dk.compare(trace, {"top_k": 2}) if search == "compare" else dk.Trace.load(tmp_path / "run")
     )
     exported = export_html(subject, tmp_path / "run.html").read_text("utf-8")
-    snapshot = page.snapshot(scene_of(subject), Focus(find=HOSTILE[2]), "0")
+    snapshot = page.snapshot(scene_of(subject), Focus(find=HOSTILE[2]), "0", Status())
     for html, scripts in ((exported, 1), (snapshot, 0)):
         parsed = Page(html)
         tags = [tag for tag, _ in parsed.tags]
@@ -160,6 +152,55 @@ def test_text_from_models_users_and_files_stays_text(search, tmp_path):
         assert not any("onclick" in attrs for _, attrs in parsed.tags)
         assert all(text in parsed.text for text in ("<pad>", "{{7*7}}", "&amp;"))
         assert not re.search("https?://", html)
+
+
+def test_turning_a_page_of_the_lattice_selects_a_candidate_at_its_edge():
+    trace = dk.generate(toy(eos=None), [1], num_beams=8, max_new_tokens=250)
+    tags = Page(page.overview(Scene(trace), Focus(step=130))).tags
+    turns = {attrs["data-turn"]: attrs["data-jump"] for _, attrs in tags if "data-turn" in attrs}
+    for way, step in (("earlier", 119), ("later", 240)):
+        there = Page(page.overview(Scene(trace), Focus(step=step))).having("dk-winning")
+        assert turns[way].startswith(f"{step}:")
+        assert turns[way] in [node["data-pick"] for node in there]
+
+
+def test_a_step_past_the_winners_end_can_be_selected():
+    model = tree({(): {0: 0.6, 1: 0.4}, (1,): {1: 1.0}, (1, 1): {1: 1.0}}, 3, eos=0)
+    trace = dk.generate(model, [1], num_beams=2, length_penalty=0, max_new_tokens=5)
+    assert (len(trace.token_ids), locate(trace, Focus(step=2)).step.index) == (1, 2)
+
+
+def test_close_scores_get_enough_digits_to_differ():
+    trace = dk.generate(constant([0.0, -2e-5, -5e-5]), [0], num_beams=2, max_new_tokens=1)
+    text = words(page.overview(Scene(trace), Focus()))
+    assert len(set(re.findall(r"= (−[\d.]+)", text))) == 2
+    assert not re.search(r"−0\.0+\b", text)
+
+
+def test_stochastic_beams_have_no_winner():
+    trace = dk.generate(toy(), [1], num_beams=3, stochastic_beams=True, seed=0, max_new_tokens=3)
+    text = words(page.overview(scene_of(trace), Focus(), whole=True))
+    assert "winner" not in text
+    assert "in the order drawn" in text
+
+
+def test_an_export_has_every_outcome_and_the_whole_prompt(tmp_path):
+    prompt = [3, *[5] * 200]
+    trace = dk.generate(toy(40, None), prompt, num_beams=20, max_new_tokens=2)
+    exported = Page(export_html(trace, tmp_path / "run.html").read_text("utf-8"))
+    assert len(exported.having("dk-outcome")) == 20
+    assert trace.vocabulary.decode(prompt) in exported.text
+
+
+def test_an_export_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (path := tmp_path / "run.html").write_text("mine")
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space left"):
+        export_html(dk.generate(toy(), [1], max_new_tokens=1), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
 
 def test_an_export_past_the_limit_is_refused(tmp_path):

@@ -4,11 +4,11 @@ import sys
 from dataclasses import replace
 from os import PathLike, fspath
 from typing import Any, Unpack
+from warnings import warn
 
 from decodekit.analysis.compare import Comparison
 from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
-from decodekit.draw.noise import new_seed
 from decodekit.models.base import Model
 from decodekit.models.loading import DEFAULT_MODEL
 from decodekit.trace import Trace
@@ -17,8 +17,10 @@ from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.session.models import ModelSource
 from decodekit_widgets.session.request import NEW_TOKENS, Request
 from decodekit_widgets.session.results import Result
+from decodekit_widgets.session.session import Session
+from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.viewer import Viewer
-from decodekit_widgets.views.scene import Scene, checked, scene_of
+from decodekit_widgets.views.scene import Scene, Status, checked, scene_of
 
 DEFAULT_PROMPT = "The lighthouse keeper opened the door and saw"
 
@@ -56,18 +58,24 @@ def explore(
     merged = Settings.merge(settings or request.settings, values)
     if merged.max_new_tokens is None and "max_length" not in merged.given and not recorded:
         merged = merged.replace(max_new_tokens=NEW_TOKENS)
-    if merged.seed is None:
-        merged = merged.replace(seed=new_seed())
-    threaded = "google.colab" not in sys.modules if threads is None else threads
-    explorer = Explorer(replace(request, settings=merged), own, recorded, threaded)
+    request = replace(request, settings=merged).with_settings({})  # which picks a seed
+    threads = _has_threads() if threads is None else threads
+    session = Session(request, own, recorded, threads)
+    for note in session.check_recorded():
+        warn(note, stacklevel=2)
+    explorer = Explorer(session, threads)
     explorer.close_earlier_runs()
     return explorer
 
 
 def show(trace: Trace | Comparison) -> Viewer:
     """Inspect a trace or a comparison step by step. No model is needed."""
-    scene, inspector = scene_of(trace), Inspector()
-    inspector.present(scene)
-    viewer = Viewer(inspector)
+    shown = Shown(scene_of(trace))
+    viewer = Viewer(shown, Inspector(shown), _has_threads())
+    shown.report(Status())
     viewer.close_earlier_runs()
     return viewer
+
+
+def _has_threads() -> bool:
+    return "google.colab" not in sys.modules

@@ -6,10 +6,11 @@ from pathlib import Path
 from decodekit.analysis.compare import Comparison
 from decodekit.checks import limits
 from decodekit.results.step import Step
+from decodekit.storage.files import replacing
 from decodekit.trace import Trace
 from decodekit_widgets.views import page
 from decodekit_widgets.views.markup import render
-from decodekit_widgets.views.scene import Focus, Selection, locate, scene_of
+from decodekit_widgets.views.scene import Focus, Selection, Status, scene_of
 
 EXPORT_TABLES = 10_000
 
@@ -31,15 +32,16 @@ def export_html(trace: Trace | Comparison, path: str | PathLike[str]) -> Path:
         title=f"decodekit: {scene.trace.model_name}",
         css=page.asset("views.css"),
         script=page.asset("panel.js"),
-        summary=page.summary(scene.trace),
+        summary=page.status_line(scene, Focus(), Status()),
+        prompt=page.whole_prompt(scene.trace, unfolded=True),
         overview=page.overview(scene, Focus(), whole=True),
         origins=page.origins(scene.trace),
         details=details,
-        first=locate(scene.trace, Focus()).key,
+        first=scene.locate(Focus()).key,
     )
-    target = Path(path).expanduser()
-    target.write_text(html, "utf-8")
-    return target
+    with replacing(path) as file:
+        file.write(html.encode(errors="replace"))
+    return Path(path).expanduser()
 
 
 def _picked(step: Step, row: int) -> int:

@@ -1,4 +1,4 @@
-"""The one custom widget: it shows HTML, and passes on what was clicked."""
+"""The custom widgets: panels that show HTML and pass on clicks, and the link to the notebook."""
 
 import anywidget
 import ipywidgets as w
@@ -7,16 +7,32 @@ import traitlets
 from decodekit_widgets.views.page import asset
 
 
-class Panel(anywidget.AnyWidget):
-    _esm = str(asset("panel.js"))
+class Panel(w.Widget):
+    """Holds the HTML that its `view` shows.
+
+    An anywidget whose script takes over two seconds to start drops every later message from the
+    kernel. So whatever changes is kept in this plain widget, and the view never changes.
+    """
+
     html = traitlets.Unicode().tag(sync=True)
     selected = traitlets.Unicode().tag(sync=True)
 
+    def __init__(self, *classes: str) -> None:
+        super().__init__()
+        self.view = PanelView(panel=self, _dom_classes=classes)
 
-class StyledPanel(Panel):
-    """Brings the style sheets. One per explorer is enough, and keeps saved state small."""
 
+class PanelView(anywidget.AnyWidget):
+    _esm = str(asset("panel.js"))
+    panel = traitlets.Instance(Panel).tag(sync=True, **w.widget_serialization)
+
+
+class Host(anywidget.AnyWidget):
+    """Brings the style sheets, and minds the keys, the kernel and the snapshot. One per viewer."""
+
+    _esm = str(asset("host.js"))
     _css = str(asset("views.css") + asset("controls.css"))
+    tag = traitlets.Unicode().tag(sync=True)
 
 
 def styled(widget: w.DOMWidget, classes: str) -> w.DOMWidget:
@@ -32,8 +48,8 @@ def set_class(widget: w.DOMWidget, name: str, on: bool) -> None:
 
 def close_tree(widget: w.Widget) -> None:
     """ipywidgets holds every open widget, and with it whatever its callbacks refer to."""
-    parts = [*getattr(widget, "children", ()), getattr(widget, "style", None)]
-    for part in [*parts, getattr(widget, "layout", None)]:
+    parts = [getattr(widget, name, None) for name in ("style", "layout", "panel")]
+    for part in [*getattr(widget, "children", ()), *parts]:
         if isinstance(part, w.Widget):
             close_tree(part)
     widget.close()

@@ -14,8 +14,9 @@ from IPython.display import display
 from decodekit.checks.values import COUNT
 from decodekit.trace import Trace
 from decodekit_widgets.inspector import Inspector
-from decodekit_widgets.panel import close_tree, styled
-from decodekit_widgets.views.page import snapshot
+from decodekit_widgets.panel import Host, close_tree, styled
+from decodekit_widgets.session.shown import Shown
+from decodekit_widgets.snapshots import Snapshots
 
 _open: WeakSet[Viewer] = WeakSet()
 
@@ -23,12 +24,15 @@ _open: WeakSet[Viewer] = WeakSet()
 class Viewer:
     """`widget` can be placed in any ipywidgets layout."""
 
-    def __init__(self, inspector: Inspector) -> None:
-        self._inspector, self._tag = inspector, token_hex(4)
+    def __init__(self, shown: Shown, inspector: Inspector, threads: bool) -> None:
+        self._shown, self._inspector, self._tag = shown, inspector, token_hex(4)
         self._last: Trace | None = None
         self.closed = False
-        self.widget = styled(w.VBox([inspector.box]), f"dk dk-live-{self._tag}")
-        self.widget.on_msg(self._keep_alive)
+        self._snapshots = Snapshots(shown, self._tag, threads)
+        shown.listeners.append(self._snapshots.renew_soon)
+        self._host = Host(tag=self._tag)
+        self._host.on_msg(self._mounted)
+        self.widget = styled(w.VBox([self._host, inspector.box]), f"dk dk-live-{self._tag}")
         self.controls = {name: getattr(inspector, name) for name in ("shade", "find", "draws")}
         self._cell, self._execution = _current_cell()
         _open.add(self)
@@ -36,20 +40,23 @@ class Viewer:
     @property
     def trace(self) -> Trace | None:
         """What is on show. None until the first token is there."""
-        scene = self._inspector.scene
+        scene = self._shown.scene
         return scene.trace if scene else self._last
 
     def select(self, step: int, row: int = 0) -> None:
         """Show one step's table, for a sample or a beam."""
-        self._inspector.look(step=COUNT("step", step), sample=COUNT("row", row), token_id=None)
+        self._shown.look(step=COUNT("step", step), sample=COUNT("row", row), token_id=None)
 
     def close(self) -> None:
         """Remove the widget and let go of the model. `trace` stays readable."""
-        self._last = self.trace and replace(self.trace, model=None)
-        self.closed = True
-        self._inspector.forget()
-        close_tree(self.widget)
-        _open.discard(self)
+        with self._shown.lock:
+            self._last = self.trace and replace(self.trace, model=None)
+            self.closed = True
+            self._snapshots.close()
+            self._shown.forget()
+            self._inspector.forget()
+            close_tree(self.widget)
+            _open.discard(self)
 
     def close_earlier_runs(self) -> None:
         """Running a cell again wipes its output, but ipywidgets would hold on to the widgets."""
@@ -57,8 +64,9 @@ class Viewer:
             if self._cell and other._cell == self._cell and other._execution != self._execution:
                 other.close()
 
-    def _keep_alive(self, *_: Any) -> None:
-        """As a callback of the widget, this ties the viewer's life to it."""
+    def _mounted(self, *_: Any) -> None:
+        """As a callback of a widget, this also ties the viewer's life to it."""
+        self._snapshots.renew_soon(lost=True)
 
     def _await_snapshot(self) -> None:
         pass
@@ -67,21 +75,23 @@ class Viewer:
         if self.closed:
             return display({"text/plain": repr(self)}, raw=True)
         # Where no widget can be drawn, the plain text stands in for it.
-        display(self.widget._repr_mimebundle_() | {"text/plain": repr(self)}, raw=True)
-        self._await_snapshot()
-        with self._inspector.lock:
-            scene, focus = self._inspector.scene, self._inspector.focus
-        if scene:
-            html = snapshot(replace(scene, editable=False), focus, self._tag)
-            display({"text/html": str(html), "text/plain": repr(scene.trace)}, raw=True)
+        stand_in = f"Run this cell to open the {type(self).__name__.lower()}."
+        display(self.widget._repr_mimebundle_() | {"text/plain": stand_in}, raw=True)
+        try:
+            self._await_snapshot()
+        finally:  # an interrupt ends the wait, and the snapshot is filled in later
+            self._snapshots.display(updating=_kernel() is not None)
         return None
 
     def __repr__(self) -> str:
         return f"<decodekit {'closed ' * self.closed}{type(self).__name__.lower()}>"
 
 
+def _kernel() -> Any:
+    return getattr(get_ipython(), "kernel", None)
+
+
 def _current_cell() -> tuple[str | None, str | None]:
     """The id of the running notebook cell, and of this run of it."""
-    kernel = getattr(get_ipython(), "kernel", None)
-    request = kernel.get_parent() if kernel else {}
+    request = kernel.get_parent() if (kernel := _kernel()) else {}
     return request.get("metadata", {}).get("cellId"), request.get("header", {}).get("msg_id")

@@ -1,37 +1,47 @@
 """Copy as code."""
 
+from typing import Any
+
 import ipywidgets as w
 
-from decodekit.trace import Trace
-from decodekit_widgets.controls.group import Emit, Group
+from decodekit.checks.wording import plural
+from decodekit_widgets.controls.group import Group
 from decodekit_widgets.panel import Panel, styled
+from decodekit_widgets.session.session import Session
 from decodekit_widgets.snippets import CAVEAT, ENGINES, snippet
 from decodekit_widgets.views.markup import render
 
 
 class CodeBar(Group):
-    def __init__(self, emit: Emit) -> None:
-        super().__init__(emit)
-        self.trace: Trace | None = None
-        self.panel = Panel()
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.panel = Panel("dk-grow")
+        self._drawn: tuple[Any, ...] = ()
         menu = w.Dropdown(description="for", options=ENGINES, tooltip="The engine to write it for.")
-        row = [
-            styled(self.panel, "dk-grow"),
-            styled(self.add("engine", menu, lambda _: self._draw()), "dk-top"),
-        ]
-        self.box = styled(w.HBox(row), "dk-row")
-
-    def show(self, trace: Trace) -> None:
-        self.trace = trace
-        self._draw()
+        self.add("engine", styled(menu, "dk-top"), lambda _: self.draw())
+        self.box = styled(w.HBox([self.panel.view, menu]), "dk-row")
 
     def text(self, engine: str) -> str:
-        if self.trace is None:
+        scene = self.session.shown.scene
+        if scene is None:
             raise ValueError("There is no result yet. Call explorer.wait() first.")
-        return snippet(self.trace, engine)
+        return self._caveat() + snippet(scene.trace, engine)
 
-    def _draw(self) -> None:
-        if self.trace:
-            code = self.text(self.widgets["engine"].value)
-            caveats = sum(line.startswith(CAVEAT) for line in code.split("\n"))
-            self.panel.html = render("code", code=code, caveats=caveats)
+    def draw(self) -> None:
+        with self.session.lock:
+            scene, engine = self.session.shown.scene, self.widgets["engine"].value
+            key = (self.session.shown.request, engine, self._caveat())
+            if scene and self._drawn != key:
+                self._drawn, code = key, self.text(engine)
+                caveats = sum(line.startswith(CAVEAT) for line in code.split("\n"))
+                self.panel.html = render("code", code=code, caveats=caveats)
+
+    def _caveat(self) -> str:
+        scene, status = self.session.shown.scene, self.session.shown.status
+        if status.stale:
+            return f"{CAVEAT}this is for the text on show, which is from before the last change.\n"
+        if scene and status.stopped:
+            steps = plural(len(scene.trace.steps), "step")
+            if any(sequence.finish_reason == "cancelled" for sequence in scene.trace.sequences):
+                return f"{CAVEAT}the run was stopped after {steps}. This call runs to the end.\n"
+        return ""

@@ -7,15 +7,14 @@ from typing import Any
 
 import ipywidgets as w
 
-from decodekit_widgets.session.request import Request
-
-Change = Callable[[Request], Request]
-Emit = Callable[[Change], None]
+from decodekit_widgets.session.session import Session
 
 
 class Group:
-    def __init__(self, emit: Emit) -> None:
-        self.emit = emit
+    """Passes changes on to the session, and shows its form. It keeps no state of its own."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
         self.widgets: dict[str, w.DOMWidget] = {}
         self._showing: int | None = None  # the thread that is writing to the widgets
 
@@ -34,7 +33,7 @@ class Group:
         return widget
 
     def set(self, **settings: Any) -> None:
-        self.emit(lambda request: request.with_settings(settings))
+        self.session.set(settings)
 
     @contextmanager
     def showing(self) -> Iterator[None]:

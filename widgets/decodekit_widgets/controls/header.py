@@ -7,14 +7,14 @@ import ipywidgets as w
 
 from decodekit.config.options import OPTIONS
 from decodekit.config.presets import PRESETS
-from decodekit.draw.noise import new_seed
 from decodekit.models.loading import BACKENDS, DEFAULT_MODEL
-from decodekit.tokens.vocabulary import Vocabulary
-from decodekit_widgets.controls.group import Emit, Group
+from decodekit_widgets.controls.group import Group
 from decodekit_widgets.controls.prompt import PromptBox
 from decodekit_widgets.panel import set_class, styled
+from decodekit_widgets.session.form import Form
 from decodekit_widgets.session.models import ModelSource
-from decodekit_widgets.session.request import BEAMS, COMPARE, SAMPLING, Request
+from decodekit_widgets.session.request import TABS
+from decodekit_widgets.session.session import Session
 
 MODELS = (
     DEFAULT_MODEL,
@@ -28,10 +28,9 @@ _OTHER = "another model…"
 
 
 class Header(Group):
-    def __init__(self, emit: Emit, stop: Callable[[], None], live: bool) -> None:
-        super().__init__(emit)
-        self._prompt, self._in_beams = PromptBox(emit, live), False
-        self._backends: dict[str, str] = {}  # of the models that have been shown
+    def __init__(self, session: Session, live: bool) -> None:
+        super().__init__(session)
+        self._prompt = PromptBox(session, live)
         self.widgets |= self._prompt.widgets
 
         def menu(name: str, options: Any, tip: str, handler: Callable[[str], None]) -> w.Dropdown:
@@ -47,14 +46,11 @@ class Header(Group):
             tooltip="Any text generator on the Hugging Face Hub, or in a folder.",
             continuous_update=False,
         )
-        tabs = w.ToggleButtons(
-            options=[SAMPLING, BEAMS, COMPARE],
-            tooltips=["Why this token?", "Why this beam?", "What would another setting do?"],
-        )
+        tabs = w.ToggleButtons(options=list(TABS), tooltips=list(TABS.values()))
         seed = w.IntText(description="seed", tooltip=OPTIONS["seed"].help)
         seeding = [
             self.add("seed", seed, lambda value: self.set(seed=value)),
-            button("new_seed", "New seed", "Draw again.", lambda: self.set(seed=new_seed())),
+            button("new_seed", "New seed", "Draw again.", lambda: self.set(seed=None)),
         ]
         first = [
             menu("model", [*MODELS, _OTHER], "Downloaded on first use.", self._model),
@@ -70,15 +66,16 @@ class Header(Group):
         ]
         last = [
             styled(self.add("tab", tabs, self._tab), "dk-tabs"),
-            styled(button("stop", "Stop", "Stop, and keep the text so far.", stop), "dk-push"),
+            styled(
+                button("stop", "Stop", "Stop, and keep the text so far.", session.stop), "dk-push"
+            ),
         ]
         top, bottom = styled(w.HBox(first), "dk-row"), styled(w.HBox(last), "dk-row dk-tab-row")
         self.box = w.VBox([top, *self._prompt.rows, bottom])
 
-    def show(self, request: Request, in_beams: bool, vocabulary: Vocabulary | None) -> None:
-        source, ui = request.source, self.widgets
-        self._in_beams, self._backends[source.name] = in_beams, source.backend
-        self._prompt.show(request.prompt, vocabulary)
+    def show(self, form: Form) -> None:
+        request, source, ui = form.request, form.request.source, self.widgets
+        self._prompt.show(form.prompt)
         with self.showing():
             for name, value in (("model", source.name), ("backend", source.backend)):
                 if value not in ui[name].options:
@@ -87,7 +84,7 @@ class Header(Group):
             set_class(ui["other_model"], "dk-hidden", True)
             ui["preset"].value = request.settings.preset or ""
             ui["seed"].value = request.settings.seed
-            ui["tab"].value = COMPARE if request.comparing else BEAMS if in_beams else SAMPLING
+            ui["tab"].value = form.tab
 
     def _model(self, name: str) -> None:
         if name == _OTHER:
@@ -95,14 +92,16 @@ class Header(Group):
                 self.widgets["other_model"].value = ""
             set_class(self.widgets["other_model"], "dk-hidden", False)
         elif name := name.strip():
-            source = ModelSource(name, self._backends.get(name, "torch"))
-            self.emit(lambda request: request.with_model(source))
+            source = self.session.source_named(name)
+            self.session.change(lambda request: request.with_model(source))
 
     def _backend(self, backend: str) -> None:
-        self.emit(lambda request: request.with_model(ModelSource(request.source.name, backend)))
+        source = ModelSource(self.session.form.request.source.name, backend)
+        self.session.change(lambda request: request.with_model(source))
 
     def _preset(self, preset: str) -> None:
-        self.emit(lambda request: request.with_preset(preset or None))
+        self.session.change(lambda request: request.with_preset(preset or None))
 
     def _tab(self, tab: str) -> None:
-        self.emit(lambda request: request.with_tab(tab, self._in_beams))
+        in_beams = self.session.form.settings.has_beams
+        self.session.change(lambda request: request.with_tab(tab, in_beams))

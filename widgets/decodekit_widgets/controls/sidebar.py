@@ -9,69 +9,84 @@ import ipywidgets as w
 
 from decodekit.analysis.stable import Span
 from decodekit.config.options import OPTIONS
-from decodekit.config.plan import Plan
-from decodekit.config.settings import Settings
 from decodekit.stages import stage_label
-from decodekit_widgets.controls.group import Emit, Group
+from decodekit_widgets.controls.group import Group
 from decodekit_widgets.controls.header import MODELS, PRESET_OPTIONS
-from decodekit_widgets.controls.sliders import CONTROLS, Sliders
+from decodekit_widgets.controls.sliders import Sliders
 from decodekit_widgets.panel import Panel, set_class, styled
-from decodekit_widgets.session.request import LOW_PRECISION, SAME, Request
+from decodekit_widgets.session.form import Form
+from decodekit_widgets.session.knobs import CONTROLS, SLIDERS
+from decodekit_widgets.session.request import COMPARE, LOW_PRECISION, SAME
+from decodekit_widgets.session.session import Session
 from decodekit_widgets.views.markup import render
 
 
 class Sidebar(Group):
-    def __init__(self, emit: Emit, tag: str, live: bool) -> None:
-        super().__init__(emit)
-        self.sliders, self.legend, self._tag = Sliders(emit, live), Panel(), tag
-        self.bands: Mapping[str, Span] = {}
-        follow = w.Text(
+    def __init__(self, session: Session, tag: str, live: bool) -> None:
+        super().__init__(session)
+        self.sliders, self.legend, self._tag = Sliders(session, live), Panel(), tag
+        self.sliders.beam.children += self._follow()
+        more = w.ToggleButton(tooltip="Show the other stages.")
+        self.add("more", styled(more, "dk-more"), session.unfold)
+        self._lenses = {COMPARE: self._side_b()}  # the controls that one tab has to itself
+        extras = styled(w.Box([self.legend.view, self._order()]), "dk-group")
+        parts = [*self._lenses.values(), self.sliders.beam, self.sliders.main, extras]
+        self.box = styled(w.VBox([*parts, more, self.sliders.more]), "dk-side")
+        self.show_bands({})
+
+    def show(self, form: Form) -> None:
+        self.sliders.show(form)
+        ui, request, side_b = self.widgets, form.request, form.request.side_b
+        for tab, box in self._lenses.items():
+            set_class(box, "dk-hidden", tab != form.tab)
+        with self.showing():
+            ui["more"].value = form.unfolded
+            ui["more"].description = "Fewer settings ▴" if form.unfolded else "More settings ▾"
+            ui["follow"].value, ui["follow_ends"].value = request.follow, request.follow_ends
+            ui["model_b"].value, ui["preset_b"].value = side_b.model, side_b.preset or ""
+            ui["changes_b"].value, ui["pin"].value = side_b.changes, side_b.pinned is not None
+            if form.plan:
+                self._show_order([stage.name for stage in form.plan.stages])
+
+    def show_bands(self, spans: Mapping[str, Span]) -> None:
+        bands = []
+        for name, (low, high) in spans.items():
+            track = SLIDERS[name]
+            size = (track.high - track.low) / 100
+            if low <= track.high and high >= track.low:  # a typed value can lie beyond the track
+                bands.append(
+                    (name, max(low - track.low, 0) / size, max(track.high - high, 0) / size)
+                )
+        helps = {name: OPTIONS[name].help for name in CONTROLS}
+        self.legend.html = render("legend", tag=self._tag, bands=bands, spans=spans, helps=helps)
+
+    def _show_order(self, stages: list[str]) -> None:
+        order, names = (
+            self.widgets["order"],
+            [n for n in stages if n not in ("greedy", "log_softmax")],
+        )
+        options, chosen = tuple((stage_label(name), name) for name in names), order.value
+        if options != tuple(order.options):
+            order.options = options
+            order.value = chosen if chosen in names else next(iter(names), None)
+
+    def _follow(self) -> tuple[w.DOMWidget, ...]:
+        def change(name: str, value: Any) -> None:
+            self.session.change(lambda request: replace(request, **{name: value}))
+
+        text = w.Text(
             description="follow",
             placeholder="a continuation",
             tooltip="Where did the search lose this text? Mind its leading space. Press Enter.",
             continuous_update=False,
         )
-        self.sliders.beam.children += (self.add("follow", follow, self._follow),)
-        more = w.ToggleButton(description="More settings ▾", tooltip="Show the other stages.")
-        self.add("more", styled(more, "dk-more"), self._fold)
-        styled(self.sliders.more, "dk-hidden")
-        self._versus = self._side_b()
-        extras = styled(w.Box([self.legend, self._order()]), "dk-group")
-        parts = [self._versus, self.sliders.beam, self.sliders.main, extras]
-        self.box = styled(w.VBox([*parts, more, self.sliders.more]), "dk-side")
-        self.show_bands({})
-
-    def show(self, request: Request, settings: Settings, plan: Plan | None) -> None:
-        self.sliders.show(settings, plan)
-        order, side_b = self.widgets["order"], request.side_b
-        with self.showing():
-            set_class(self._versus, "dk-hidden", not request.comparing)
-            self.widgets["follow"].value = request.follow
-            self.widgets["changes_b"].value = side_b.changes
-            self.widgets["preset_b"].value = side_b.preset or ""
-            if plan:
-                names = [s.name for s in plan.stages if s.name not in ("greedy", "log_softmax")]
-                options, chosen = tuple((stage_label(name), name) for name in names), order.value
-                if options != tuple(order.options):
-                    order.options = options
-                    order.value = chosen if chosen in names else next(iter(names), None)
-
-    def show_bands(self, spans: Mapping[str, Span]) -> None:
-        self.bands, bands = spans, []
-        for name, (low, high) in spans.items():
-            slider = self.sliders.widgets[name]
-            size = (slider.max - slider.min) / 100
-            bands.append((name, (low - slider.min) / size, (slider.max - high) / size))
-        helps = {name: OPTIONS[name].help for name in CONTROLS}
-        self.legend.html = render("legend", tag=self._tag, bands=bands, spans=spans, helps=helps)
-
-    def _follow(self, text: str) -> None:
-        self.emit(lambda request: replace(request, follow=text))
-
-    def _fold(self, shown: bool) -> None:
-        set_class(self.sliders.more, "dk-hidden", not shown)
-        self.widgets["more"].description = "Fewer settings ▴" if shown else "More settings ▾"
-        self.set()  # the sliders that appeared want their bands
+        ends = w.Checkbox(
+            description="and it ends there",
+            indent=False,
+            tooltip="Ask about this text and then EOS, not about any text that starts with it.",
+        )
+        controls = {"follow": text, "follow_ends": ends}
+        return tuple(self.add(name, c, partial(change, name)) for name, c in controls.items())
 
     def _order(self) -> w.Box:
         order = w.Select(description="stage order", rows=4, tooltip="The active stages, in order.")
@@ -97,10 +112,10 @@ class Sidebar(Group):
 
     def _side_b(self) -> w.Box:
         def change(**values: Any) -> None:
-            self.emit(lambda request: replace(request, side_b=replace(request.side_b, **values)))
+            self.session.change(lambda request: request.with_side_b(**values))
 
         def pin(on: bool) -> None:
-            self.emit(lambda request: request.with_pin(on))
+            self.session.change(lambda request: request.with_pin(on))
 
         model = w.Dropdown(
             description="B's model",

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from decodekit.config.plan import inherit
+from decodekit.config.presets import PRESETS
 from decodekit.config.settings import Settings
+from decodekit.draw.noise import new_seed
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.models.prompts import normalise_prompt
 from decodekit.stages import STAGES
 from decodekit.tokens.prefix import Prompt
 from decodekit_widgets.session.models import ModelSource
+from decodekit_widgets.session.prompt import PromptForm
 
 SAMPLING, BEAMS, COMPARE = "Sampling", "Beams", "Compare"
+TABS = {
+    SAMPLING: "Why this token?",
+    BEAMS: "Why this beam?",
+    COMPARE: "What would another setting do?",
+}
 SAME, LOW_PRECISION = "same as A", "A in bfloat16"
 NEW_TOKENS = 32
 
@@ -26,6 +34,7 @@ _PER_SEARCH = frozenset(
     | {name for name, stage in STAGES.items() if stage.sampling_only}
 )
 _ACROSS_PRESETS = ("eos_token_id", "stop_strings", "max_input_length", "max_trace_bytes")
+_LEFT_PROMPTS = 16
 
 
 @dataclass(frozen=True)
@@ -34,8 +43,17 @@ class SideB:
 
     model: str = SAME
     preset: str | None = SAME
-    changes: str = "temperature=1.2"
+    changes: str = ""
     pinned: Settings | None = None  # stands in for A's settings
+
+
+class LeftPrompt(NamedTuple):
+    """What an edit of the prompt took away, and undoing it gives back."""
+
+    form: PromptForm
+    prompt: Any  # ids need not survive a trip through their text
+    forced: tuple[int, ...]
+    parked_forced: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -44,9 +62,16 @@ class Request:
     prompt: Any
     settings: Settings
     parked: Mapping[str, Any] | None = None  # the other kind of search's settings
-    comparing: bool = False
+    lens: str | None = None  # a tab that has no search of its own, and looks at Sampling's run
     follow: str = ""
+    follow_ends: bool = False
     side_b: SideB = field(default_factory=SideB)
+    form: PromptForm | None = None  # the prompt as it was typed, if it was
+    left: tuple[LeftPrompt, ...] = ()
+
+    def same_start(self, other: Request) -> bool:
+        """Whether the token ids of one run mean the same in the other."""
+        return (self.source.name, self.prompt) == (other.source.name, other.prompt)
 
     def same_run(self, other: Request) -> bool:
         mine = (self.source, self.prompt, self.settings)
@@ -55,39 +80,65 @@ class Request:
     def with_settings(self, changes: Mapping[str, Any], unset: Iterable[str] = ()) -> Request:
         old, gone = self.settings, set(unset)
         given = {name: value for name, value in old.given.items() if name not in gone}
-        kept = Settings(old.preset, **given).inherit(old.inherited)
-        return replace(self, settings=kept.replace(**changes))
+        settings = Settings(old.preset, **given).inherit(old.inherited).replace(**changes)
+        if settings.seed is None:  # it is picked here, so that the next change keeps the noise
+            settings = settings.replace(seed=new_seed())
+        return replace(self, settings=settings)
 
     def with_prompt(self, prompt: Any) -> Request:
-        return replace(self._unforked(), prompt=normalise_prompt(prompt))
+        return replace(self._forked(), prompt=normalise_prompt(prompt), form=None)
+
+    def with_form(self, old: PromptForm, new: PromptForm) -> Request:
+        """An edit in the prompt's boxes. Going back to an earlier text brings its fork back."""
+        parked = (self.parked or {}).get("forced_token_ids", ())
+        here = LeftPrompt(old, self.prompt, self.settings.forced_token_ids, parked)
+        plain = LeftPrompt(old, old.prompt, (), ())
+        left = self.left if here == plain else (*self.left, here)
+        there = next((p for p in left if p.form == new), LeftPrompt(new, new.prompt, (), ()))
+        return replace(
+            self._forked(there.forced, there.parked_forced),
+            prompt=there.prompt,
+            form=new,
+            left=tuple(p for p in left if p.form != new)[-_LEFT_PROMPTS:],
+        )
 
     def with_model(self, source: ModelSource) -> Request:
         if source.name == self.source.name:
             return replace(self, source=source)
         # Ids mean something else to another model, so a recorded prompt goes back to its text.
         prompt = self.prompt.given if isinstance(self.prompt, Prompt) else self.prompt
-        request = self._unforked().with_settings({}, unset=["eos_token_id"])
-        return replace(request, source=source, prompt=prompt)
+        request = self._forked().with_settings({}, unset=["eos_token_id"])
+        return replace(request, source=source, prompt=prompt, form=None, left=())
 
     def with_preset(self, preset: str | None) -> Request:
         """The engine's own defaults, with the seed, length and beam width kept."""
         old = self.settings
+        if old.has_beams:
+            _require_beams(preset)
         values = {name: getattr(old, name) for name in _ACROSS_PRESETS if name in old.given}
         values |= {"seed": old.seed, "max_new_tokens": old.max_new_tokens or NEW_TOKENS}
         settings = Settings(preset, num_beams=old.num_beams, **values)
         return replace(self, settings=settings, parked=None)
 
     def with_tab(self, tab: str, in_beams: bool) -> Request:
-        request = replace(self, comparing=tab == COMPARE)
+        request = replace(self, lens=None if tab in (SAMPLING, BEAMS) else tab)
         if in_beams == (tab == BEAMS):
             return request
+        if tab == BEAMS:
+            _require_beams(self.settings.preset)
         fresh = {"num_beams": 1, "do_sample": True} if in_beams else {"num_beams": 4}
+        # A typed width can change the search without the tab, and leave this kind's own parked.
+        if self.parked and (self.parked["num_beams"] > 1) != in_beams:
+            fresh |= self.parked
         parked = {name: v for name, v in self.settings.given.items() if name in _PER_SEARCH}
-        request = request.with_settings(fresh | dict(self.parked or {}), unset=_PER_SEARCH)
+        request = request.with_settings(fresh, unset=_PER_SEARCH)
         return replace(request, parked={"num_beams": self.settings.num_beams} | parked)
 
+    def with_side_b(self, **changes: Any) -> Request:
+        return replace(self, side_b=replace(self.side_b, **changes))
+
     def with_pin(self, pinned: bool) -> Request:
-        side_b = SideB(self.side_b.model, changes="", pinned=self.settings if pinned else None)
+        side_b = SideB(self.side_b.model, pinned=self.settings if pinned else None)
         return replace(self, side_b=side_b)
 
     def start(self, model: Model) -> Run:
@@ -99,6 +150,13 @@ class Request:
                 settings = settings.replace(num_return_sequences=most)
         return Run.start(model, self.prompt, settings)
 
-    def _unforked(self) -> Request:
-        parked = self.parked and {**self.parked, "forced_token_ids": None}
-        return replace(self, parked=parked).with_settings({}, unset=["forced_token_ids"])
+    def _forked(self, forced: tuple[int, ...] = (), parked: tuple[int, ...] = ()) -> Request:
+        request = replace(self, parked=self.parked and {**self.parked, "forced_token_ids": parked})
+        changes = {"forced_token_ids": forced} if forced else {}
+        return request.with_settings(changes, unset=["forced_token_ids"])
+
+
+def _require_beams(preset: str | None) -> None:
+    if not PRESETS[preset].has("num_beams"):
+        able = ", ".join(name or "none" for name, p in PRESETS.items() if p.has("num_beams"))
+        raise ValueError(f"The {preset} preset has no beam search. These presets do: {able}.")

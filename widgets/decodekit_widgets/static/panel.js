@@ -5,6 +5,9 @@
 //   data-jump   selects another element's pick        data-act   an action for Python
 //   data-keep   keeps scroll, focus and folding       data-keys  arrow keys move the selection
 //   data-lane   a row of picks                        data-copy  copies the nearby <pre>
+//   data-page   which part of a long view this is     data-turn  goes to the next or last part
+//   data-hold   keeps its height while it is empty    data-streaming  text is being added
+//   data-sample belongs to one sample, in an exported page
 
 /** @typedef {{ pick: (key: string) => void, act: (action: string) => void }} Listener */
 
@@ -75,6 +78,40 @@ function neighbour(box, from, key) {
 /** @type {(picks: HTMLElement[], from: HTMLElement, shift: number) => (p: HTMLElement) => boolean} */
 const beside = (picks, from, shift) => (p) => p === picks[picks.indexOf(from) + shift];
 
+/** @type {(box: Element) => HTMLElement | undefined} */
+const newest = (box) => all(box, ".dk-chip").at(-1);
+
+/**
+ * Whether a box is to stay with the end of its text. Scrolling away from a stream lets go of it.
+ * @type {(box: HTMLElement) => boolean}
+ */
+function isFollowing(box) {
+  const [tail, outer] = [newest(box)?.getBoundingClientRect(), box.getBoundingClientRect()];
+  return !tail || (tail.top < outer.bottom && tail.bottom > outer.top);
+}
+
+/**
+ * What a new copy of a `data-keep` element takes over from the old one.
+ * @type {(old: HTMLElement) => (element: HTMLElement) => void}
+ */
+function handover(old) {
+  const at = { left: old.scrollLeft, top: old.scrollTop };
+  const [open, height] = [old.hasAttribute("open"), old.offsetHeight];
+  const focused = document.activeElement?.closest("[data-keep]") === old;
+  const following = "streaming" in old.dataset ? isFollowing(old) : undefined;
+  return (element) => {
+    element.toggleAttribute("open", open);
+    if ("hold" in element.dataset) element.style.minHeight = `${height}px`;
+    if (at.left || at.top) element.scrollTo(at);
+    const tail = (following ?? "streaming" in element.dataset) && newest(element);
+    if (tail) {
+      const below = tail.getBoundingClientRect().bottom - element.getBoundingClientRect().bottom;
+      element.scrollTop += below + 10;
+    }
+    if (focused) (element.querySelector("summary") ?? element).focus({ preventScroll: true });
+  };
+}
+
 /**
  * @param {HTMLElement} root
  * @param {Listener} listener
@@ -112,20 +149,12 @@ export function mount(root, listener) {
 
   /** @type {(html: string) => void} */
   function paint(html) {
-    const kept = all(root, "[data-keep]").map((element) => ({
-      name: element.dataset.keep ?? "",
-      at: { left: element.scrollLeft, top: element.scrollTop },
-      open: element.hasAttribute("open"),
-      focused: document.activeElement?.closest("[data-keep]") === element,
-    }));
+    const kept = new Map(all(root, "[data-keep]").map((old) => [old.dataset.keep, handover(old)]));
+    const page = () => all(root, "[data-page]")[0]?.dataset.page;
+    const before = page();
     root.innerHTML = html;
-    for (const { name, at, open, focused } of kept) {
-      const [element] = having(root, "keep", name);
-      element?.toggleAttribute("open", open);
-      if (at.left || at.top) element?.scrollTo(at);
-      if (focused) (element?.querySelector("summary") ?? element)?.focus({ preventScroll: true });
-    }
-    select(selected);
+    for (const element of all(root, "[data-keep]")) kept.get(element.dataset.keep)?.(element);
+    select(selected, page() !== before);
   }
 
   root.addEventListener("click", async (event) => {
@@ -156,7 +185,9 @@ export function mount(root, listener) {
     event.stopPropagation();
     const from = current(box);
     const to = from ? neighbour(box, from, event.key) : all(box, "[data-pick]")[0];
-    if (to) pick(to.dataset.pick ?? "", to);
+    if (to) return pick(to.dataset.pick ?? "", to);
+    const way = { ArrowLeft: "earlier", ArrowRight: "later" }[event.key];
+    if (way && box.dataset.page) having(root, "turn", way)[0]?.click();
   });
   return { paint, select };
 }
@@ -169,7 +200,9 @@ export function browse(page, first) {
   const [overview, detail] = all(page, "#overview, #detail");
   /** @type {(key: string) => void} */
   const pick = (key) => {
-    detail.innerHTML = page.getElementById(key.split(":", 2).join(":"))?.innerHTML ?? "";
+    const [step, sample] = key.split(":");
+    detail.innerHTML = page.getElementById(`${step}:${sample}`)?.innerHTML ?? "";
+    for (const part of all(overview, "[data-sample]")) part.hidden = part.dataset.sample !== sample;
   };
   mount(overview, { pick, act: () => {} }).select(first);
   pick(first);
@@ -179,13 +212,15 @@ export function browse(page, first) {
  * @typedef {object} Model
  * @property {(name: string) => string} get
  * @property {(event: string, callback: () => void) => void} on
+ * @property {(event: string, callback: () => void) => void} off
  * @property {(message: object) => void} send
+ * @property {{ get_model: (id: string) => Promise<Model> }} widget_manager
  */
 
-/** @type {(context: { model: Model, el: HTMLElement }) => () => void} */
-function render({ model, el }) {
+/** @type {(context: { model: Model, el: HTMLElement }) => Promise<() => void>} */
+async function render({ model: own, el }) {
+  const model = await own.widget_manager.get_model(own.get("panel").replace("IPY_MODEL_", ""));
   el.classList.add("dk-mounted", "mathjax_ignore");
-  el.dataset.lmSuppressShortcuts = "true"; // JupyterLab would take Enter and the arrows
   const view = mount(el, {
     pick: (key) => model.send({ pick: key }),
     act: (action) => model.send({ act: action }),
@@ -212,11 +247,22 @@ function render({ model, el }) {
       pressed && !(/** @type {PointerEvent} */ (event).buttons) && release();
     window.addEventListener(name, lifted, { signal: listening.signal, capture: true });
   }
+  let step = "";
+  const select = () => {
+    const key = model.get("selected");
+    const moved = step !== key.split(":")[0];
+    step = key.split(":")[0];
+    view.select(key, moved && !el.querySelector("[data-streaming]"));
+  };
   model.on("change:html", paint);
-  model.on("change:selected", () => view.select(model.get("selected")));
+  model.on("change:selected", select);
   paint();
-  view.select(model.get("selected"));
-  return () => listening.abort();
+  select();
+  return () => {
+    listening.abort();
+    model.off("change:html", paint);
+    model.off("change:selected", select);
+  };
 }
 
 export default { render };

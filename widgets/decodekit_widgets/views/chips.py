@@ -20,7 +20,7 @@ SHADES = {
 class Chip:
     text: str
     key: str = ""  # empty if it cannot be selected
-    heat: float = 0.0  # 0 to 1
+    heat: float = 0.0  # 0 to 1, or NaN if unknown
     title: str = ""
     marks: str = ""  # CSS classes
     part: bool = False  # the character goes on in the next chip
@@ -38,12 +38,12 @@ def spell(vocabulary: Vocabulary, ids: Sequence[int]) -> list[tuple[str, bool]]:
 
 def surprise(prob: float) -> float:
     """0 for a certain token, 1 for one in a thousand."""
-    return min(-math.log10(prob) / 3, 1.0) if prob > 0 else 1.0
+    return min(-math.log10(prob) / 3, 1.0) if prob != 0 else 1.0
 
 
 def heat(summary: TokenSummary, shade: str) -> float:
     if shade == "entropy":
         return min(summary.entropy / 8, 1.0)
     if shade == "rank":
-        return min(math.log10(summary.rank) / 2, 1.0)
+        return min(math.log10(summary.rank or math.nan) / 2, 1.0)
     return surprise(getattr(summary, shade))

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import torch
 from markupsafe import Markup
+from torch import Tensor
 
-from decodekit.results.distributions import Distribution, StageResult
+from decodekit.checks.wording import figure
+from decodekit.results.distributions import Distribution
+from decodekit.results.logits import PartialRow
+from decodekit.results.stage_result import StageResult
 from decodekit.stages import stage_label
 from decodekit.stages.filters import Filter
 from decodekit.stages.ranking import top
@@ -29,23 +34,24 @@ class Rule:
 class CutChart:
     title: str
     caption: str
-    kept: str  # SVG paths in a 100 × 100 box
-    removed: str
-    zone: str
-    cumulative: str
-    rule: Rule | None
+    partial: bool = False  # the ranks past the last bar are unknown
+    kept: str = ""  # SVG paths in a 100 × 100 box
+    removed: str = ""
+    zone: str = ""
+    cumulative: str = ""
+    rule: Rule | None = None
 
 
 def cuts(d: Distribution) -> Markup:
     pairs = [p for p in pairwise((d.raw, *d.stages)) if isinstance(p[1].stage, Filter)]
     pairs = pairs or [(d.raw if d.final.name == "greedy" else d.final, d.final)]
-    widest = max(after.survivors for _, after in pairs)
+    widest = max(after.survivors or 0 for _, after in pairs)
     # One rank axis for all, in powers of ten, so that it seldom moves with a slider.
     ranks = min(10 ** math.ceil(math.log10(max(widest * 1.25, 100))), d.vocabulary.size)
     ticks = [10**power for power in range(int(math.log10(ranks)) + 1)]
     return render(
         "cuts",
-        cuts=[_cut(before, after, ranks) for before, after in pairs if before.survivors],
+        cuts=[_cut(before, after, ranks) for before, after in pairs if before.survivors != 0],
         ticks=[
             (f"{t // 1000}k" if t > 999 else t, (_x(t - 1, ranks) + _x(t, ranks)) / 2)
             for t in ticks
@@ -59,8 +65,13 @@ def _x(rank: float, ranks: int) -> float:
 
 
 def _cut(before: StageResult, after: StageResult, ranks: int) -> CutChart:
-    ranked, ids = (part[0] for part in top(before.probs[None], min(ranks, before.survivors)))
-    probs, keep = ranked.cpu().numpy(), after.keep[ids].cpu().numpy()
+    name = "no filter" if before is after else f"{stage_label(after.name)} {after.value_text}"
+    caption = _caption(before, after)
+    count = min(ranks, before.survivors or ranks)
+    ids = _ranked(before, after, count)
+    if not len(ids):
+        return CutChart(name, caption, partial=True)
+    probs, keep = before.probs[ids].cpu().numpy(), after.keep[ids].cpu().numpy()
     # Far ranks share a bar, but no bar straddles a cut.
     flips = np.flatnonzero(keep[1:] != keep[:-1])[:_BARS] + 1
     edges = np.unique([0, *np.geomspace(1, len(probs), _BARS).round().astype(int), *flips])
@@ -72,18 +83,26 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> CutChart:
         bars[bool(keep[start])] += f"M{left:.1f} 100V{height:.0f}H{right - gap:.1f}V100"
         zone += f"M{left:.1f} 0H{right:.1f}V100H{left:.1f}" if keep[start] else ""
         curve += f"L{right:.1f} {100 - 100 * mass[end - 1]:.1f}"
-    share = float(before.probs[after.keep].sum()) if after.survivors < before.survivors else 1.0
-    counts = f"{before.survivors:,} → {after.survivors:,}"
-    name = "no filter" if before is after else stage_label(after.name)
-    return CutChart(
-        f"{name} {'' if before is after else after.value_text}",
-        f"{after.survivors:,} tokens" if before is after else f"{counts}, mass {percent(share)}",
-        bars[True],
-        bars[False],
-        zone,
-        curve,
-        _rule(before, after, float(probs[0]), ranks),
-    )
+    rule = _rule(before, after, float(probs[0]), ranks)
+    return CutChart(name, caption, len(ids) < count, bars[True], bars[False], zone, curve, rule)
+
+
+def _ranked(before: StageResult, after: StageResult, count: int) -> Tensor:
+    """The likeliest ids, up to the first whose probability or fate is unknown."""
+    if not isinstance(before.row, PartialRow):
+        return top(before.probs[None], count)[1][0]
+    ids = torch.tensor(before.best(count), dtype=torch.long)
+    known = before.keep[ids] & ~before.probs[ids].isnan() & ~after.unknown[ids]
+    return ids[known.cummin(0).values]
+
+
+def _caption(before: StageResult, after: StageResult) -> str:
+    if before is after:
+        return f"{figure(after.survivors)} tokens"
+    share = math.nan if after.unknown.any() else float(before.probs[after.keep].sum())
+    if after.survivors is not None and after.survivors == before.survivors:
+        share = 1.0
+    return f"{figure(before.survivors)} → {figure(after.survivors)}, mass {percent(share)}"
 
 
 def _rule(before: StageResult, after: StageResult, best: float, ranks: int) -> Rule | None:
@@ -92,7 +111,7 @@ def _rule(before: StageResult, after: StageResult, best: float, ranks: int) -> R
             return Rule("rank", _x(k, ranks), f"rank {k:,}")
         case ("mass", p, _):
             return Rule("mass", 100 - 100 * p, f"mass {p:g}")
-        case ("probability", p, symbol):
+        case ("probability", p, symbol) if not before.scores.isnan().any():
             level = percent(p) if p >= 0.01 else f"{p:.2g}"
             return Rule("probability", max(100 - 100 * p / best, 0), f"{symbol} = {level}")
     return None

@@ -1,5 +1,7 @@
 """The template environment, and how numbers and names are written."""
 
+import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,11 +11,33 @@ from markupsafe import Markup
 from decodekit.checks import wording
 from decodekit.stages import stage_label
 
+_MOST_DIGITS = 6
+
 percent = partial(wording.percent, aligned=True)
 
 
 def number(value: float, digits: int = 2, sign: str = "") -> str:
     return wording.number(value, f"{sign}.{digits}f")
+
+
+def exact(value: float) -> str:
+    return "unknown" if math.isnan(value) else f"{value:.6g}"
+
+
+def largest(values: Iterable[float]) -> float:
+    """Of those that are known, and 0 if none is."""
+    return max((value for value in values if not math.isnan(value)), default=0.0)
+
+
+def digits(values: Iterable[float], least: int) -> int:
+    """How many decimals it takes to tell different values apart, as far as float32 can."""
+    distinct = {round(value, _MOST_DIGITS) for value in values if math.isfinite(value)}
+    enough = (
+        d
+        for d in range(least, _MOST_DIGITS)
+        if len({round(v, d) for v in distinct}) == len(distinct)
+    )
+    return next(enough, _MOST_DIGITS)
 
 
 def ending(reason: str | None) -> str:
@@ -35,8 +59,15 @@ _environment = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
+_environment.tests.update(unknown=math.isnan)
 _environment.filters.update(
-    percent=percent, number=number, plural=wording.plural, ending=ending, stage_label=stage_label
+    exact=exact,
+    figure=wording.figure,
+    percent=percent,
+    number=number,
+    plural=wording.plural,
+    ending=ending,
+    stage_label=stage_label,
 )
 
 

@@ -1,5 +1,6 @@
 """The views put together: the live panels, and the snapshot that a saved notebook keeps."""
 
+from dataclasses import replace
 from importlib.resources import files
 
 from markupsafe import Markup
@@ -8,8 +9,8 @@ from decodekit.trace import Trace
 from decodekit_widgets.views.beams import beams
 from decodekit_widgets.views.cuts import cuts
 from decodekit_widgets.views.markup import render
-from decodekit_widgets.views.ribbon import ribbon
-from decodekit_widgets.views.scene import Focus, Scene, Selection, key_of, locate
+from decodekit_widgets.views.ribbon import openness, prompt_text, ribbon
+from decodekit_widgets.views.scene import Focus, Scene, Selection, Status, key_of
 from decodekit_widgets.views.table import table
 from decodekit_widgets.views.versus import versus, versus_step
 
@@ -20,12 +21,28 @@ def asset(name: str) -> Markup:
     return Markup((files("decodekit_widgets") / "static" / name).read_text("utf-8"))
 
 
+def status_line(scene: Scene | None, focus: Focus, status: Status) -> Markup:
+    return render(
+        "status",
+        trace=scene and scene.trace,
+        ending=scene and scene.trace.sequences[scene.sample(focus)].finish_reason,
+        editable=not scene or scene.editable,
+        status=status,
+    )
+
+
 def overview(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
     """The run at a glance. `whole` leaves out nothing, for a page with no kernel to ask."""
     if scene.comparison:
         return versus(scene.comparison, scene.editable)
-    body = beams(scene, focus, whole) if scene.beams else ribbon(scene, focus, whole)
-    return body + _findings(scene)
+    if scene.beams:
+        return beams(scene, focus, whole) + _findings(scene, focus)
+    shown = scene.sample(focus)
+    samples = {
+        i: openness(scene, i) + _findings(scene, replace(focus, sample=i))
+        for i in (range(len(scene.trace.sequences)) if whole else [shown])
+    }
+    return ribbon(scene, focus, whole) + render("samples", samples=samples, shown=shown)
 
 
 def detail(scene: Scene, focus: Focus, selection: Selection) -> Markup:
@@ -40,14 +57,11 @@ def detail(scene: Scene, focus: Focus, selection: Selection) -> Markup:
     return render(
         "detail",
         selection=selection,
+        several=len(scene.trace.sequences) > 1,
         context=("…" if len(ids) > _CONTEXT else "") + "".join(map(label, ids[-_CONTEXT:])),
         table=table(selection, d, focus, scene.editable),
         cuts=cuts(d),
     )
-
-
-def summary(trace: Trace, timing: str = "") -> Markup:
-    return render("summary", trace=trace, timing=timing)
 
 
 def origins(trace: Trace) -> Markup:
@@ -63,32 +77,38 @@ def origins(trace: Trace) -> Markup:
     return render("origins", rows=rows, stages=[stage.name for stage in trace.stages])
 
 
-def snapshot(scene: Scene, focus: Focus, tag: str) -> Markup:
-    """Static HTML, which hides itself while the widget with the same tag is on the page."""
-    return render(
-        "snapshot",
-        tag=tag,
-        css=asset("views.css"),
-        parts=[
-            summary(scene.trace),
+def whole_prompt(trace: Trace, unfolded: bool = False) -> Markup:
+    """For pages with no prompt box, since the views show only the prompt's end."""
+    return render("prompt", text=prompt_text(trace), count=len(trace.prompt_ids), unfolded=unfolded)
+
+
+def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status) -> Markup:
+    """Static HTML, which hides itself while the widget with the same tag is alive on the page."""
+    parts = [Markup("<p>{}</p>").format(status.error or "There was no result yet.")]
+    if scene:
+        scene = scene.read_only()
+        parts = [
+            status_line(scene, focus, Status()),
             overview(scene, focus),
-            detail(scene, focus, locate(scene.trace, focus)),
+            detail(scene, focus, scene.locate(focus)),
+            whole_prompt(scene.trace),
             origins(scene.trace),
-        ],
-    )
+        ]
+    return render("snapshot", tag=tag, css=asset("views.css"), parts=parts)
 
 
-def _findings(scene: Scene) -> Markup:
-    trace, path = scene.trace, scene.trace.sequences[0].prefix.path()
-    findings = [
-        (finding, [(t, key_of(trace, path[t])) for t in finding.steps[:4] if t < len(path)])
-        for finding in scene.findings or ()
-    ]
+def _findings(scene: Scene, focus: Focus) -> Markup:
+    trace, sample, findings = scene.trace, scene.sample(focus), scene.findings(focus)
+    path = trace.sequences[sample].prefix.path()
     return render(
         "findings",
-        findings=findings,
-        ready=scene.findings is not None,
-        notes=trace.notes,
+        findings=[
+            (finding, [(t, key_of(trace, path[t])) for t in finding.steps[:4] if t < len(path)])
+            for finding in findings or ()
+        ],
+        ready=findings is not None,
+        sample=sample if trace.sequences[1:] and not scene.beams else None,
+        notes=(*trace.notes, *scene.notices),
         branches=scene.branches,
         forced=trace.settings.forced_token_ids,
         label=trace.vocabulary.label,

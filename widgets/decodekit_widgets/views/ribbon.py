@@ -1,14 +1,15 @@
 """The sampled text, the text before it, and how open each step was."""
 
 import math
-from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from decodekit.analysis.replay import is_foreign_draw
+from decodekit.checks.wording import figure
 from decodekit.results.step import TokenSummary
 from decodekit.trace import Trace
 from decodekit_widgets.views.chips import Chip, heat, spell
-from decodekit_widgets.views.markup import percent, render
+from decodekit_widgets.views.markup import largest, number, percent, render
 from decodekit_widgets.views.scene import Focus, Scene, key_of
 from decodekit_widgets.views.strip import Series, strip
 
@@ -18,7 +19,7 @@ _LISTED_SAMPLES = 64
 
 def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
     trace = scene.trace
-    sample = min(focus.sample, len(trace.sequences) - 1)
+    sample = scene.sample(focus)
     old = list(scene.previous[sample].output()) if scene.previous[sample:] else []
     pairs = zip(trace.sequences[sample].token_ids, old, strict=False)
     change = next((t for t, (new, was) in enumerate(pairs) if new != was), None)
@@ -44,8 +45,13 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
         change=change,
         same=old == trace.sequences[sample].token_ids,
         editable=scene.editable,
-        strip=_openness(trace, sample),
+        drawn_by=is_foreign_draw(trace) and trace.engine,
+        running=not scene.ended,
     )
+
+
+def prompt_text(trace: Trace) -> str:
+    return b"".join(map(trace.vocabulary.piece, trace.prompt_ids)).decode(errors="replace")
 
 
 def prompt_tail(trace: Trace) -> str:
@@ -79,20 +85,21 @@ def _chips(trace: Trace, sample: int, shade: str, change: int | None) -> list[Ch
 
 def _describe(step: int, s: TokenSummary) -> str:
     return (
-        f"step {step}: {percent(s.raw_prob)} → {percent(s.prob)}, rank {s.rank:,}, "
-        f"entropy {s.entropy:.2f}, {s.survivors:,} left"
+        f"step {step}: {percent(s.raw_prob)} → {percent(s.prob)}, rank {figure(s.rank)}, "
+        f"entropy {number(s.entropy)}, {figure(s.survivors)} left"
     )
 
 
-def _openness(trace: Trace, sample: int) -> Markup:
-    summaries: Sequence[TokenSummary] = trace.summaries(sample)
-    entropies, left = [s.entropy for s in summaries], [s.survivors for s in summaries]
-    top, most = max(*entropies, 1e-9), max(*left, 2)
+def openness(scene: Scene, sample: int) -> Markup:
+    trace, summaries = scene.trace, scene.trace.summaries(sample)
+    entropies = [s.entropy for s in summaries]
+    left = [math.nan if s.survivors is None else max(s.survivors, 1) for s in summaries]
+    top, most = largest(entropies), largest(left)
     return strip(
         [key_of(trace, node) for node in trace.sequences[sample].prefix.path()],
         [_describe(t, s) for t, s in enumerate(summaries)],
-        Series("entropy", f"up to {top:.1f} nats", [e / top for e in entropies]),
-        Series("survivors", f"up to {max(left):,}", [math.log(n, most) for n in left]),
+        Series("entropy", f"{top:.1f} nats", [e / (top or 1) for e in entropies]),
+        Series("survivors", f"{most:,.0f}", [math.log(n, max(most, 2)) for n in left]),
         # A running text grows into its final width.
-        slots=len(summaries) if trace.finish_reason else min(trace.plan.max_steps, 256),
+        slots=len(summaries) if scene.ended else min(trace.plan.max_steps, 256),
     )

@@ -1,7 +1,10 @@
 """What is on show, and which part of it the user is looking at."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 from decodekit.analysis.compare import Comparison
 from decodekit.analysis.findings.base import Finding
@@ -12,12 +15,15 @@ from decodekit.search.follow import Followed
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 
+_findings: WeakKeyDictionary[Trace, dict[int, list[Finding]]] = WeakKeyDictionary()  # by sample
+
 
 @dataclass(frozen=True, eq=False)
 class Scene:
     trace: Trace
     previous: Sequence[Prefix] = ()  # each sample before the last change
-    findings: tuple[Finding, ...] | None = None  # None until the run has ended
+    ended: bool = False  # whether the run is over, and so has findings
+    notices: tuple[str, ...] = ()  # where it is not what the controls lead one to expect
     greedy: Trace | None = None
     followed: Followed | None = None
     unfollowed: str = ""  # why the wanted text could not be followed
@@ -28,6 +34,60 @@ class Scene:
     @property
     def beams(self) -> bool:
         return self.trace.settings.has_beams
+
+    @property
+    def lost(self) -> Selection | None:
+        """The token at which the search let go of the followed text."""
+        if not self.followed or (at := self.followed.pruned_at) is None:
+            return None
+        step, ids = self.trace.steps[at], self.followed.token_ids
+        parent = Prefix.root(self.trace.prompt).extend_by(ids[:at])
+        return Selection(step, step.prefixes.index(parent), ids[at])
+
+    def cancelled(self) -> Scene:
+        return replace(self, trace=self.trace.cancelled(), ended=True)
+
+    def read_only(self) -> Scene:
+        return replace(self, editable=False, branches={})
+
+    def sample(self, focus: Focus) -> int:
+        """The sequence that is being looked at. Beams and comparisons are about the first."""
+        first = self.beams or self.comparison
+        return 0 if first else min(focus.sample, len(self.trace.sequences) - 1)
+
+    def findings(self, focus: Focus) -> list[Finding] | None:
+        if not self.ended:
+            return None
+        trace, sample = self.trace, self.sample(focus)
+        known = _findings.setdefault(trace, {})
+        if sample not in known:
+            turned = trace.sequences[sample:] + trace.sequences[:sample]
+            known[sample] = diagnose(replace(trace, sequences=turned))
+        # The status line already says that a run met its length limit.
+        return [f for f in known[sample] if f.alarm or f.kind != "truncated"]
+
+    def locate(self, focus: Focus, plan: Plan | None = None) -> Selection:
+        lost = self.lost
+        if lost and lost.key == f"{focus.step}:{focus.sample}:{focus.token_id}":
+            return replace(lost, plan=plan)
+        return locate(self.trace, replace(focus, sample=0) if self.comparison else focus, plan)
+
+
+@dataclass(frozen=True)
+class Status:
+    busy: bool = False
+    message: str = ""  # while busy, it is about a model that is being loaded
+    progress: float | None = None  # of that load, where it is known
+    timing: str = ""
+    stale: bool = False  # the scene is from before the last change
+    stopped: bool = False
+    error: str = ""  # why the last change has no result
+    refusal: str = ""  # why a click or a choice was not taken
+    drafts: tuple[str, ...] = ()  # what is wrong with the text in each box that was refused
+
+    @property
+    def problems(self) -> list[str]:
+        return list(filter(None, (self.refusal, self.error, *reversed(self.drafts))))
 
 
 @dataclass(frozen=True)
@@ -67,7 +127,7 @@ def scene_of(subject: Trace | Comparison) -> Scene:
     """A finished result, to look at and not to change."""
     if isinstance(subject, Comparison):
         return Scene(checked(subject.a), comparison=subject)
-    return Scene(checked(subject), findings=tuple(diagnose(subject)))
+    return Scene(checked(subject), ended=True)
 
 
 def key_of(trace: Trace, node: Prefix) -> str:
@@ -77,8 +137,9 @@ def key_of(trace: Trace, node: Prefix) -> str:
 
 def locate(trace: Trace, focus: Focus, plan: Plan | None = None) -> Selection:
     beams = trace.settings.has_beams
-    if not beams or (focus.token_id is None and not focus.sample):  # unpicked, a winner is followed
-        route = trace.route(min(focus.sample, len(trace.sequences) - 1))
+    route = trace.route(0 if beams else min(focus.sample, len(trace.sequences) - 1))
+    # While no beam is picked, the winner is followed as far as it goes.
+    if not beams or (focus.token_id is None and not focus.sample and focus.step < len(route)):
         return Selection(*route[min(focus.step, len(route) - 1)], plan)
     step = trace.steps[min(focus.step, len(trace.steps) - 1)]
     best = max(

@@ -1,23 +1,24 @@
 """The token × stage table of one step."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
 import torch
 from markupsafe import Markup
 
+from decodekit.checks.wording import figure
 from decodekit.draw.multinomial import multinomial
-from decodekit.results.distributions import Distribution, StageResult
+from decodekit.results.distributions import UNKNOWN, Distribution, StageResult
 from decodekit.search.sampling import draw
 from decodekit.stages import stage_label
 from decodekit.stages.base import REMOVED
-from decodekit.tokens.vocabulary import Vocabulary
-from decodekit_widgets.views.markup import number, render
+from decodekit_widgets.views.find import find_tokens
+from decodekit_widgets.views.markup import digits, largest, number, render
 from decodekit_widgets.views.scene import Focus, Selection
 
 ROWS = 10
 DRAWS = 1_000
-_FOUND = 8
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Row:
     token_id: int | None  # None for all the other tokens together
     label: str
     rank: int | None
-    probs: list[float]  # raw, then after each stage
+    probs: list[float]  # raw, then after each stage; NaN where unknown
     removed_at: int | None = None  # the column from which it is struck through
     note: str = ""
     marks: str = ""
@@ -34,46 +35,43 @@ class Row:
 
 def table(selection: Selection, d: Distribution, focus: Focus, editable: bool) -> Markup:
     results, notes = _columns(d), _notes(selection, d)
-    found = find_tokens(d.vocabulary, focus.find)
+    found, remarks = find_tokens(d.vocabulary, focus.find)
     ids = _listed(d, [*notes, *found])
     probs = torch.stack([result.probs[ids] for result in results], 1)  # [tokens, columns]
-    alive = torch.stack([result.keep[ids] for result in results], 1).tolist()
-    counts = _counts(selection, d) if focus.draws else Counter()
+    gone = torch.stack([~(r.keep[ids] | r.unknown[ids]) for r in results], 1).tolist()
+    drawable = not d.probs.isnan().any()
+    if focus.draws and not drawable:
+        remarks.append("Some final probabilities are unknown, so nothing can be drawn.")
+    counts = _counts(selection, d) if focus.draws and drawable else Counter()
     rows = []
-    for token_id, row, keeps in zip(ids, probs.tolist(), alive, strict=True):
-        at = None if keeps[-1] else keeps.index(False)
-        cut = "" if at is None else f"cut by {stage_label(results[at].name) if at else 'the model'}"
-        note = ", ".join(filter(None, [notes.get(token_id), cut]))
-        taken = token_id in notes and not note.startswith("pruned")
+    for token_id, row, removed in zip(ids, probs.tolist(), gone, strict=True):
+        at, cut = removed.index(True) if removed[-1] else None, cut_by(d, token_id)
+        fate = "fate unknown" if d.final.unknown[token_id] else cut and f"cut by {cut}"
+        note = ", ".join(filter(None, [notes.get(token_id), fate]))
+        taken = token_id in notes and not note.startswith(("pruned", "followed"))
         marks = "dk-chosen " * taken + "dk-found" * (token_id in found)
         label, rank = d.vocabulary.label(token_id), d.rank(token_id)
         rows.append(Row(token_id, label, rank, row, at, note, marks, counts.pop(token_id, 0)))
-    others = _others(d, ids, [sum(column) for column in zip(*alive, strict=True)], counts.total())
     return render(
         "table",
         selection=selection,
         columns=[(r.name, r.value_text, r.survivors) for r in results],
         rows=rows,
-        others=others,
+        others=_others(d, ids, counts.total()),
         unlisted=d.vocabulary.size - len(ids),
-        longest=max(max(row.probs[0], row.probs[-1]) for row in rows) or 1.0,
-        draws=DRAWS if focus.draws else 0,
-        missing=focus.find if focus.find and not found else "",
+        longest=largest(p for row in rows for p in (row.probs[0], row.probs[-1])) or 1.0,
+        draws=DRAWS if focus.draws and drawable else 0,
+        remarks=remarks,
         editable=editable,
     )
 
 
-def find_tokens(vocabulary: Vocabulary, query: str) -> list[int]:
-    """For each comma-separated item, the tokens that spell it, or else its first token."""
-    found = []
-    for item in filter(None, (part.strip() for part in query.split(","))) if query != "," else ",":
-        text = item.replace("\\n", "\n").replace("↵", "\n").replace("·", " ")
-        if text.startswith("#") and text[1:].isdecimal() and len(text) < 12:
-            found += [i for i in [int(text[1:])] if i < vocabulary.size]
-            continue
-        heads = (vocabulary.find(text[:end]) for end in range(min(len(text), 32), 0, -1))
-        found += next(filter(None, heads), [])
-    return found[:_FOUND]
+def cut_by(d: Distribution, token_id: int) -> str:
+    """What removed a token, in words. Nothing if it is kept, or may be."""
+    cause = d.removed_by(token_id)
+    if cause is None or cause == UNKNOWN:
+        return ""
+    return "the model" if cause == "model" else " or ".join(map(stage_label, cause.split(" or ")))
 
 
 def _columns(d: Distribution) -> list[StageResult]:
@@ -84,18 +82,20 @@ def _columns(d: Distribution) -> list[StageResult]:
 def _notes(selection: Selection, d: Distribution) -> dict[int, str]:
     """What became of the tokens that the step picked from this row."""
     step, settings = selection.step, (selection.plan or selection.step.plan).settings
+    if step.beams and selection.plan:
+        return {}  # new settings may bring other fates
     if step.beams:
-        return {
-            c.token_id: c.fate + (f" {number(c.margin or 0.0)}" if c.fate == "pruned" else "")
-            for c in step.beams
-            if c.parent == selection.row
-            and not selection.plan  # new settings may bring other fates
-        }
+        notes = {selection.token_id: "followed"}
+        for c in (c for c in step.beams if c.parent == selection.row):
+            margin = c.margin or 0.0
+            short = f" {number(margin, digits([margin, 0], 2))}" if c.fate == "pruned" else ""
+            notes[c.token_id] = c.fate + short
+        return notes
     if step.index < len(settings.forced_token_ids):
         return {settings.forced_token_ids[step.index]: "forced"}
     if selection.plan is None:
         return {selection.token_id: "chosen"}
-    if not d.final.survivors:
+    if not d.final.survivors or d.final.scores.isnan().any():
         return {}
     sample = (step.samples[selection.row],)
     return {draw(d.final.scores[None], selection.plan.seed, sample, step.index)[0]: "chosen"}
@@ -103,20 +103,27 @@ def _notes(selection: Selection, d: Distribution) -> dict[int, str]:
 
 def _listed(d: Distribution, required: list[int]) -> list[int]:
     """The required tokens, the final favourites and the best that was cut; then the likeliest."""
-    raw, count = d.raw.scores, min(ROWS, d.vocabulary.size)
-    favourites = d.final.scores.topk(min(3, d.final.survivors)).indices.tolist()
-    best_cut = torch.where(d.final.keep, REMOVED, raw).max(0)
+    raw, count = d.raw.scores.nan_to_num(REMOVED, neginf=REMOVED), min(ROWS, d.vocabulary.size)
+    favourites = [i for i in d.final.best(3) if d.final.keep[i]]
+    best_cut = torch.where(d.final.keep | d.final.unknown, REMOVED, raw).max(0)
     cut = [int(best_cut.indices)] if best_cut.values > REMOVED else []
-    ids = list(dict.fromkeys([*required, *favourites, *cut, *raw.topk(count).indices.tolist()]))
+    ids = list(dict.fromkeys([*required, *favourites, *cut, *d.raw.best(count)]))
     return sorted(ids[: max(count, len(set(required)))], key=lambda i: (-float(raw[i]), i))
 
 
-def _others(d: Distribution, ids: list[int], listed_alive: list[int], count: int) -> Row:
-    results, index = _columns(d), torch.tensor(ids, device=d.probs.device)
-    left = [result.survivors - n for result, n in zip(results, listed_alive, strict=True)]
-    mass = [float(result.probs.index_fill(0, index, 0.0).sum()) for result in results]
-    at = None if left[-1] else left.index(0)
-    return Row(None, "", None, mass, at, f"{left[-1]:,} left", "dk-others", count)
+def _others(d: Distribution, ids: list[int], count: int) -> Row:
+    index, mass = torch.tensor(ids, device=d.probs.device), []
+    left: list[int | None] = []
+    for result in _columns(d):
+        if result.survivors is None or result.unknown[index].any():
+            left.append(None)
+        else:
+            left.append(result.survivors - int(result.keep[index].sum()))
+        rest = float(result.probs.index_fill(0, index, 0.0).sum())
+        # Tokens that are unknown one by one may still have a known total.
+        mass.append(1 - float(result.probs[index].double().sum()) if math.isnan(rest) else rest)
+    at = left.index(0) if left[-1] == 0 else None
+    return Row(None, "", None, mass, at, f"{figure(left[-1])} left", "dk-others", count)
 
 
 def _counts(selection: Selection, d: Distribution) -> Counter[int]:

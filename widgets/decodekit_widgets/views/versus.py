@@ -1,57 +1,75 @@
 """Two settings, engines or models along the same tokens."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from markupsafe import Markup
 
-from decodekit.analysis.compare import Comparison
+from decodekit.analysis.compare import ComparedStep, Comparison
 from decodekit.config.options import OPTIONS
 from decodekit.config.settings import PRESET
+from decodekit.results.distributions import UNKNOWN, Distribution
 from decodekit.stages import STAGES, stage_label
 from decodekit_widgets.views.chips import Chip, spell
-from decodekit_widgets.views.markup import percent, render
+from decodekit_widgets.views.find import find_tokens
+from decodekit_widgets.views.markup import digits, largest, percent, render
 from decodekit_widgets.views.ribbon import prompt_tail
 from decodekit_widgets.views.scene import Focus, key_of
 from decodekit_widgets.views.strip import Series, strip
-from decodekit_widgets.views.table import ROWS, find_tokens
+from decodekit_widgets.views.table import ROWS, cut_by
 
 _ONLY = 14  # tokens named for each side
+
+
+class Cell(NamedTuple):
+    """One token on one side."""
+
+    raw: float
+    final: float
+    cut: str
 
 
 def versus(comparison: Comparison, editable: bool) -> Markup:
     a, steps, label = comparison.a, comparison.steps, _labeller(comparison)
     keys = [key_of(a, node) for node in a.sequences[0].prefix.path()[: len(steps)]]
     titles = [
-        f"step {s.index}: {percent(s.divergence)} apart; B picks {label(s.pick_b)}" for s in steps
+        f"step {s.index}: {percent(s.divergence)} apart; "
+        + (f"B picks {label(s.pick_b)}" if s.known else "the picks are unknown")
+        for s in steps
     ]
-    spelled = spell(a.vocabulary, a.token_ids)
-    top = max((s.divergence for s in steps), default=0.0)
+    spelled, top = spell(a.vocabulary, a.token_ids), largest(s.divergence for s in steps)
     chips = [
-        Chip(text, key, s.divergence / max(top, 0.25), title, _marks(comparison, s.index), part)
+        Chip(text, key, s.divergence / max(top, 0.25), title, _marks(comparison, s), part)
         for s, key, title, (text, part) in zip(steps, keys, titles, spelled, strict=False)
     ]
-    alone = [s.only_a + s.only_b for s in steps]
-    most, flip = max(alone, default=0), comparison.first_flip
+    alone = [
+        math.nan if s.only_a is None or s.only_b is None else s.only_a + s.only_b for s in steps
+    ]
+    most, flip = largest(alone), comparison.first_flip
+    raw = [s.raw_divergence for s in steps]
     return render(
         "versus",
         prompt=prompt_tail(a),
         items=chips,
         differences=_differences(comparison),
+        orders=[_order(d) for d in comparison.distributions(0)] if steps else [],
         flip=None if flip is None else steps[flip],
         flip_key="" if flip is None else keys[flip],
+        unknown_from=comparison.unknown_from,
+        gap_digits=2 if flip is None else digits([0, steps[flip].gap, steps[flip].gap_b], 2),
+        tie=comparison.rounding_tie,
+        raw=largest(raw),
+        raw_known=not any(map(math.isnan, raw)),
         label=label,
         notes=comparison.notes,
         editable=editable,
         strip=strip(
             keys,
             titles,
+            Series("divergence", percent(top), [s.divergence / (top or 1) for s in steps]),
             Series(
-                "divergence", f"up to {percent(top)}", [s.divergence / (top or 1) for s in steps]
-            ),
-            Series(
-                "tokens that only one side keeps",
-                f"up to {most:,}",
-                [n / (most or 1) for n in alone],
+                "tokens that only one side keeps", f"{most:,.0f}", [n / (most or 1) for n in alone]
             ),
         ),
     )
@@ -59,38 +77,56 @@ def versus(comparison: Comparison, editable: bool) -> Markup:
 
 def versus_step(comparison: Comparison, focus: Focus) -> Markup:
     step = comparison.steps[min(focus.step, len(comparison.steps) - 1)]
-    sides, vocabulary = comparison.distributions(step.index), comparison.a.vocabulary
-    picks = [i for i in (step.token_id, step.pick_a, step.pick_b) if i is not None]
-    required = picks + find_tokens(vocabulary, focus.find)
-    larger, raw = sides[0].probs.maximum(sides[1].probs), sides[0].raw.probs
+    a, b = sides = comparison.distributions(step.index)
+    vocabulary, found = a.vocabulary, find_tokens(a.vocabulary, focus.find)
+    required = [i for i in (step.token_id, step.pick_a, step.pick_b) if i is not None] + found.ids
+    cells = {
+        i: [Cell(float(d.raw.probs[i]), float(d.probs[i]), cut_by(d, i)) for d in sides]
+        for i in (*required, *a.raw.best(ROWS), *a.final.best(ROWS), *b.final.best(ROWS))
+    }
+    larger = {i: largest(cell.final for cell in pair) for i, pair in cells.items()}
+    raw = {i: largest([pair[0].raw]) for i, pair in cells.items()}
     # Tokens that both sides removed fill any spare rows, in the model's order.
-    likely = larger.where(larger > 0, raw - 1).topk(min(ROWS, vocabulary.size)).indices.tolist()
+    likely = sorted(cells, key=lambda i: (-larger[i], -raw[i]))
     ids = list(dict.fromkeys([*required, *likely]))[: max(ROWS, len(set(required)))]
-    rows = [
-        (i, [(float(d.probs[i]), stage_label(d.removed_by(i) or "")) for d in sides])
-        for i in sorted(ids, key=lambda i: -float(raw[i]))
-    ]
-    only = [[int(i) for i in side[:_ONLY]] for side in comparison.only(step.index)]
+    only_a, only_b = comparison.only(step.index)
     return render(
         "versus_step",
         step=step,
-        rows=rows,
-        longest=float(larger.max()) or 1.0,
+        rows=[(i, cells[i]) for i in sorted(ids, key=lambda i: -raw[i])],
+        longest=max(larger.values()) or 1.0,
         survivors=[d.final.survivors for d in sides],
-        only=zip("AB", (step.only_a, step.only_b), only, strict=True),
+        only=[
+            ("A", "B", step.only_a, _by_stage(b, only_a[:_ONLY])),
+            ("B", "A", step.only_b, _by_stage(a, only_b[:_ONLY])),
+        ],
+        named=_ONLY,
+        remarks=found.remarks,
         label=vocabulary.label,
     )
+
+
+def _by_stage(other: Distribution, ids: list[int]) -> dict[str, list[int]]:
+    """Tokens, under the stage that removed them on the other side."""
+    groups: dict[str, list[int]] = {}
+    for token_id in ids:
+        groups.setdefault(cut_by(other, token_id) or UNKNOWN, []).append(token_id)
+    return groups
+
+
+def _order(d: Distribution) -> str:
+    stages = (f"{stage_label(result.name)} {result.value_text}".strip() for result in d.stages)
+    return " → ".join(stages) or "no stage"
 
 
 def _labeller(comparison: Comparison) -> Callable[[int | None], str]:
     return lambda i: "nothing" if i is None else comparison.a.vocabulary.label(i)
 
 
-def _marks(comparison: Comparison, index: int) -> str:
-    step = comparison.steps[index]
-    if index == comparison.first_flip:
+def _marks(comparison: Comparison, step: ComparedStep) -> str:
+    if step.index == comparison.first_flip:
         return "dk-change"
-    return "dk-flip" if step.pick_b != step.pick_a else ""
+    return "dk-flip" if step.known and step.pick_b != step.pick_a else ""
 
 
 def _differences(comparison: Comparison) -> list[tuple[str, object, object]]:

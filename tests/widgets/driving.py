@@ -1,0 +1,90 @@
+"""Drives an explorer through its widgets, and reads its pages, with no browser."""
+
+import html
+import random
+import re
+import threading
+from html.parser import HTMLParser
+
+from helpers import toy
+
+import decodekit as dk
+from decodekit_widgets import explore
+
+SETTINGS = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "seed": 1, "max_new_tokens": 12}
+
+
+def opened(model=None, prompt=(1,), **settings):
+    prompt = prompt if isinstance(prompt, str) else list(prompt)
+    explorer = explore(model or toy(eos=None), prompt, **SETTINGS | settings)
+    assert explorer.wait(60)
+    return explorer
+
+
+def move(explorer, **values):
+    for name, value in values.items():
+        explorer.controls[name].value = value
+    assert explorer.wait(60)
+    return explorer.trace
+
+
+def send(explorer, panel="detail", **message):
+    getattr(explorer._inspector, panel)._handle_custom_msg(message, [])
+
+
+def click(explorer, panel="detail", **message):
+    send(explorer, panel, **message)
+    assert explorer.wait(60)
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub("<[^>]+>", " ", str(markup))).split())
+
+
+def text_of(explorer, panel):
+    return words(getattr(explorer._inspector, panel).html)
+
+
+class Gated:
+    """A model that waits at a gate before each uncached step past the first `free` ids."""
+
+    def __init__(self, free=0):
+        self.open, self.waiting, inner = threading.Event(), threading.Event(), toy(eos=None).fn
+        self.open.set()
+
+        def logits(ids):
+            if len(ids) > free and not self.open.is_set():
+                self.waiting.set()
+                assert self.open.wait(60)
+            return inner(ids)
+
+        self.model = dk.FunctionModel(logits, 12)
+
+
+def long_tailed(size=3_000):
+    def logits(ids):
+        rng = random.Random(repr(ids))
+        return [rng.gauss(0, 1.5) for _ in range(size)]
+
+    return dk.FunctionModel(logits, size)
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(str(html))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def having(self, name):
+        return [attrs for _, attrs in self.tags if name in attrs.get("class", "").split()]
+
+
+def rows(markup):
+    cells = (re.findall("<td.*?>(.*?)</td>", row, re.S) for row in markup.split("<tr")[2:])
+    return [[Page(cell).text.strip() for cell in row] for row in cells]

@@ -1,0 +1,26 @@
+"""What a click on a table row, a branch or a finding asks for."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from decodekit_widgets.session.request import Request
+from decodekit_widgets.session.shown import Shown
+
+
+def changes_for(shown: Shown, request: Request, action: str, argument: str) -> Mapping[str, Any]:
+    """The argument names what was clicked, since the page may be a moment behind the kernel."""
+    origin = shown.table_request if action == "fork" else shown.request
+    if not (origin and origin.same_start(request)):
+        raise ValueError(
+            "Not applied: that belongs to the text from before the change of model or prompt."
+        )
+    scene, selection = shown.scene, shown.selection
+    if selection and action == "fork":
+        before = selection.step.prefixes[selection.row].output()
+        return {"forced_token_ids": (*before, int(argument))}
+    if scene and action == "branch" and int(argument) < len(scene.branches):
+        return {"forced_token_ids": list(scene.branches)[int(argument)]}
+    if scene and action == "try":
+        findings = scene.findings(shown.focus) or ()
+        return next((finding.suggestion for finding in findings if finding.kind == argument), {})
+    return {}

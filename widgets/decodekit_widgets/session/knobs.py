@@ -1,0 +1,136 @@
+"""Which settings have a control, and the state that each control is in."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from decodekit.config.no_effect import inert_settings
+from decodekit.config.options import OPTIONS, Slider
+from decodekit.config.plan import Plan, switched_on
+from decodekit.config.settings import Settings
+from decodekit.stages import STAGES
+from decodekit_widgets.session.request import NEW_TOKENS
+
+Menu = tuple[str, dict[str, dict[str, Any]]]  # a label, and the settings behind each choice
+
+_MENUS: dict[str, Menu] = {
+    "early_stopping": (
+        "stop early",
+        {
+            "when unlikely": {"early_stopping": False},
+            "at once": {"early_stopping": True},
+            "never": {"early_stopping": "never"},
+        },
+    ),
+    "stochastic_beams": (
+        "search",
+        {
+            "best first": {"do_sample": False, "stochastic_beams": False},
+            "beam sampling": {"do_sample": True, "stochastic_beams": False},
+            "stochastic": {"do_sample": True, "stochastic_beams": True},
+        },
+    ),
+    "do_sample": ("search", {"sample": {"do_sample": True}, "greedy": {"do_sample": False}}),
+    "penalize_prompt": (
+        "penalise",
+        {
+            "each stage's way": {"penalize_prompt": None},
+            "prompt and output": {"penalize_prompt": True},
+            "output only": {"penalize_prompt": False},
+        },
+    ),
+    "mirostat": ("Mirostat", {"off": {"mirostat": 0}, "v2": {"mirostat": 2}}),
+}
+CONTROLS = {n: spec for n, option in OPTIONS.items() if (spec := option.slider or _MENUS.get(n))}
+SLIDERS = {name: spec for name, spec in CONTROLS.items() if isinstance(spec, Slider)}
+BEAM = ("num_beams", "length_penalty", "early_stopping", "stochastic_beams")
+MAIN = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "no_repeat_ngram_size", "max_new_tokens"),
+)
+MORE = tuple(name for name in CONTROLS if name not in (*BEAM, *MAIN))
+OTHERS = "others"  # the box for settings that have no control
+_SAMPLING_ONLY = ("do_sample", "num_return_sequences", "mirostat", "mirostat_tau", "mirostat_eta")
+_NO_BAND = ("max_new_tokens", "num_return_sequences", "num_beams")
+_ELSEWHERE = ("seed", "order", "stages", "forced_token_ids", "max_length")
+
+
+@dataclass(frozen=True)
+class Knob:
+    value: Any  # a slider's number, or a menu's label
+    idle: bool  # it has no effect now
+    lacking: bool  # the preset's engine does not have it
+    hidden: bool  # it belongs to the other kind of search
+
+
+def knobs_of(settings: Settings, plan: Plan | None) -> dict[str, Knob]:
+    """`plan` is None until the model is there, or while the settings clash."""
+    filtering = settings.sampling or settings.engine.filters_when_greedy
+    idle = {name for name, stage in STAGES.items() if stage.sampling_only and not filtering}
+    idle |= set(inert_settings(plan) if plan else ())
+    acting = {name for name in OPTIONS if name not in idle and switched_on(settings, name)}
+    idle |= {name for name, o in OPTIONS.items() if o.needs and acting.isdisjoint(o.needs)}
+    steps = settings.max_new_tokens or (plan.max_steps if plan else NEW_TOKENS)
+    values = {name: getattr(settings, name) for name in CONTROLS}
+    values |= {"do_sample": settings.replace(temperature=1).sampling, "max_new_tokens": steps}
+    knobs = {}
+    for name, spec in CONTROLS.items():
+        value = values[name] or 0 if isinstance(spec, Slider) else _choice(spec, values)
+        lacking = not settings.engine.has(name) and name != "stochastic_beams"
+        hidden = name in (_SAMPLING_ONLY if settings.has_beams else BEAM)
+        knobs[name] = Knob(value, name in idle or lacking, lacking, hidden)
+    return knobs
+
+
+def banded(knobs: Mapping[str, Knob], unfolded: bool) -> list[str]:
+    """The sliders on show whose stable range is worth drawing."""
+    left_out = _NO_BAND if unfolded else (*_NO_BAND, *MORE)
+    return [n for n in SLIDERS if not (n in left_out or knobs[n].idle or knobs[n].hidden)]
+
+
+def control_of(setting: str) -> str | None:
+    return setting if setting in CONTROLS else None if setting in _ELSEWHERE else OTHERS
+
+
+def others(settings: Settings) -> dict[str, Any]:
+    """The arguments that have no control. A neutral one counts if it overrides something."""
+    overridden = {*settings.inherited, *settings.engine.defaults}
+    return {
+        name: value
+        for name, value in settings.given.items()
+        if control_of(name) == OTHERS and (value != OPTIONS[name].default or name in overridden)
+    }
+
+
+def slid(name: str, value: float) -> dict[str, Any]:
+    """The change that a slider's number stands for. It has no other place for None than 0."""
+    return {name: None if OPTIONS[name].default is None and value == 0 else value}
+
+
+def notches(spec: Slider) -> list[float]:
+    count = round((spec.high - spec.low) / spec.step)
+    return [round(spec.low + i * spec.step, 10) for i in range(count + 1)]
+
+
+def write_number(spec: Slider, value: float) -> str:
+    """With the slider's own decimals, or as many as it takes."""
+    text = f"{value:.{len(str(spec.step).partition('.')[2])}f}"
+    return text if float(text) == value and len(text) < 12 else repr(value)
+
+
+def read_number(spec: Slider, text: str) -> float:
+    """A comma is a decimal point, except among whole numbers, where it could be either."""
+    whole, plain = isinstance(spec.step, int), text.strip().replace("−", "-")
+    if re.fullmatch(r"[+-]?\d{1,18}", plain):
+        return int(plain)
+    try:
+        return float(plain if whole else plain.replace(",", "."))
+    except ValueError:
+        kind = "a whole number, such as 5" if whole else "a number, such as 0.7"
+        raise ValueError(f"{spec.label} needs {kind}, not {text[:40]!r}.") from None
+
+
+def _choice(menu: Menu, values: Mapping[str, Any]) -> str:
+    fits = (label for label, sets in menu[1].items() if all(values[n] == sets[n] for n in sets))
+    return next(fits, next(iter(menu[1])))

@@ -1,0 +1,77 @@
+"""What is on show, and which part of it the user is looking at."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from threading import RLock
+from typing import Any
+
+from decodekit.config.plan import Plan
+from decodekit_widgets.session.request import Request
+from decodekit_widgets.views.scene import Focus, Scene, Selection, Status
+
+
+def explain(error: Exception) -> str:
+    """The library's own errors are sentences. Anything else also needs its type."""
+    return str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+
+
+class Shown:
+    """Every view, the code and the snapshot are drawn from this, so they cannot disagree."""
+
+    def __init__(self, scene: Scene | None = None) -> None:
+        self.lock = RLock()
+        self.listeners: list[Callable[[], None]] = []
+        self.status, self.focus = Status(), Focus()
+        # Until a run gets as far as the selected step, the table keeps the old text's.
+        self.scene = self.table_scene = scene
+        self.request: Request | None = None  # what each of the two answers
+        self.table_request: Request | None = None
+        self._plan: Plan | None = None  # newer settings, to replay the table under
+
+    @property
+    def selection(self) -> Selection | None:
+        scene = self.table_scene
+        return scene.locate(self.focus, self._plan) if scene else None
+
+    def present(self, scene: Scene, request: Request, status: Status) -> None:
+        with self.lock:
+            if self.scene and self.scene.beams != scene.beams:
+                self.focus = replace(self.focus, sample=0, token_id=None)
+            if (lost := scene.lost) and self.request and self.request.follow != request.follow:
+                step, token_id = lost.step.index, lost.token_id
+                self.focus = replace(self.focus, step=step, sample=lost.row, token_id=token_id)
+            self.scene, self.request = scene, request
+            reached = len(scene.trace.steps) > self.focus.step
+            if self.table_scene is None or reached or not status.busy:
+                self._catch_up()
+            self.report(status)
+
+    def preview(self, request: Request, plan: Plan | None, status: Status) -> None:
+        """Show the selected step under new settings at once, if its recorded logits still hold."""
+        with self.lock:
+            scene, old, self._plan = self.table_scene, self.table_request, None
+            if plan and scene and old and not scene.comparison and old.same_start(request):
+                cut = plan.settings.max_input_length == scene.trace.settings.max_input_length
+                self._plan = plan if cut and scene.beams == plan.settings.has_beams else None
+            self.report(status)
+
+    def look(self, **changes: Any) -> None:
+        with self.lock:
+            self.focus = replace(self.focus, **changes)
+            if "step" in changes and self.table_scene is not self.scene:
+                self._catch_up()
+            self.report(self.status)
+
+    def report(self, status: Status) -> None:
+        with self.lock:
+            self.status = status
+            for listener in self.listeners:
+                listener()
+
+    def forget(self) -> None:
+        with self.lock:
+            self.scene, self.request, self.listeners = None, None, []
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        self.table_scene, self.table_request, self._plan = self.scene, self.request, None

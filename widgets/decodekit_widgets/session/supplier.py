@@ -1,0 +1,58 @@
+"""Hands a job its models, and knows where one is not the model that a trace came from."""
+
+from collections.abc import Callable, Generator
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from decodekit.models.base import Model
+from decodekit_widgets.session.models import LoadedModels, ModelSource
+from decodekit_widgets.session.request import Request
+from decodekit_widgets.session.results import Result
+
+
+class Supplier:
+    def __init__(
+        self,
+        models: LoadedModels,
+        recorded: Result | None,
+        progress: Callable[[ModelSource, str, float | None], None],
+    ) -> None:
+        self.models, self._recorded, self._progress = models, recorded, progress
+        # For each model, what the check of the recorded trace found under each fingerprint.
+        self._mismatches: WeakKeyDictionary[Model, dict[str | None, str | None]]
+        self._mismatches = WeakKeyDictionary()
+        self._warnings: list[str] = []
+
+    def side_a(self, request: Request) -> Generator[None, None, Model]:
+        return self.models.fetch(request.source, partial(self._progress, request.source))
+
+    def side_b(self, source: ModelSource) -> Generator[None, None, Model]:
+        return self.models.fetch(source, partial(self._progress, source), "B")
+
+    def notes(self, source: ModelSource, model: Model) -> tuple[str, ...]:
+        """What a new trace from this model has to say about it."""
+        if note := self._mismatch(source, model):
+            return (note,)
+        if self.models.stands_in(source):
+            return (
+                f"The {source.backend} backend loaded {source.name} from its files, so any change "
+                "that you made to your model in memory is missing.",
+            )
+        return ()
+
+    def take_warnings(self) -> list[str]:
+        """They are kept for a caller, because the worker's would land in some other cell."""
+        taken, self._warnings = self._warnings, []
+        return taken
+
+    def _mismatch(self, source: ModelSource, model: Model) -> str | None:
+        if self._recorded is None or source.name != self._recorded.request.source.name:
+            return None
+        recorded = self._recorded.scene.trace
+        model.refresh()
+        known = self._mismatches.setdefault(model, {})
+        if model.fingerprint not in known:
+            attached = recorded if recorded.model is model else recorded.with_model(model)
+            known[model.fingerprint] = note = attached.model_mismatch()
+            self._warnings += [note] if note else []
+        return known[model.fingerprint]
