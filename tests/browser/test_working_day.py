@@ -12,7 +12,7 @@ CELL = """import random, threading
 import decodekit as dk
 from decodekit_widgets import explore
 
-permits = threading.Semaphore(10**6)
+permits = threading.Semaphore(globals().pop("first_permits", 10**6))
 
 def logits(ids):
     permits.acquire()
@@ -39,7 +39,7 @@ SLOW_START = """window.Blob = class extends Blob {
     }
 }; 0"""
 SNAPSHOT_HAS = """(text) => jupyterapp.shell.currentWidget.model.cells.get(0).outputs
-    .get(1).data["text/plain"].includes(text)"""
+    .get(1)?.data["text/plain"].includes(text)"""
 
 
 @pytest.fixture(scope="module")
@@ -213,6 +213,18 @@ def test_ctrl_s_in_a_view_saves_the_result_on_show_even_after_a_reload(lab):
         if count == 5:
             lab.reload()
             lab.settled()
+
+
+def test_stop_works_before_the_cells_first_result(lab):
+    lab.execute("import decodekit_widgets.explorer as module; module._FIRST_RUN_SECONDS = 10**6")
+    lab.execute("first_permits = 0")
+    lab.page.evaluate("void jupyterapp.commands.execute('notebook:run-all-cells')")
+    expect(lab.view.get_by_role("status")).to_contain_text("Starting")
+    lab.control("stop").click()
+    expect(lab.view.get_by_role("status")).to_contain_text("Stopped")
+    lab.execute("permits.release(10**6)")
+    lab.view.get_by_role("button", name="Carry on").click()
+    lab.page.wait_for_function(SNAPSHOT_HAS, arg="steps=8,")
 
 
 @pytest.mark.parametrize("ending", ["kernel.restart()", "shutdown()"])

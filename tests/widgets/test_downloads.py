@@ -128,5 +128,5 @@ def test_a_slow_download_can_be_stopped_and_taken_up_again(beside_hub):
 def test_a_download_that_fails_is_explained_and_the_sliders_still_work(name, reason, beside_hub):
     error, model = beside_hub(fail_to_download, name)
     assert error.startswith(f"Could not load the model {name!r}.")
-    assert reason in error.partition(".")[2]
+    assert reason in error.replace(name, "")
     assert model == "function"

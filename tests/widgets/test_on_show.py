@@ -148,6 +148,19 @@ def test_the_snapshot_follows_the_result_and_the_selection(monkeypatch):
     assert "Step 2" in words(updates[-1]["text/html"])
 
 
+def test_displaying_in_a_notebook_does_not_block_but_code_that_follows_finds_the_result(
+    monkeypatch,
+):
+    monkeypatch.setattr(viewer, "_current_cell", lambda: ("cell", "run"))
+    gate = Gated()
+    gate.open.clear()
+    explorer = explore(gate.model, [1])
+    assert explorer.trace is None
+    explorer._ipython_display_()
+    gate.open.set()
+    assert explorer.trace.finish_reason == "length"
+
+
 def test_side_b_starts_as_a_copy_of_side_a():
     explorer = opened()
     move(explorer, tab="Compare")

@@ -1,20 +1,22 @@
 """The explorer: a session, the controls that change it, and the inspector that shows it."""
 
+from time import monotonic
 from typing import Any, Unpack
 from warnings import warn
 
 import ipywidgets as w
 
 from decodekit.config.options import Keywords
+from decodekit.trace import Trace
 from decodekit_widgets.controls.code import CodeBar
 from decodekit_widgets.controls.header import Header
 from decodekit_widgets.controls.sidebar import Sidebar
 from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.panel import styled
 from decodekit_widgets.session.session import Session
-from decodekit_widgets.viewer import Viewer
+from decodekit_widgets.viewer import Viewer, in_notebook_cell
 
-_FIRST_RUN_SECONDS = 30  # how long displaying waits, so that later cells find a result
+_FIRST_RUN_SECONDS = 30  # from being displayed; how long code may wait for the first result
 
 
 class Explorer(Viewer):
@@ -22,7 +24,7 @@ class Explorer(Viewer):
 
     def __init__(self, session: Session, threads: bool) -> None:
         super().__init__(session.shown, Inspector(session.shown, session.act), threads)
-        self._session = session
+        self._session, self._due = session, 0.0
         self._header = Header(session, live=threads)
         self._sidebar = Sidebar(session, self._tag, live=threads)
         self._code = CodeBar(session)
@@ -37,8 +39,15 @@ class Explorer(Viewer):
         session.submit(session.form.request)
 
     @property
+    def trace(self) -> Trace | None:
+        """What is on show. None until the first token is there."""
+        self._await_first()
+        return super().trace
+
+    @property
     def error(self) -> str | None:
         """The message on show, if there is one."""
+        self._await_first()
         return next(iter(self._shown.status.problems), None)
 
     @property
@@ -71,6 +80,7 @@ class Explorer(Viewer):
 
     def code(self, engine: str = "decodekit") -> str:
         """The call that repeats the result in an engine, with what cannot be carried over."""
+        self._await_first()
         with self._session.lock:
             return self._code.text(engine)
 
@@ -84,7 +94,15 @@ class Explorer(Viewer):
             warn(note, stacklevel=3)
 
     def _await_snapshot(self) -> None:
-        self.wait(_FIRST_RUN_SECONDS)
+        self._due = monotonic() + _FIRST_RUN_SECONDS
+        # A cell that waits keeps the kernel from hearing Stop. A batch run has nobody to press it,
+        # and would end before a late snapshot came.
+        if not in_notebook_cell():
+            self.wait(_FIRST_RUN_SECONDS)
+
+    def _await_first(self) -> None:
+        """Code that follows the display, as under Run All, finds the first result."""
+        self._session.answered.wait(max(self._due - monotonic(), 0))
 
     def _show_form(self) -> None:
         self._header.show(self._session.form)

@@ -87,6 +87,11 @@ class Viewer:
         return f"<decodekit {'closed ' * self.closed}{type(self).__name__.lower()}>"
 
 
+def in_notebook_cell() -> bool:
+    """Whether a page is running the cell. nbconvert and its kind name no cell."""
+    return _current_cell()[0] is not None
+
+
 def _kernel() -> Any:
     return getattr(get_ipython(), "kernel", None)
 

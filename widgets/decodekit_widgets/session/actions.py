@@ -8,7 +8,7 @@ from decodekit_widgets.session.shown import Shown
 
 
 def changes_for(shown: Shown, request: Request, action: str, argument: str) -> Mapping[str, Any]:
-    """The argument names what was clicked, since the page may be a moment behind the kernel."""
+    """The argument is a token's id, a branch's place or a finding's kind."""
     origin = shown.table_request if action == "fork" else shown.request
     if not (origin and origin.same_start(request)):
         raise ValueError(

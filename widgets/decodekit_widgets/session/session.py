@@ -37,6 +37,7 @@ class Session:
         self.on_bands: Callable[[], None] = lambda: None
         self.lock, self.settled, self.worker = self.shown.lock, Event(), Worker(threads)
         self.supplier = Supplier(LoadedModels(model, threads), recorded, self._progress)
+        self.answered = Event()  # unlike `settled`, it stays set
         self._results, self._closed = Results(recorded), False
         self._sources: dict[str, ModelSource] = {}  # each name's latest backend
         self._turn = 0  # counts requests; the worker publishes only for the current one
@@ -139,7 +140,7 @@ class Session:
             self._cancel()
             self._closed, self._results = True, Results()
             self.supplier = Supplier(LoadedModels(), None, self._progress)
-            self.settled.set()
+            self._settle()
 
     def _answer(self, request: Request, result: Result | None, turn: int) -> Iterator[None]:
         """The worker's job."""
@@ -167,7 +168,7 @@ class Session:
             result = replace(result, scene=scene)
             self._present(result, self._status(timing=result.timing, stopped=not result.whole))
             self._results.keep(result)
-            self.settled.set()
+            self._settle()
         if result.whole:
             yield from self._find_bands(result, turn)
         return None
@@ -237,7 +238,7 @@ class Session:
             self.shown.present(scene.cancelled(), request, self._status(**status))
         else:
             self.shown.report(self._status(**status))
-        self.settled.set()
+        self._settle()
 
     def _fit(self, request: Request) -> None:
         recorded = self._results.recorded
@@ -264,6 +265,10 @@ class Session:
     def _set_bands(self, bands: Mapping[str, Span]) -> None:
         self.bands = bands
         self.on_bands()
+
+    def _settle(self) -> None:
+        self.answered.set()
+        self.settled.set()
 
     def _cancel(self) -> None:
         self._turn, self._latest = self._turn + 1, None

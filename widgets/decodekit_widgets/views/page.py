@@ -22,10 +22,14 @@ def asset(name: str) -> Markup:
 
 
 def status_line(scene: Scene | None, focus: Focus, status: Status) -> Markup:
+    ending = None  # one sequence may end long before the run does
+    if scene and scene.ended:
+        own = scene.trace.sequences[scene.sample(focus)].finish_reason
+        ending = "cancelled" if status.stopped else own
     return render(
         "status",
         trace=scene and scene.trace,
-        ending=scene and scene.trace.sequences[scene.sample(focus)].finish_reason,
+        ending=ending,
         editable=not scene or scene.editable,
         status=status,
     )

@@ -22,7 +22,7 @@ from decodekit_widgets.views.table import ROWS, cut_by
 _ONLY = 14  # tokens named for each side
 
 
-class Cell(NamedTuple):
+class SideFigures(NamedTuple):
     """One token on one side."""
 
     raw: float
@@ -81,7 +81,7 @@ def versus_step(comparison: Comparison, focus: Focus) -> Markup:
     vocabulary, found = a.vocabulary, find_tokens(a.vocabulary, focus.find)
     required = [i for i in (step.token_id, step.pick_a, step.pick_b) if i is not None] + found.ids
     cells = {
-        i: [Cell(float(d.raw.probs[i]), float(d.probs[i]), cut_by(d, i)) for d in sides]
+        i: [SideFigures(float(d.raw.probs[i]), float(d.probs[i]), cut_by(d, i)) for d in sides]
         for i in (*required, *a.raw.best(ROWS), *a.final.best(ROWS), *b.final.best(ROWS))
     }
     larger = {i: largest(cell.final for cell in pair) for i, pair in cells.items()}
