@@ -17,6 +17,7 @@ SECTIONS = (
     "recording",
     "scaling",
     "memory",
+    "futures",
     "latency",
     "kernel",
     "peer",

@@ -4,6 +4,9 @@ from decodekit import moved  # noqa: F401
 from decodekit.analysis.compare import Comparison, compare
 from decodekit.analysis.findings.base import Finding
 from decodekit.analysis.findings.diagnose import diagnose
+from decodekit.analysis.futures.pivots import pivots
+from decodekit.analysis.futures.search import futures
+from decodekit.analysis.futures.spellings import spellings
 from decodekit.analysis.score import score
 from decodekit.analysis.stable import stable_range
 from decodekit.analysis.sweep.summary import summarize
@@ -41,15 +44,18 @@ __all__ = [
     "compare",
     "diagnose",
     "distribution",
+    "futures",
     "generate",
     "generate_batch",
     "gumbel_top_k",
     "load",
     "multinomial",
+    "pivots",
     "record",
     "record_ctranslate2",
     "reopen",
     "score",
+    "spellings",
     "stable_range",
     "stream",
     "summarize",

@@ -1,0 +1,40 @@
+"""The model work that `futures` and plain sampling need for one accuracy."""
+
+import math
+
+import decodekit as dk
+from benchmarks import common as c
+
+QUESTION = [{"role": "user", "content": "Which is the largest planet? Answer in one sentence."}]
+SETTINGS = {"temperature": 0.7, "top_p": 0.9, "max_new_tokens": 12, "stop_strings": ".", "seed": 0}
+
+
+def right(text: str) -> bool:
+    return "Jupiter" in text
+
+
+def run() -> None:
+    model = c.ours(c.SMOL)
+    # Samples share their starts through the cache, so only distinct prefixes count against them.
+    trace = dk.generate(model, QUESTION, num_return_sequences=256, max_trace_bytes=0, **SETTINGS)
+    share = sum(right(sequence.text) for sequence in trace.sequences) / len(trace.sequences)
+    length = sum(len(sequence.token_ids) for sequence in trace.sequences) / len(trace.sequences)
+    distinct = len({prefix for step in trace.steps for prefix in step.prefixes})
+    error = 1.96 * math.sqrt(share * (1 - share) / len(trace.sequences))
+    columns = (
+        "method",
+        "prefixes",
+        "model calls",
+        "share that names Jupiter",
+        "tokens to sample as well",
+    )
+    c.table("How often is the answer right? SmolLM2-135M-Instruct", *columns)
+    c.row("256 samples", distinct, len(trace.steps), f"{share:.1%} ± {error:.1%} (95%)", "")
+    for budget in (32, 128, 512):
+        model.clear_cache()
+        calls = model.forward_calls
+        tree = dk.futures(model, QUESTION, top=10_000, budget=budget, **SETTINGS)
+        low, half = tree.group(right, samples=0)["low"].get(True, 0.0), tree.unexplored / 2
+        needed = 1.96**2 * share * (1 - share) / half**2 * length if half else math.inf
+        bounds = f"{low + half:.1%} ± {half:.1%} (certain)"
+        c.row("futures", len(tree.expanded), model.forward_calls - calls, bounds, f"{needed:,.0f}")
