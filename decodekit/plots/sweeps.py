@@ -1,15 +1,17 @@
 """The cells of a sweep, as one measure against another."""
 
+import math
 from itertools import cycle
 
 import pandas as pd
+from matplotlib.collections import LineCollection
 
 from decodekit.analysis.sweep.summary import summarize
 from decodekit.checks import limits
 from decodekit.checks.values import expect, unknown
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, columns, font, legible
-from decodekit.plots.style import SERIES, Figure
+from decodekit.plots.style import GREY, MUTED, SERIES, Figure
 
 _MARKERS = "osD^vPX*"
 _CELLS = len(SERIES) * len(_MARKERS)  # past this, two cells would look the same
@@ -47,6 +49,10 @@ def tradeoff(table: pd.DataFrame, x: str = "distinct_2", y: str = "logprob_per_t
             axes.plot([cell[x]] * 2, [cell[f"{y}_low"], cell[f"{y}_high"]], **bar)
             look = {"color": colour, "ms": 8, "mec": "white", "mew": 0.7, "zorder": 3}
             points += axes.plot(cell[x], cell[y], marker, **look)
+        along, curves = _curves(summary)
+        paths = [summary.iloc[places][[x, y]].to_numpy(float) for places in curves]
+        axes.add_collection(LineCollection(paths, color=GREY, linewidth=1, zorder=1))
+        axes.set_title(f"Lines follow {along}" if curves else "", color=MUTED, fontsize=8)
         axes.grid()
         for name, axis in ((x, axes.xaxis), (y, axes.yaxis)):
             text = legible(_AXES.get(name, str(name)), 60)
@@ -56,3 +62,17 @@ def tradeoff(table: pd.DataFrame, x: str = "distinct_2", y: str = "logprob_per_t
         for entry, label in zip(legend.get_texts(), labels, strict=True):
             entry.set(text=label, **font(label, SANS))
     return page
+
+
+def _curves(summary: pd.DataFrame) -> tuple[str, list[list[int]]]:
+    """The numeric setting that joins the most cells, and the rows that differ in it alone."""
+    cells = [summary.attrs.get("settings", {}).get(label, {}) for label in summary.index]
+    found: dict[str, list[list[int]]] = {"": []}
+    for name in dict.fromkeys(name for cell in cells for name in cell):
+        lines: dict[str, dict[float, int]] = {}
+        for place, cell in enumerate(cells):
+            if type(value := cell.get(name)) in (int, float):
+                at = math.inf if name == "top_k" and value <= 0 else value  # off keeps the most
+                lines.setdefault(repr(cell | {name: None}), {})[at] = place
+        found[name] = [[line[v] for v in sorted(line)] for line in lines.values() if len(line) > 1]
+    return max(found.items(), key=lambda item: sum(len(line) - 1 for line in item[1]))

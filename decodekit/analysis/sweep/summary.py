@@ -1,14 +1,16 @@
 """A sweep's rows reduced to one per cell: means, diversity and bootstrap intervals."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api.types import infer_dtype, is_numeric_dtype
 
-from decodekit.checks.values import SEED, Number, expect, one_of
+from decodekit.analysis.intervals import wilson
+from decodekit.checks.values import SEED, Number, expect, one_of, plain, unknown
 from decodekit.config.options import OPTIONS
 
 REFERENCES = 31  # self-BLEU compares a sample with at most this many others
@@ -22,6 +24,7 @@ def summarize(
     rows: pd.DataFrame,
     by: str | Sequence[str] = "cell",
     *,
+    baseline: Any = None,
     confidence: float = 0.95,
     resamples: int = 1000,
     seed: int = 0,
@@ -29,6 +32,7 @@ def summarize(
 ) -> pd.DataFrame:
     """A row per cell, with each measure's mean and its interval (`_low`, `_high`).
 
+    With a `baseline` cell, `_diff` is the difference from it, paired by prompt and seed.
     Diversity is measured among the samples of one prompt. `tokenize` is how sacrebleu splits
     text into words: "13a", "intl", "zh", "char" or "none".
     """
@@ -41,23 +45,81 @@ def summarize(
     splitter = one_of("13a", "intl", "zh", "char", "none")("tokenize", tokenize)
     bleu = BLEU(tokenize=splitter, effective_order=True)
     rows = rows.reset_index(drop=True)
-    numeric = rows.select_dtypes(["number", "bool"]).columns
+    # A metric of True and False is a column of objects if it failed in some rows.
+    numeric = [
+        n for n in rows.columns if is_numeric_dtype(rows[n]) or infer_dtype(rows[n]) == "boolean"
+    ]
     measures = [name for name in numeric if name not in _NOT_MEASURES and name not in keys]
-    groups, records = rows.groupby(keys, sort=False, dropna=False, observed=True), []
-    for labels, group in groups:
-        # Prompts can be lists, which cannot be grouped by as they are.
-        by_prompt = [part for _, part in group.groupby(group["prompt"].map(repr), sort=False)]
-        parts = [_per_sample(part, measures, bleu) for part in by_prompt]
-        values = np.concatenate([np.stack(list(part.values()), 1) for part in parts])
-        sizes = np.array([len(part) for part in by_prompt])
-        means = _ratios(values.sum(0))
+    rates = [name for name in measures if infer_dtype(rows[name]) == "boolean"]
+    groups = dict(list(rows.groupby(keys, sort=False, dropna=False, observed=True)))
+    measured = {labels: _measure(group, measures, bleu) for labels, group in groups.items()}
+    base = None if baseline is None else measured[_find(baseline, list(groups), rows)]
+
+    def estimate(values: Floats, prompts: pd.Index, combine: Any) -> Iterable[tuple[float, ...]]:
+        sizes = prompts.value_counts(sort=False).to_numpy()
         draws = _bootstrap(values, sizes, resamples, np.random.default_rng(seed))
-        bounds = pd.DataFrame(draws).quantile([tail, 1 - tail]).to_numpy()
-        record = dict(zip(keys, labels, strict=True)) | {"samples": len(group)}
-        for name, mean, low, high in zip(parts[0], means, *bounds, strict=True):
+        bounds = pd.DataFrame(combine(draws)).quantile([tail, 1 - tail]).to_numpy()
+        return zip(combine(_ratios(values.sum(0))), *bounds, strict=True)
+
+    records = []
+    for labels, own in measured.items():
+        means = estimate(own.values, own.pairs.get_level_values(0), lambda ratios: ratios)
+        figures = dict(zip(own.names, means, strict=True))
+        for name in rates:
+            hits, count = own.values[:, own.names.index(name)].sum(0)
+            figures[name] = figures[name][0], *wilson(hits, count, 1 - 2 * tail)
+        if base and (shared := own.pairs.isin(base.pairs)).any():
+            others = base.values[base.pairs.get_indexer(own.pairs[shared])]
+            both = np.concatenate([own.values[shared], others], 1)
+            changes = estimate(both, own.pairs[shared].get_level_values(0), _first_less_second)
+            figures |= zip((f"{name}_diff" for name in own.names), changes, strict=True)
+        record = dict(zip(keys, labels, strict=True)) | {"samples": len(own.pairs)}
+        for name, (mean, low, high) in figures.items():
             record |= {name: mean, f"{name}_low": low, f"{name}_high": high}
         records.append(record)
-    return pd.DataFrame(records).set_index(keys)
+    summary = pd.DataFrame(records).set_index(keys)
+    summary.attrs["settings"] = dict(
+        zip(summary.index, map(_settings, groups.values()), strict=True)
+    )
+    return summary
+
+
+class _Measured(NamedTuple):
+    names: list[str]
+    values: Floats  # [rows, measures, 2], prompt after prompt
+    pairs: pd.MultiIndex  # each row's prompt and seed, and a count that tells repeats apart
+
+
+def _measure(rows: pd.DataFrame, measures: list[str], bleu: Any) -> _Measured:
+    # Prompts can be lists, which cannot be grouped by as they are.
+    rows = rows.assign(prompt=rows["prompt"].map(repr), seed=rows.get("seed", 0))
+    by_prompt = [part for _, part in rows.groupby("prompt", sort=False)]
+    parts, rows = [_per_sample(part, measures, bleu) for part in by_prompt], pd.concat(by_prompt)
+    values = np.concatenate([np.stack(list(part.values()), 1) for part in parts])
+    pairs = [rows["prompt"], rows["seed"], rows.groupby(["prompt", "seed"]).cumcount()]
+    return _Measured(list(parts[0]), values, pd.MultiIndex.from_arrays(pairs))
+
+
+def _find(baseline: Any, labels: list[Any], rows: pd.DataFrame) -> Any:
+    if "seed" not in rows.columns:
+        raise ValueError("The table has no 'seed' column to pair by. Pass rows from dk.sweep.")
+    wanted = tuple(baseline) if isinstance(baseline, tuple | list) else (baseline,)
+    if wanted not in labels:
+        raise unknown("baseline", baseline, (", ".join(map(str, label)) for label in labels))
+    return wanted
+
+
+def _first_less_second(ratios: Floats) -> Floats:
+    return np.subtract(*np.split(ratios, 2, -1))
+
+
+def _settings(rows: pd.DataFrame) -> dict[str, Any]:
+    """Those that all the rows share, by which a plot joins cells into curves."""
+    names = (name for name in ("preset", *OPTIONS) if name in rows.columns and name != "seed")
+    shared = {
+        name: plain(rows[name].iloc[0]) for name in names if rows[name].map(repr).nunique() == 1
+    }
+    return {name: v if isinstance(v, int | float) else repr(v) for name, v in shared.items()}
 
 
 def _check(rows: Any, keys: list[str]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from decodekit.analysis.sweep.grid import Cell, make_cells, read_grid, read_prompts, settings_table
+from decodekit.analysis.sweep.references import COLUMNS, against, read_references
 from decodekit.analysis.sweep.runs import Sample, Task, batches, run_batch
 from decodekit.analysis.sweep.workers import run_on
 from decodekit.checks.values import SEED, Number, expect, flag, plain
@@ -42,6 +43,7 @@ def sweep(
     *,
     settings: Settings | None = None,
     metrics: Metrics | None = None,
+    references: Any = None,
     progress: bool = True,
     **values: Unpack[SweepKeywords],
 ) -> pd.DataFrame:
@@ -49,14 +51,16 @@ def sweep(
 
     `grid` maps settings to lists of values, or lists cells (dicts or `Settings`), or maps names
     to cells. Other keywords are settings for every cell. `metrics` maps column names to
-    functions of the text. An interrupt returns the rows that are finished.
+    functions of the text, and `references` holds each prompt's wanted text or texts. An interrupt
+    returns the rows that are finished.
     """
     from tqdm.auto import tqdm
 
-    _check(model, executor, metrics)
+    _check(model, executor, metrics, () if references is None else COLUMNS)
     samples = Number(1, whole=True)("samples", samples)
     seed = new_seed() if seed is None else SEED("seed", seed)
     quiet, given = not flag("progress", progress), read_prompts(prompts)
+    wanted = read_references(references, len(given))
     points = read_grid(grid, len(given) * samples)
     cells = make_cells(model, given, prompts, points, Settings.merge(settings, values))
     seeds, total = _first_seeds(cells[0], seed), len(given) * len(cells) * samples
@@ -68,7 +72,11 @@ def sweep(
 
     def table() -> pd.DataFrame:
         index = prompts.index if isinstance(prompts, pd.Series) else None
-        return _measured(_table(finished, cells, seeds, samples, index), metrics or {})
+        frame = _table(finished, cells, seeds, samples, index)
+        if wanted:
+            own = (wanted[row // (len(cells) * samples)] for row in sorted(finished))
+            frame[list(COLUMNS)] = against(frame["text"], own).set_axis(frame.index)
+        return _measured(frame, metrics or {})
 
     try:
         with closing(results), tqdm(total=total, unit="sample", disable=quiet) as bar:
@@ -134,7 +142,7 @@ def _is_nan(value: Any) -> bool:
     return value is not None and pd.api.types.is_scalar(value) and bool(pd.isna(value))
 
 
-def _check(model: Any, executor: Any, metrics: Any) -> None:
+def _check(model: Any, executor: Any, metrics: Any, taken: tuple[str, ...]) -> None:
     check_model(model)
     if not isinstance(executor, Executor | None):
         raise ValueError(
@@ -143,7 +151,7 @@ def _check(model: Any, executor: Any, metrics: Any) -> None:
         )
     if not isinstance(metrics, Mapping | None) or not all(map(callable, (metrics or {}).values())):
         raise ValueError("metrics must map column names to functions of the text.")
-    for name in _RESERVED.intersection(metrics or ()):
+    for name in _RESERVED.union(taken).intersection(metrics or ()):
         raise ValueError(f"The metric {name!r} has the name of a built-in column. Rename it.")
 
 
