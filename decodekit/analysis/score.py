@@ -86,7 +86,7 @@ def endings(plan: Plan, ids: list[int]) -> Iterator[str | None]:
         yield reason
         if reason:
             continue
-        text = text.push(token_id) if settings.stop_strings else text
+        text = plan.push(text, token_id, count) if settings.stop_strings else text
         if token_id in settings.eos_token_id:
             reason = "eos_token_id"
         elif text.stopped:

@@ -12,6 +12,10 @@ DRAWS = 2**28
 SWEEP_ROWS = 1_000_000
 SAVED_VOCABULARY = 2**24
 TRACE_FILE_BYTES = 2**33
+SETTINGS_BYTES = 2**22  # a request holds its prompt too
+SETTINGS_YAML_BYTES = 2**14  # its parser is slow, and a preset is a few lines
+SETTINGS_VALUES = 2**20
+SETTINGS_DEPTH = 64
 
 
 def check(what: str, size: int, limit: int) -> None:

@@ -1,6 +1,8 @@
 """Checks that turn what a user passed into a plain, frozen value."""
 
+import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -113,6 +115,16 @@ def strings(name: str, value: Any) -> tuple[str, ...]:
     return tuple(text(name, item) for item in items)
 
 
+def listed(name: str, value: Any) -> Any:
+    """Presets keep a list of strings inside one string, as JSON with or without its brackets."""
+    if not (isinstance(value, str) and re.fullmatch(r'(?s)\s*(\[\s*["\'\]].*|".+")\s*', value)):
+        return value
+    try:
+        return json.loads(value if value.lstrip()[0] == "[" else f"[{value}]", strict=False)
+    except (ValueError, RecursionError):
+        raise _refuse(name, "a list of strings, or such a list as JSON", value) from None
+
+
 def text(name: str, value: Any) -> str:
     expect(value, str, f"text as {name}")
     try:
@@ -131,7 +143,7 @@ def bounded(name: str, value: Any) -> Any:
 
 
 def biases(name: str, value: Any) -> tuple[tuple[int, float], ...]:
-    entries = value if hasattr(value, "keys") else several(name, value)
+    entries = value if hasattr(value, "keys") or isinstance(value, bytes) else several(name, value)
     try:
         pairs = dict(entries).items()
     except (TypeError, ValueError):

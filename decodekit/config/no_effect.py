@@ -6,12 +6,12 @@ from typing import Any
 from decodekit.checks.wording import warn
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, switched_on
-from decodekit.config.settings import ARGUMENT, PRESET, Settings
+from decodekit.config.settings import ARGUMENT, IMPORTED, PRESET, Settings
 from decodekit.stages import STAGES
 from decodekit.stages.filters import TopK
 
 # Keys of generation_config.json that change transformers' output and have no stage here.
-_NOT_MODELLED = {  # key -> the value at which it does nothing
+NOT_MODELLED = {  # key -> the value at which it does nothing
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
@@ -34,7 +34,7 @@ def inert_settings(plan: Plan) -> dict[str, str]:
     chosen = (
         name
         for name, value in settings.effective().items()
-        if settings.origin(name) != PRESET
+        if settings.origin(name) not in (PRESET, IMPORTED)
         and switched_on(settings, name)
         and value != settings.engine.defaults.get(name)
     )
@@ -49,8 +49,8 @@ def warn_inert(plan: Plan, among: Container[str] = OPTIONS) -> None:
 
 def warn_unmodelled(runs: Iterable[Settings], config: Mapping[str, Any]) -> None:
     """Once for each key of a model's config that any of the runs would have to follow."""
-    if any(settings.engine.reads_model_config for settings in runs):
-        for name in (n for n, off in _NOT_MODELLED.items() if config.get(n) not in (None, off)):
+    if any(run.engine.reads_model_config and not run.engine.config_keys for run in runs):
+        for name in (n for n, off in NOT_MODELLED.items() if config.get(n) not in (None, off)):
             warn(f"The model's config sets {name}, which is not modelled. dk.record can show it.")
 
 

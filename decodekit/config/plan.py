@@ -1,19 +1,20 @@
 """Fit settings to a model and a prompt, and compile them to an ordered tuple of stages."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import Tensor
 
 from decodekit.checks import limits
-from decodekit.checks.values import unknown
+from decodekit.checks.values import token_ids, unknown
 from decodekit.config.options import OPTIONS, check_setting_ids
-from decodekit.config.settings import MODEL_CONFIG, RANDOM, Settings
+from decodekit.config.settings import IMPORTED, MODEL_CONFIG, RANDOM, Settings
 from decodekit.draw.noise import new_seed
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, History, Stage
 from decodekit.stages.temperature import Greedy
+from decodekit.tokens.detokenizer import Detokenizer
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
@@ -39,16 +40,33 @@ class Plan:
         """What the stages may know of the rows of `logits`."""
         return History(prefixes, samples, self.seed, logits.device)
 
+    def push(self, text: Detokenizer, token_id: int, count: int) -> Detokenizer:
+        """A sequence's text once it has its `count`-th token."""
+        stops = text.stop_strings
+        if not self.settings.engine.stops_wait or count > self.settings.min_new_tokens:
+            return text.push(token_id)
+        # No stop string may end here, but one may begin.
+        free = replace(text, stop_strings=()).push(token_id)
+        whole = free.released + free.held
+        tails = (whole[start:] for start in range(len(text.released), len(whole)))
+        begun = (tail for tail in tails if any(stop.startswith(tail) for stop in stops))
+        held = next((tail for tail in begun if not any(stop in tail for stop in stops)), "")
+        return replace(free, stop_strings=stops, released=whole.removesuffix(held), held=held)
+
 
 def inherit(settings: Settings, generation_config: Mapping[str, Any]) -> Settings:
     """Fill in what comes from outside the call: the model's config and, if needed, a seed."""
-    names = OPTIONS if settings.engine.reads_model_config else ["eos_token_id"]
+    names = settings.engine.from_config(checkpoint="transformers_version" in generation_config)
     values = {
         name: (generation_config[name], MODEL_CONFIG)
         for name in names
-        if generation_config.get(name) is not None and settings.engine.has(name)
+        if generation_config.get(name) is not None
     }
     values |= {name: pair for name, pair in settings.inherited.items() if pair[1] != MODEL_CONFIG}
+    if settings.origin("eos_token_id") == IMPORTED:  # a request's stop ids add to the model's
+        eos = generation_config.get("eos_token_id")
+        own = token_ids("eos_token_id", () if eos is None else eos)
+        values["eos_token_id"] = tuple(dict.fromkeys(own + settings.eos_token_id)), IMPORTED
     if settings.seed is None:
         values["seed"] = (new_seed(), RANDOM)
     return settings.inherit(values)

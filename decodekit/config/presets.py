@@ -8,6 +8,8 @@ from decodekit.checks import limits
 from decodekit.checks.values import Number
 from decodekit.config.options import OPTIONS
 
+ENDLESS = 2**31  # a min_length that no run reaches, which is how EOS is banned without its id
+
 
 @dataclass(frozen=True)
 class BeamRules:
@@ -28,12 +30,27 @@ class Preset:
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     new_tokens: int = 32  # when no length is set
     reads_model_config: bool = False
+    config_keys: tuple[str, ...] = ()  # if it takes only these from generation_config.json
+    only: Mapping[str, Any] = field(default_factory=dict)  # settings that it has at just one value
+    stops_wait: bool = False  # stop strings, like EOS, count only after min_new_tokens
     filters_when_greedy: bool = False
     zero_temperature_is_greedy: bool = True
     beam_rules: BeamRules = field(default_factory=BeamRules)
 
     def has(self, name: str) -> bool:
-        return name in self.settings or name in self.order or name in _EVERYWHERE
+        known = name in self.settings or name in self.order or name in _EVERYWHERE
+        return known and name not in self.only
+
+    def allows(self, name: str, value: Any) -> bool:
+        return self.has(name) or value in (None, OPTIONS[name].default, self.only.get(name))
+
+    def from_config(self, checkpoint: bool = True) -> list[str]:
+        """The settings that a model's config fills in. A server's own defaults all apply."""
+        if not self.reads_model_config:
+            return ["eos_token_id"]
+        if checkpoint and self.config_keys:
+            return ["eos_token_id", *self.config_keys]
+        return list(filter(self.has, OPTIONS))
 
 
 class SavedPreset(str):
@@ -81,6 +98,7 @@ _TRANSFORMERS = tuple(name for name in _PLAIN if name not in _NOT_IN_TRANSFORMER
 _POSITIVE_MASS = Number(0, 1, above=True)
 _EXACTLY_K = {"keep_ties": False, "min_keep": 1}
 _DESCENDING = {"ties": "low"}
+_EOS_IS_A_WORD: dict[str, Any] = {"eos_token_id": ()}  # only transformers exempts it from bad words
 
 PRESETS = _Presets()
 PRESETS |= {
@@ -106,15 +124,26 @@ PRESETS |= {
             "frequency_penalty": Number(-2, 2),
             "presence_penalty": Number(-2, 2),
         },
-        options={"temperature": {"floor": 0.01}},
+        options={
+            "temperature": {"floor": 0.01},
+            "top_k": _EXACTLY_K,
+            "bad_words_ids": _EOS_IS_A_WORD | {"penalize_prompt": False},
+        },
         new_tokens=16,
+        reads_model_config=True,
+        config_keys=_names(
+            "temperature top_k top_p min_p repetition_penalty frequency_penalty presence_penalty "
+            "max_new_tokens"
+        ),
+        stops_wait=True,
     ),
     "llama.cpp": Preset(
         order=_names(
-            "logit_bias repetition_penalty frequency_penalty presence_penalty dry_multiplier "
-            "stages top_n_sigma top_k typical_p top_p min_p xtc_probability temperature"
+            "logit_bias min_length repetition_penalty frequency_penalty presence_penalty "
+            "dry_multiplier stages top_n_sigma top_k typical_p top_p min_p xtc_probability "
+            "temperature"
         ),
-        mirostat_order=_names("logit_bias stages temperature mirostat"),
+        mirostat_order=_names("logit_bias min_length stages temperature mirostat"),
         settings=frozenset(
             _names(
                 "repeat_last_n penalize_prompt min_keep xtc_threshold dry_base dry_allowed_length "
@@ -132,6 +161,13 @@ PRESETS |= {
         checks={"temperature": Number(), "top_k": Number(whole=True)},
         options={"top_k": _EXACTLY_K, "top_p": _DESCENDING, "typical_p": {"exceed": True}},
         new_tokens=limits.STEPS,
+        reads_model_config=True,
+        # What its converter copies into a GGUF. It does not know the name repetition_penalty.
+        config_keys=_names(
+            "temperature top_k top_p min_p xtc_probability xtc_threshold mirostat mirostat_tau "
+            "mirostat_eta"
+        ),
+        only={"min_length": ENDLESS},  # its ignore_eos
         filters_when_greedy=True,
     ),
     "ctranslate2": Preset(
@@ -147,7 +183,7 @@ PRESETS |= {
             "top_p": _DESCENDING,
             "repetition_penalty": {"skip": 1},
             "no_repeat_ngram_size": {"skip": 1},
-            "bad_words_ids": {"skip": 1},
+            "bad_words_ids": _EOS_IS_A_WORD | {"skip": 1},
         },
         new_tokens=512,
     ),

@@ -9,29 +9,38 @@ from typing import Any, Unpack
 
 import pandas as pd
 
-from decodekit.checks.values import unknown
+from decodekit.checks.values import listed, unknown
 from decodekit.config.options import OPTIONS, Keywords, OptionKeywords, Options
 from decodekit.config.presets import PRESETS, Preset
 
 ARGUMENT, MODEL_CONFIG = "argument", "model config"
 PRESET, DEFAULT, RANDOM = "preset", "default", "random"
+IMPORTED = "imported"  # came with a settings file, without being its author's choice
 
 # What other engines call a setting. The nearest spelling would often be a wrong suggestion.
 _OTHER_NAMES = {
     "eos_token_id": ["stop_token_ids"],
-    "max_new_tokens": ["max_tokens", "n_predict"],
+    "frequency_penalty": ["freq_pen"],
+    "max_new_tokens": ["max_completion_tokens", "max_tokens", "n_predict", "num_predict"],
     "min_new_tokens": ["min_tokens"],
+    "mirostat": ["mirostat_mode"],
     "num_beams": ["beam_size", "beam_width"],
     "num_return_sequences": ["n"],
-    "order": ["samplers"],
-    "repetition_penalty": ["repeat_penalty"],
+    "order": ["sampler_order", "sampler_priority", "samplers", "temperature_last"],
+    "repeat_last_n": ["rep_pen_range", "repetition_penalty_range"],
+    "repetition_penalty": ["rep_pen", "repeat_penalty"],
     "stages": ["logits_processor", "logits_processors"],
     "stop_strings": ["stop"],
     "temperature": ["temp"],
+    "top_n_sigma": ["nsigma"],
 }
 _NOT_NEEDED = (
-    *("attention_mask", "pad_token_id", "use_cache"),
-    *("output_logits", "output_scores", "return_dict_in_generate"),
+    *("attention_mask", "pad_token_id", "use_cache", "cache_prompt"),
+    *("output_logits", "output_scores", "return_dict_in_generate", "logprobs", "n_probs"),
+)
+_NOT_BUILT_IN = (
+    *("top_a", "tfs", "tfs_z", "smoothing_factor", "dynatemp", "dynatemp_range"),
+    *("dynamic_temperature", "encoder_repetition_penalty", "penalty_alpha"),
 )
 
 
@@ -146,11 +155,13 @@ class Settings(Options):
         if name not in OPTIONS:
             raise _unknown_setting(name)
         option = OPTIONS[name]
+        if name == "dry_sequence_breakers":
+            value = listed(name, value)
         if value is not None:
             value = self.engine.checks.get(name, option.check)(name, value)
         if value is None or value == option.default:
             return option.default
-        if not self.engine.has(name):
+        if not self.engine.allows(name, value):
             raise ValueError(f"The {self.preset} preset has no {name}. Drop one or the other.")
         return value
 
@@ -169,10 +180,9 @@ class Settings(Options):
     def _held_back(self) -> frozenset[str]:
         """The arguments that read as if unset, and yet keep a model's config from applying."""
         engine = self.engine
-        names = filter(engine.has, OPTIONS) if engine.reads_model_config else ["eos_token_id"]
         return frozenset(
             name
-            for name in names
+            for name in engine.from_config(checkpoint=False)
             if self._lookup(name) == (engine.defaults.get(name, OPTIONS[name].default), ARGUMENT)
         )
 
@@ -187,6 +197,9 @@ class Settings(Options):
 def _unknown_setting(name: str) -> ValueError:
     if name in _NOT_NEEDED:
         reason = "Padding, caching and recording need no setting, so drop it."
+        return ValueError(f"Unknown setting {name!r}. {reason}")
+    if name in _NOT_BUILT_IN:
+        reason = "decodekit has no such stage. You can pass your own in stages=[...]."
         return ValueError(f"Unknown setting {name!r}. {reason}")
     if ours := next((ours for ours, theirs in _OTHER_NAMES.items() if name in theirs), None):
         return ValueError(f"Unknown setting {name!r}. Did you mean {ours!r}?")

@@ -97,7 +97,7 @@ class Search(ABC):
     def extend(self, pick: Pick, raw_logprob: float, total: float) -> Branch:
         parent = self.live[pick.row]
         prefix = parent.prefix.extend(pick.token_id, pick.row, raw_logprob, total)
-        text, reason = parent.text.push(pick.token_id), None
+        text, reason = self.plan.push(parent.text, pick.token_id, prefix.position), None
         if pick.token_id in self.settings.eos_token_id:
             reason = "eos"
         elif text.stopped or (pick.stop and prefix.position < self.plan.max_steps):

@@ -27,6 +27,18 @@ def test_every_llama_cpp_vector_matches():
         assert d.probs[list(expected)].tolist() == pytest.approx(list(expected.values()), abs=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
+def test_every_vllm_vector_matches():
+    cases = vectors("vllm.json")["cases"]
+    assert len(cases) == 150
+    for case in cases:
+        settings = dk.Settings("vllm", **case["settings"])
+        d = dk.distribution(case["logits"], case["history"], settings, prompt=case["prompt"])
+        expected = {int(token): p for token, p in case["probs"].items()}
+        assert kept(d) == sorted(expected), case["settings"]
+        assert d.probs[list(expected)].tolist() == pytest.approx(list(expected.values()), abs=1e-5)
+
+
 def test_every_internlm_search_vector_matches():
     assert len(INTERNLM["search"]) == 120
     for case in INTERNLM["search"]:
@@ -103,7 +115,7 @@ def test_internlm_beam_sampling_draws_one_more_than_the_width_per_beam():
 
 def test_ties_at_rank_k_follow_the_engine():
     assert kept(dk.distribution([1, 4, 4, 0], top_k=1)) == [1, 2]
-    assert kept(dk.distribution([1, 4, 4, 0], top_k=1, preset="vllm")) == [1, 2]
+    assert kept(dk.distribution([1, 4, 4, 0], top_k=1, preset="vllm")) == [1]
     assert kept(dk.distribution([1, 4, 4, 0], top_k=1, preset="llama.cpp")) == [1]
     assert kept(dk.distribution([1, 4, 4, 0], preset="ctranslate2")) == [1]
 
@@ -159,6 +171,63 @@ def test_mirostat_replaces_the_llama_cpp_chain():
     assert [stage.name for stage in d.stages] == ["temperature", "mirostat"]
 
 
+def test_vllm_matches_bad_words_in_the_output_only_and_may_ban_eos():
+    settings = dk.Settings("vllm", bad_words_ids=[[0, 1], [2]], eos_token_id=2)
+    assert kept(dk.distribution([0, 0, 0], settings, prompt=[0])) == [0, 1]
+    assert kept(dk.distribution([0, 0, 0], [0], settings, prompt=[1])) == [0]
+
+
+@pytest.mark.parametrize(
+    ("preset", "stop", "least", "text"),
+    [
+        (None, "b", 3, "a"),
+        ("vllm", "b", 1, "a"),
+        ("vllm", "b", 2, "abca"),
+        ("vllm", "bc", 2, "a"),  # it may begin among the first tokens
+        ("vllm", "bc", 3, "abca"),
+        ("vllm", ["abd", "b"], 2, "abca"),
+    ],
+)
+def test_only_vllm_ignores_stop_strings_before_min_tokens(preset, stop, least, text):
+    table = torch.eye(4)[[1, 2, 0, 0]] * 99
+    model = dk.FunctionModel(lambda ids: table[ids[-1]], 4, 3, tokens=["a", "b", "c", "$"])
+    settings = dk.Settings(preset, stop_strings=stop, min_new_tokens=least)
+    trace = dk.generate(model, "c", settings)
+    assert (trace.text, trace.finish_reason) == (text, "stop")
+    assert "".join(step.text for step in trace.steps) == text
+    ended = dk.score(model, "c", [*trace.token_ids, 0], settings)["removed_by"].tolist()
+    assert ended == [None] * len(trace.token_ids) + ["stop_strings"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("preset", "taken"),
+    [
+        ("vllm", ["max_new_tokens", "temperature", "top_k", "repetition_penalty"]),
+        ("llama.cpp", ["temperature", "top_k"]),
+        ("ctranslate2", []),
+    ],
+)
+def test_an_engine_takes_its_share_of_the_checkpoints_config(preset, taken):
+    hf = tiny("gpt2")
+    hf.generation_config.update(do_sample=True, temperature=0.6, top_k=7, repetition_penalty=1.5)
+    hf.generation_config.update(max_new_tokens=3, bad_words_ids=[[5]], guidance_scale=2.0)
+    trace = dk.generate(dk.load(hf), [3], preset=preset, max_input_length=9)
+    origins = trace.settings.to_frame()["origin"].drop("eos_token_id")
+    assert origins[origins == "model config"].index.tolist() == taken
+    assert trace.rerun(top_k=0).settings.top_k == 0
+    assert (dk.Settings(preset, top_p=dk.Settings(preset).top_p) != dk.Settings(preset)) == bool(
+        taken
+    )
+
+
+def test_the_llama_cpp_preset_takes_all_of_a_servers_own_defaults():
+    model = toy()
+    model.generation_config |= {"repetition_penalty": 1.2, "repeat_last_n": 8}
+    settings = dk.generate(model, [1], preset="llama.cpp", max_new_tokens=1).settings
+    assert (settings.repetition_penalty, settings.origin("repeat_last_n")) == (1.2, "model config")
+
+
 def test_vllm_raises_a_tiny_temperature():
     d = dk.distribution([0.01, 0.0], preset="vllm", temperature=1e-4)
     assert d.probs[0].item() == pytest.approx(1 / (1 + math.exp(-1)))
@@ -173,6 +242,7 @@ def test_vllm_raises_a_tiny_temperature():
         ("vllm", "temperature", 2.5),
         ("vllm", "top_p", 0),
         ("llama.cpp", "num_beams", 2),
+        ("llama.cpp", "min_length", 2),
         ("ctranslate2", "min_p", 0.1),
         ("ctranslate2", "top_k", 4),
         ("internlm", "typical_p", 0.5),

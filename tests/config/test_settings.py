@@ -24,7 +24,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 def test_settings_are_frozen_comparable_values():
     settings = dk.Settings("vllm", top_k=5, stop_strings="x")
-    assert settings == dk.Settings("vllm", top_k=5.0, stop_strings=["x"], top_p=1)
+    assert settings == dk.Settings("vllm", top_k=5.0, stop_strings=["x"], typical_p=1)
     assert len({settings, copy.deepcopy(settings), pickle.loads(pickle.dumps(settings))}) == 1
     assert settings.replace(top_k=6).top_k == 6
     assert repr(settings) == "Settings(preset='vllm', stop_strings=('x',), top_k=5)"
@@ -127,12 +127,34 @@ def test_lengths():
         ("n", "Did you mean 'num_return_sequences'"),
         ("logits_processor", "Did you mean 'stages'"),
         ("pad_token_id", "drop it"),
+        ("mirostat_mode", "Did you mean 'mirostat'"),
+        ("top_a", "no such stage"),
+        ("cache_prompt", "drop it"),
         ("zzz", "Choose from: allowed_token_ids"),
     ],
 )
 def test_an_unknown_setting_gets_a_suggestion(name, hint):
     with pytest.raises(ValueError, match=f"Unknown setting '{name}'.*{hint}"):
         dk.generate(toy(), [1], **{name: 1})
+
+
+@pytest.mark.parametrize(
+    ("value", "breakers"),
+    [
+        ('["\\n", ":", "\\""]', ("\n", ":", '"')),
+        ('"\\n", ":"', ("\n", ":")),
+        ("[]", ()),
+        *((text, (text,)) for text in ('"', "[", '""', "[INST]")),
+    ],
+)
+def test_dry_breakers_may_be_a_json_list_in_a_string(value, breakers):
+    assert dk.Settings(dry_sequence_breakers=value).dry_sequence_breakers == breakers
+
+
+@pytest.mark.parametrize("value", ['["a", "b"', "['a']", '["a", 1]'])
+def test_dry_breakers_in_broken_json_are_refused(value):
+    with pytest.raises(ValueError, match="dry_sequence_breakers must be"):
+        dk.Settings(dry_sequence_breakers=value)
 
 
 def test_an_unknown_preset_gets_a_suggestion():
