@@ -1,0 +1,91 @@
+"""Turn JSON, YAML or a Modelfile into a mapping of bounded size. Nothing is ever executed."""
+
+import json
+import re
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from decodekit.checks import limits
+from decodekit.engines import ollama, webui
+
+_TOO_DEEP = f"The settings are nested too deeply; the limit is {limits.SETTINGS_DEPTH} levels."
+
+
+def is_text(source: str) -> bool:
+    """Whether a string holds settings, and not the name of their file."""
+    return "\n" in source or bool(re.match(r"\s*($|\{|\w+: |(?i:PARAMETER|FROM) )", source))
+
+
+def read_file(path: str | PathLike[str]) -> bytes:
+    file = Path(path).expanduser()
+    if file.is_dir():
+        raise ValueError(f"{str(path)!r} is a folder. Name a file, such as generation_config.json.")
+    with file.open("rb") as stream:
+        return stream.read(limits.SETTINGS_BYTES + 1)
+
+
+def parse(content: str | bytes) -> tuple[Any, str | None]:
+    """What a file holds, and the one source that writes such a format, if only one does."""
+    if len(content) > limits.SETTINGS_BYTES:
+        raise ValueError(
+            f"The settings are too large; the limit is {limits.SETTINGS_BYTES:,} bytes."
+        )
+    try:
+        text = content if isinstance(content, str) else content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"The settings are not UTF-8 text, at byte {error.start}.") from None
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    if not text.strip():
+        raise ValueError("The settings are empty.")
+    if text.lstrip()[0] in "{[":
+        return _json(text), None
+    if ollama.is_modelfile(text):
+        return ollama.read_modelfile(text), ollama.OLLAMA.name
+    return _yaml(text), webui.WEBUI.name
+
+
+def check_size(data: Any) -> None:
+    """Level by level, so that a value that holds itself ends too."""
+    level, count = [data], 0
+    for _ in range(limits.SETTINGS_DEPTH):
+        nested: list[Any] = [item for item in level if isinstance(item, Mapping | list | tuple)]
+        if not nested:
+            return
+        count += sum(map(len, nested))
+        limits.check("The number of values in the settings", count, limits.SETTINGS_VALUES)
+        level = [v for item in nested for v in (item.values() if hasattr(item, "keys") else item)]
+    raise ValueError(_TOO_DEEP)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise ValueError(f"The settings are not valid JSON: {error}.") from None
+
+
+def _yaml(text: str) -> Any:
+    import yaml  # type: ignore[import-untyped]
+
+    limits.check("The size of settings that are not JSON", len(text), limits.SETTINGS_YAML_BYTES)
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > limits.SETTINGS_DEPTH:
+                raise ValueError(_TOO_DEEP)
+            if isinstance(event, yaml.AliasEvent):  # a few of them can stand for billions of values
+                raise ValueError("The settings use a YAML alias. Write the value out.")
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        problem = getattr(error, "problem", None) or "it holds characters that are not text"
+        mark = getattr(error, "problem_mark", None)
+        where = f" (line {mark.line + 1})" if mark else ""
+        raise ValueError(
+            f"The settings are not JSON, a Modelfile or plain YAML: {problem}{where}."
+        ) from None

@@ -1,0 +1,147 @@
+"""llama.cpp: a request to llama-server, or the settings that it reports."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from decodekit.checks.values import strings
+from decodekit.config.options import OPTIONS
+from decodekit.config.presets import ENDLESS, PRESETS
+from decodekit.engines.base import (
+    Engine,
+    EngineKey,
+    SettingsDraft,
+    Unmodelled,
+    alias,
+    names,
+    off_when_empty,
+    read_length,
+    read_mirostat,
+    read_only_ids,
+    read_seed,
+    read_stops,
+    same,
+)
+from decodekit.engines.call import CodeCall
+from decodekit.engines.vllm import OPENAI_LACKS, OPENAI_QUIET, with_extra_body
+
+# Its name for a sampler -> the stages that it stands for, in its default order.
+SAMPLERS = {
+    "penalties": OPTIONS["repeat_last_n"].needs,
+    "dry": ("dry_multiplier",),
+    "top_n_sigma": ("top_n_sigma",),
+    "top_k": ("top_k",),
+    "typ_p": ("typical_p",),
+    "top_p": ("top_p",),
+    "min_p": ("min_p",),
+    "xtc": ("xtc_probability",),
+    "temperature": ("temperature",),
+}
+_LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
+_OPTIONAL = [stage for stages in SAMPLERS.values() for stage in stages]
+_NO_BREAKER = "<no breaker>"  # it refuses an empty list, so this stands in for one
+
+
+def _read_samplers(value: Any) -> list[str]:
+    listed = [_LETTERS.get(c, c) for c in value] if isinstance(value, str) else strings("it", value)
+    stages = [stage for name in dict.fromkeys(listed) for stage in SAMPLERS.get(name, ())]
+    if others := sorted(set(listed) - set(SAMPLERS)):
+        raise Unmodelled(f"there is no sampler here called {repr(others)[1:-1]:.80}", stages)
+    if len(set(listed)) < len(listed):
+        raise Unmodelled("a sampler that is listed twice runs once here", stages)
+    return stages
+
+
+def _write_samplers(order: tuple[str, ...], _: CodeCall) -> list[str]:
+    sampler = {stage: name for name, stages in SAMPLERS.items() for stage in stages}
+    return list(dict.fromkeys(sampler[stage] for stage in order))
+
+
+def _read_bias(value: Any) -> dict[Any, Any]:
+    """Pairs or a mapping, where false is a ban. It reports them as records, with null for that."""
+    entries = value.items() if isinstance(value, Mapping) else value
+    pairs = [(e["token"], e["bias"]) if isinstance(e, Mapping) else e for e in entries]
+    totals: dict[Any, Any] = {}
+    for token, bias in pairs:
+        key = repr(token) if isinstance(token, str) and entries is value else token
+        totals[key] = totals.get(key, 0) + (-math.inf if bias is False or bias is None else bias)
+    return read_only_ids(totals.items())
+
+
+def _write_bias(pairs: tuple[tuple[int, float], ...], _: CodeCall) -> list[list[Any]]:
+    return [[i, bias > -math.inf and bias] for i, bias in pairs]
+
+
+def _window(size: int, call: CodeCall) -> int:
+    """What -1 means depends on the build."""
+    return size if size >= 0 else len(call.trace.prompt.ids) + call.trace.plan.max_steps
+
+
+def _finish(draft: SettingsDraft) -> None:
+    values = draft.values
+    if banned := values.pop("suppress_tokens", None):
+        values["logit_bias"] = dict(values.get("logit_bias", {})) | dict.fromkeys(banned, -math.inf)
+    order = values.pop("order", None)
+    if order is None or values.get("mirostat"):  # Mirostat has a chain of its own
+        return
+    if "temperature" in order and values.get("temperature", 1) <= 0:
+        order = order[: order.index("temperature") + 1]  # it leaves one token to those after it
+    for stage in _OPTIONAL:
+        if stage not in order:
+            values[stage] = OPTIONS[stage].default
+    if order != [stage for stage in PRESETS["llama.cpp"].order if stage in order]:
+        values["order"] = order
+
+
+_OPENAI_KEYS = names("max_tokens max_completion_tokens n")
+
+LLAMA_CPP = Engine(
+    "llama.cpp",
+    "llama.cpp",
+    {
+        "n_predict": EngineKey("max_new_tokens", read_length),
+        "max_completion_tokens": alias("max_new_tokens", read_length),
+        "max_tokens": alias("max_new_tokens", read_length),
+        "stop": EngineKey("stop_strings", read_stops),
+        "ignore_eos": EngineKey("min_length", lambda on: ENDLESS * bool(on), lambda n, _: n > 0),
+        "samplers": EngineKey("order", _read_samplers, _write_samplers),
+        **same("temperature top_k top_p min_p typical_p"),
+        "top_n_sigma": EngineKey("top_n_sigma", lambda n: max(n, 0)),
+        **same("min_keep xtc_probability xtc_threshold"),
+        "repeat_penalty": EngineKey("repetition_penalty"),
+        **same("frequency_penalty presence_penalty"),
+        "repeat_last_n": EngineKey("repeat_last_n", write=_window),
+        **same("dry_multiplier dry_base dry_allowed_length"),
+        "dry_penalty_last_n": EngineKey("dry_penalty_last_n", write=_window),
+        "dry_sequence_breakers": EngineKey(
+            "dry_sequence_breakers",
+            lambda breakers: [] if breakers == [_NO_BREAKER] else breakers,
+            lambda breakers, _: breakers or [_NO_BREAKER],
+        ),
+        "mirostat": EngineKey("mirostat", read_mirostat),
+        **same("mirostat_tau mirostat_eta"),
+        "logit_bias": EngineKey("logit_bias", _read_bias, _write_bias),
+        "n_cmpl": alias("num_return_sequences"),
+        "n": alias("num_return_sequences"),
+        "seed": alias("seed", read_seed),
+    },
+    lacks=OPENAI_LACKS
+    | {"tfs_z": (1,), "adaptive_target": (-1,), "t_max_predict_ms": (0, -1)}
+    | dict.fromkeys(names("dynatemp_range n_indent"), (0,))
+    | off_when_empty("grammar json_schema lora"),
+    quiet=(
+        *OPENAI_QUIET,
+        *names(
+            "cache_prompt n_probs post_sampling_probs return_tokens return_progress id_slot n_keep "
+            "n_discard n_cache_reuse n_ctx response_fields timings_per_token backend_sampling "
+            "speculative* dynatemp_exponent adaptive_decay grammar_lazy grammar_triggers "
+            "preserved_tokens chat_format reasoning_format reasoning_in_content generation_prompt "
+            "thinking_forced_open penalize_nl image_data"
+        ),
+    ),
+    borrowed=(*_OPENAI_KEYS, *OPENAI_LACKS, *set(OPENAI_QUIET) - {"prompt", "stream"}),
+    flatten=with_extra_body,
+    finish=_finish,
+    greedy={"temperature": 0},
+    spells_out=True,
+)

@@ -1,0 +1,54 @@
+"""transformers: generation_config.json, and the arguments of `generate`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from decodekit.config.no_effect import NOT_MODELLED
+from decodekit.engines.base import Engine, EngineKey, Unmodelled, names, off_when_empty, same
+
+
+def _read_bias(value: Any) -> dict[Any, Any]:
+    pairs = list(value.items() if isinstance(value, Mapping) else value)
+    single = {ids[0]: bias for ids, bias in pairs if len(ids) == 1}
+    if any(len(ids) != 1 for ids, _ in pairs):
+        raise Unmodelled("a bias on a sequence of several tokens is not modelled", single)
+    return single
+
+
+TRANSFORMERS = Engine(
+    "transformers",
+    "transformers",
+    same(
+        "do_sample num_return_sequences num_beams length_penalty early_stopping max_new_tokens "
+        "max_length min_new_tokens min_length temperature top_k top_p min_p typical_p "
+        "epsilon_cutoff eta_cutoff top_h repetition_penalty no_repeat_ngram_size"
+    )
+    | {
+        name: EngineKey(name, write=lambda items, _: items or None)
+        for name in names(
+            "eos_token_id stop_strings suppress_tokens begin_suppress_tokens bad_words_ids "
+            "forced_eos_token_id"
+        )
+    }
+    | {
+        "forced_bos_token_id": EngineKey(
+            "forced_bos_token_id", write=lambda ids, _: ids[0] if ids else None
+        ),
+        "sequence_bias": EngineKey(
+            "logit_bias", _read_bias, lambda pairs, _: [[[i], bias] for i, bias in pairs] or None
+        ),
+    },
+    lacks={name: (off,) for name, off in NOT_MODELLED.items() if name != "sequence_bias"}
+    | {"diversity_penalty": (0,)}
+    | off_when_empty(
+        "forced_decoder_ids force_words_ids constraints dola_layers token_healing max_time"
+    ),
+    quiet=names(
+        "_* transformers_version bos_token_id pad_token_id decoder_start_token_id use_cache "
+        "cache_implementation cache_config max_cache_len return_legacy_cache output_* "
+        "return_dict_in_generate remove_invalid_values low_memory compile_config disable_compile "
+        "prefill_chunk_size is_assistant assistant_* num_assistant_* prompt_lookup_num_tokens "
+        "max_matching_ngram_size target_lookbehind chat_format trust_remote_code"
+    ),
+    runs_encoders=True,
+)
