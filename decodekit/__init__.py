@@ -20,6 +20,7 @@ from decodekit.generation import astream, distribution, generate, generate_batch
 from decodekit.models.base import Model
 from decodekit.models.function import FunctionModel
 from decodekit.models.loading import load
+from decodekit.models.server.connecting import connect
 from decodekit.recorders.ctranslate2.recording import record_ctranslate2
 from decodekit.recorders.transformers.recording import record
 from decodekit.results.distributions import Distribution
@@ -42,6 +43,7 @@ __all__ = [
     "Trace",
     "astream",
     "compare",
+    "connect",
     "diagnose",
     "distribution",
     "futures",

@@ -12,20 +12,24 @@ from torch import Tensor
 
 from decodekit.config.plan import Plan, inherit, make_plan
 from decodekit.config.settings import SearchKind, Settings
-from decodekit.models.base import Model, check_model
+from decodekit.models.base import Model, ModelUnavailable, check_model
 from decodekit.models.cache import Passes
 from decodekit.models.prompts import encode_prompt
+from decodekit.results.bounds import offset_reader
 from decodekit.results.budget import TraceBudget
 from decodekit.results.distributions import check_scores, run_stages
+from decodekit.results.logits import PartialRow, Row, dense
 from decodekit.results.step import Step
 from decodekit.search.base import Outcome, Pick, Search
 from decodekit.search.beams import BeamSearch
+from decodekit.search.partial import PartialStep
 from decodekit.search.sampling import Sampling
 from decodekit.search.stochastic import StochasticBeamSearch
 from decodekit.stages.base import Custom
 from decodekit.tokens.prefix import Prefix, Prompt
 
 BATCH_ROWS = 32  # runs are batched up to this many rows
+_AMPLE_ENTRIES = 2048  # of a partial row: a server gives this many almost as fast as a few
 SEARCHES: dict[SearchKind, type[Search]] = {
     SearchKind.SAMPLES: Sampling,
     SearchKind.RANKED_BEAMS: BeamSearch,
@@ -58,6 +62,8 @@ class Run:
         self.weights: tuple[str | None, str | None] | None = None  # dtype and fingerprint
         self._observer = observer or TraceBudget(plan)
         self._custom = [i for i, stage in enumerate(plan.stages) if isinstance(stage, Custom)]
+        self._partial: PartialStep | None = None  # the next step, as `complete` left it
+        self.entries = 0  # how many a partial row will probably need
 
     @classmethod
     def start(cls, model: Model, prompt: Any, settings: Settings) -> Run:
@@ -68,11 +74,22 @@ class Run:
         """The rows whose logits the next step needs. There are none once the run is over."""
         return tuple(branch.prefix for branch in self.search.live)
 
+    def complete(self, model: Model, rows: Sequence[Row]) -> Sequence[Row]:
+        """Ask the model for more of any partial row, until the next step is known in full."""
+        if not isinstance(rows[0], PartialRow):
+            return rows
+        self._partial = completed(model, self.search, rows)
+        rows = self._partial.rows
+        most = max(row.entries for row in rows if isinstance(row, PartialRow))
+        if self.search.position >= len(self.plan.settings.forced_token_ids):
+            self.entries = min(most, _AMPLE_ENTRIES)  # one hard step should not slow later ones
+        return whole_if_possible(rows)
+
     def advance(
         self,
-        rows: Sequence[Tensor],
+        rows: Sequence[Row],
         picks: list[Pick] | None = None,
-        effects: Mapping[int, Tensor] | None = None,
+        effects: Mapping[int, Sequence[Row] | Tensor] | None = None,
         outputs: Mapping[int, Tensor] | None = None,
     ) -> Step:
         """Take one step. A recorder also passes its engine's picks, and stages' outputs by place.
@@ -81,15 +98,24 @@ class Run:
         """
         # The step works on a copy of the search, so that an interrupt leaves no half of it.
         search, prefixes, effects = copy(self.search), self.prefixes, effects or {}
-        stored, samples = tuple(rows), search.samples
-        logits = torch.stack(stored)
-        history = self.plan.history(prefixes, logits, samples)
-        scores = run_stages(self.plan.stages, logits, history, {**(outputs or {}), **effects})
-        if picks is None:
-            outcome = self._decide(search, scores)
+        stored, samples, ready, self._partial = tuple(rows), search.samples, self._partial, None
+        held: dict[int, tuple[Row, ...]] = {i: tuple(given) for i, given in effects.items()}
+        if isinstance(stored[0], PartialRow):
+            if not (ready and ready.rows is rows):
+                each = [{i: given[row] for i, given in held.items()} for row in range(len(rows))]
+                ready = PartialStep(search, stored, each)
+            (search, outcome), scores = ready.settle(picks), ready.scores
+            held |= {i: tuple(d.stages[i].row for d in ready.known) for i in self._custom}
         else:
-            outcome = search.settle(picks, scores[-1], logits)
-        held = {i: tuple(scores[i + 1]) for i in {*self._custom, *effects}}
+            logits = torch.stack(list(map(dense, stored)))
+            history = self.plan.history(prefixes, logits, samples)
+            given = {i: torch.stack(list(map(dense, rows))) for i, rows in held.items()}
+            scores = run_stages(self.plan.stages, logits, history, {**(outputs or {}), **given})
+            if picks is None:
+                outcome = self._decide(search, scores)
+            else:
+                outcome = search.settle(picks, scores[-1], logits)
+            held |= {i: tuple(scores[i + 1]) for i in self._custom}
         fields: dict[str, Any] = vars(outcome) | {"texts": MappingProxyType(outcome.texts)}
         step = Step(self.plan, prefixes, samples, stored, MappingProxyType(held), **fields)
         kept = self._observer(step, scores)
@@ -119,10 +145,38 @@ def drive(model: Model, runs: Sequence[Run], exact: bool = False) -> Iterator[tu
     for batch in ([run] for run in runs) if exact and not model.precise else _batches(model, runs):
         passes = Passes()
         while live := [(run, prefixes) for run in batch if (prefixes := run.prefixes)]:
-            wanted = [prefix for _, prefixes in live for prefix in prefixes]
-            rows = iter(model.logits(wanted, passes))
-            for run, prefixes in live:
-                yield run, run.advance([next(rows) for _ in prefixes])
+            wanted, run = [prefix for _, prefixes in live for prefix in prefixes], live[0][0]
+            try:
+                rows = iter(model.rows(wanted, passes, max(run.entries for run, _ in live)))
+                for run, prefixes in live:
+                    yield run, run.advance(run.complete(model, [next(rows) for _ in prefixes]))
+            except ModelUnavailable as error:
+                error.during = run, model
+                raise
+
+
+def completed(model: Model, search: Search, rows: Sequence[Row]) -> PartialStep:
+    """The search's next step, on partial rows that suffice for it or are all the model gives."""
+    offset = offset_reader(search.plan.stages) is not None
+
+    def fuller(place: int, entries: int) -> Row:
+        row = rows[place]
+        assert isinstance(row, PartialRow)
+        return model.fuller(search.live[place].prefix, row, entries, offset)
+
+    rows = [fuller(place, 0) for place in range(len(rows))]
+    while True:
+        step = PartialStep(search, rows)
+        for place in step.wanting():
+            rows[place] = fuller(place, step.entries_to_try(place, _AMPLE_ENTRIES))
+        if all(old is new for old, new in zip(step.rows, rows, strict=True)):
+            return step
+
+
+def whole_if_possible(rows: Sequence[Row]) -> Sequence[Row]:
+    """Tensors, if every row has all its true logits. A user's stage runs on nothing less."""
+    lacking = (isinstance(row, PartialRow) and (row.others or row.lacks_offset) for row in rows)
+    return rows if any(lacking) else list(map(dense, rows))
 
 
 def _batches(model: Model, runs: Sequence[Run]) -> Iterator[list[Run]]:

@@ -15,11 +15,18 @@ from torch import Tensor
 
 from decodekit.checks.values import expect, text
 from decodekit.models.cache import Passes, PrefixCache, lasting_copy
+from decodekit.results.logits import PartialRow, Row
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
 CACHE_BYTES = 384 * 2**20
 _PASS_LOGITS = 2**23  # the most that one pass along a text returns: 32 MiB of float32
+
+
+class ModelUnavailable(ConnectionError):
+    """A model in another process gave no logits."""
+
+    during: tuple[Any, Model] | None = None  # the run that was waiting for them, and its model
 
 
 class Model(ABC):
@@ -67,6 +74,9 @@ class Model(ABC):
         """
         return None
 
+    def interrupt(self) -> None:  # noqa: B027
+        """From another thread, end a wait for logits with an error, if the backend can."""
+
     def can_rewind(self, prefix: Prefix) -> bool:
         """Whether `forward([prefix], 1)` would feed only the last token, on the state it holds."""
         return False
@@ -100,6 +110,20 @@ class Model(ABC):
                 fresh = self._forward(batch, keep=1) if self.precise else self._catch_up(passes)
                 self._remember(rows, batch, fresh[:, 0], route)
             return [row for prefix in prefixes if (row := rows[prefix]) is not None]
+
+    def rows(
+        self, prefixes: Sequence[Prefix], passes: Passes | None = None, entries: int = 0
+    ) -> Sequence[Row]:
+        """`logits`, or partial rows where those cost less. `entries` is a guess at enough."""
+        return self.logits(prefixes, passes)
+
+    def fuller(self, prefix: Prefix, row: PartialRow, entries: int, offset: bool) -> PartialRow:
+        """One of `rows`, nearer to that many entries and to true logits. Itself at the limit."""
+        return row
+
+    def rows_along(self, last: Prefix) -> Iterator[Row]:
+        """`logits_along`, as `rows`."""
+        return self.logits_along(last)
 
     def logits_along(self, last: Prefix) -> Iterator[Tensor]:
         """The logits from which each token of `last` was picked, as a run would get them."""
@@ -168,7 +192,7 @@ class Model(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with an empty cache, and has a lock of its own."""
-        fresh = {"cache": PrefixCache(self.cache.max_bytes), "_turn": None, "_done": ()}
+        fresh = {"cache": type(self.cache)(self.cache.max_bytes), "_turn": None, "_done": ()}
         return vars(self) | fresh | {"_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

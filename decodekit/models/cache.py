@@ -26,9 +26,9 @@ class PrefixCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.nbytes = 0
-        self._rows: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._rows: OrderedDict[bytes, Any] = OrderedDict()
 
-    def get(self, key: bytes) -> Tensor | None:
+    def get(self, key: bytes) -> Any:
         if key in self._rows:
             self._rows.move_to_end(key)
         return self._rows.get(key)
@@ -44,6 +44,16 @@ class PrefixCache:
     def clear(self) -> None:
         self._rows.clear()
         self.nbytes = 0
+
+
+class ReplyCache(PrefixCache):
+    """For partial rows, which differ in size."""
+
+    def put(self, key: bytes, row: Any) -> None:
+        self._rows[key] = row
+        self.nbytes += row.nbytes + _ENTRY_BYTES
+        while self._rows and self.nbytes > self.max_bytes:
+            self.nbytes -= self._rows.popitem(last=False)[1].nbytes + _ENTRY_BYTES
 
 
 class Passes:

@@ -12,6 +12,8 @@ from decodekit.checks import extras
 from decodekit.checks.values import COUNT, flag, unknown
 from decodekit.models.base import CACHE_BYTES, Model
 from decodekit.models.checkpoint import Checkpoint, Progress, read_dtype
+from decodekit.models.server.connecting import connect, is_url
+from decodekit.models.server.model import LOGGED, SERVED
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
 # Name -> the module whose `load` turns a `Checkpoint` into a `Model`. It is imported when wanted.
@@ -38,12 +40,13 @@ def load(
 ) -> Model:
     """Load a model by hub name, folder or .gguf file, or wrap a transformers model unaltered.
 
+    A URL goes to `connect`, with `token` as its API key.
     The default is float32 on the CPU, and the checkpoint's own dtype on another device.
     `backend="onnx"` runs it in ONNX Runtime, after exporting it once into a cache folder.
     `progress` is given a message and the fraction done, or None where that is unknown.
     The arguments after it are those of transformers' `from_pretrained`.
     """
-    if backend not in BACKENDS:
+    if backend not in BACKENDS and not (backend == "server" and isinstance(model, str)):
         raise unknown("backend", backend, BACKENDS)
     cache_bytes = COUNT("cache_bytes", cache_bytes)
     tune, trust_remote_code = flag("tune", tune), flag("trust_remote_code", trust_remote_code)
@@ -53,9 +56,22 @@ def load(
         raise ValueError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
     files = {"revision": revision, "token": token, "subfolder": subfolder, "gguf_file": gguf_file}
     placement = {"device_map": device_map, "quantization_config": quantization_config}
+    if isinstance(model, str) and model.strip().endswith((SERVED, LOGGED)):
+        raise ValueError(
+            f"{model.strip()} cannot be loaded by name. Give its server's URL, or its name on the "
+            "hub."
+        )
     passed: dict[str, Any] = {k: v for k, v in (files | placement).items() if v is not None}
     loaded: Model
-    if isinstance(model, str | PathLike):
+    if is_url(model):
+        unused = [name for name in passed if name != "token"]
+        if unused or device is not None or dtype is not None or backend == "onnx":
+            names = ", ".join([*unused, "device", "dtype"])
+            raise ValueError(f"{names} and backend do not apply to a server's URL.")
+        loaded = connect(model, token if isinstance(token, str) else None, tokenizer)
+    elif isinstance(model, str | PathLike):
+        if backend == "server":
+            raise ValueError("The server backend needs a URL that starts with http:// or https://.")
         _check_passed(passed, device)
         name, place = _name(model), _device(device)
         if gguf_file is None and name.lower().endswith(".gguf") and not Path(name).is_dir():

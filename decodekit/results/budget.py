@@ -37,10 +37,11 @@ def compacted(step: Step, scores: list[Tensor] | None = None) -> Step:
     """What is known now, kept as a partial row for each stage. `scores` spares a replay."""
     plan, rows = step.plan, []
     summaries: dict[tuple[int, int], TokenSummary] = {}
-    if step.approximate or plan.vocabulary.size <= 3 * TOP_ENTRIES:
+    listed = (row.entries if isinstance(row, PartialRow) else len(row) for row in step.stored)
+    if max(listed) <= (2 * MOST_ENTRIES if step.approximate else 3 * TOP_ENTRIES):
         return step
     for row in range(len(step.prefixes)):
-        if scores:
+        if scores and not step.approximate:
             d = Distribution(plan.stages, [stage[row] for stage in scores], plan.vocabulary)
         else:
             d = step.distribution(row)
@@ -58,11 +59,19 @@ def _worth_listing(d: Distribution, wanted: list[int]) -> Tensor:
     left = d.final.survivors or 0
     left = left if left <= MOST_ENTRIES else 0
     counts = [(d.raw, max(TOP_ENTRIES, left + 1)), (d.final, max(left, 2))]
-    tops = [top(r.scores[None], n).ids[0] for r, n in counts + [(r, 2) for r in d.stages[:-1]]]
+    tops = [_best(r, n) for r, n in counts + [(r, 2) for r in d.stages[:-1]]]
     return torch.cat([*tops, tops[0].new_tensor(wanted)]).unique()
 
 
+def _best(result: StageResult, count: int) -> Tensor:
+    if isinstance(result.row, PartialRow):
+        return torch.tensor(result.best(count), dtype=torch.long)
+    return top(result.scores[None], count).ids[0]
+
+
 def _partial(result: StageResult, ids: Tensor, chosen: list[int]) -> PartialRow:
+    if isinstance(result.row, PartialRow):
+        return result.row.narrowed(ids)
     scores, alive = result.scores, result.survivors or 0
     if result.stage and alive <= MOST_ENTRIES:
         ids = result.keep.nonzero()[:, 0]

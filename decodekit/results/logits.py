@@ -17,6 +17,8 @@ TOP_ENTRIES = 128
 MOST_ENTRIES = 512  # a row with no more survivors than this lists them all
 ROW_OVERHEAD = 400  # bytes, beside the entries
 _AGREED = 1e-4  # between two scores that count as one
+_NORMALISED = 1e-3  # how far from 0 the log of a sum of probabilities may be
+_LEAST_TAIL = 1e-5  # what float32 log-probabilities can leave unaccounted for
 _FAR_BELOW = 1e4  # alive, but with no mass at any likely temperature
 
 
@@ -42,6 +44,43 @@ class PartialRow:
         packed = (part.cpu().numpy().tobytes() for part in (ids.int(), values.float()))
         return cls(size, next(packed), next(packed), tail, ceiling, 0 if tail == REMOVED else None)
 
+    @classmethod
+    def of_logprobs(cls, size: int, logprobs: Mapping[int, float], ceiling: float) -> PartialRow:
+        """What a server reports. The others have the mass that is left, each up to `ceiling`."""
+        ids = torch.from_numpy(np.fromiter(logprobs, np.int64, len(logprobs)))
+        values = torch.from_numpy(np.fromiter(logprobs.values(), np.float64, len(logprobs)))
+        mass, others = float(values.exp().sum()), size - len(ids)
+        if not others or ceiling == REMOVED:
+            return cls.listing(size, ids, values - math.log(mass), REMOVED, REMOVED)
+        highest = math.exp(max(ceiling, -700))
+        left = min(max(1 - mass, min(highest, _LEAST_TAIL)), others * highest)
+        total, tail = math.log(mass + left), math.log(left)
+        return cls.listing(size, ids, values - total, tail - total, min(ceiling, tail) - total)
+
+    def shifted(self, offset: float) -> PartialRow:
+        values = (self.values + offset).numpy().tobytes()
+        return replace(
+            self, packed_values=values, tail=self.tail + offset, ceiling=self.ceiling + offset
+        )
+
+    def narrowed(self, wanted: Tensor) -> PartialRow:
+        """The same row, listing only these of its ids."""
+        kept, values = torch.isin(self.ids, wanted), self.values
+        dropped = values[~kept & (values > REMOVED)].double()
+        tail = float(torch.cat([dropped, torch.tensor([self.tail])]).logsumexp(0))
+        ceiling = float(torch.cat([dropped, torch.tensor([self.ceiling])]).max())
+        row = self.listing(self.size, self.ids[kept], values[kept], tail, ceiling)
+        alive = None if self.alive is None else self.alive + len(dropped)
+        return replace(row, alive=alive, entropy=self.entropy, standings=self.standings)
+
+    @property
+    def lacks_offset(self) -> bool:
+        """Whether these are log-probabilities: the logits, less an unknown amount.
+
+        A row that was once whole is told apart by its entropy, which a server does not give.
+        """
+        return math.isnan(self.entropy) and abs(self.normaliser) < _NORMALISED
+
     @property
     def ids(self) -> Tensor:
         return torch.from_numpy(np.frombuffer(self.packed_ids, np.int32).astype(np.int64))
@@ -51,8 +90,12 @@ class PartialRow:
         return torch.from_numpy(np.frombuffer(self.packed_values, np.float32).copy())
 
     @property
+    def entries(self) -> int:
+        return len(self.packed_ids) // 4
+
+    @property
     def others(self) -> int:
-        return self.size - len(self.packed_ids) // 4
+        return self.size - self.entries
 
     @property
     def nbytes(self) -> int:
@@ -61,6 +104,17 @@ class PartialRow:
     @property
     def normaliser(self) -> float:
         return float(torch.cat([self.values.double(), torch.tensor([self.tail])]).logsumexp(0))
+
+    @property
+    def implied_entropy(self) -> float:
+        """The entropy, if the others have too little mass to change it."""
+        total = self.normaliser
+        listed = float(torch.special.entr((self.values.double() - total).exp()).sum())
+        if self.alive == 0:
+            return listed
+        mass = math.exp(self.tail - total)
+        low, high = total - self.ceiling, total - self.tail + math.log(max(self.others, 1))
+        return listed + mass * (low + high) / 2 if mass * (high - low) <= _AGREED else math.nan
 
     def dense(self, others: float = math.nan) -> Tensor:
         """[vocabulary], with one value for all the others unless they are removed."""
@@ -108,9 +162,10 @@ class PartialRow:
             tail = float(tails[0]) if _one_value(totals) else math.nan
         known = not math.isnan(tail)
         entropies = entropy(extremes if counts.any() and known else values)
+        counted = counts.min() == counts.max() and (self.alive is not None or not counts.any())
         return replace(
             PartialRow.listing(self.size, ids[same], values[0, same], tail, ceiling),
-            alive=int(counts[0]) if counts.min() == counts.max() else None,
+            alive=int(counts[0]) if counted else None,
             entropy=float(entropies[0]) if known and _one_value(entropies) else math.nan,
         )
 

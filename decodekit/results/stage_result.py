@@ -57,8 +57,15 @@ class StageResult:
     def entropy(self) -> float:
         """In nats."""
         if isinstance(self.row, PartialRow):
-            return self.row.entropy + 0.0
+            recorded = self.row.entropy
+            return (self.row.implied_entropy if math.isnan(recorded) else recorded) + 0.0
         return float(entropy(self.scores)) + 0.0  # turns -0.0 into 0.0
+
+    @property
+    def counted(self) -> bool:
+        """Whether the number of survivors and their total mass are known."""
+        row = self.row
+        return not isinstance(row, PartialRow) or not (row.alive is None or math.isnan(row.tail))
 
     @property
     def highest(self) -> Tensor:
@@ -94,6 +101,13 @@ class StageResult:
         if self._under_ceiling(token_id):
             return self._standing(token_id)[1]
         return 1 - float(self.probs[self.scores > self.scores[token_id]].double().sum())
+
+    def logprob(self, token_id: int) -> float:
+        if (score := float(self.scores[token_id])) == REMOVED:
+            return score
+        if isinstance(self.row, PartialRow):
+            return score - self.row.normaliser
+        return float(self.scores.log_softmax(-1)[token_id])
 
     def at_most(self, token_id: int) -> float:
         """The token's probability or, if that is unknown, a bound on it."""

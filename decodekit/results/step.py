@@ -160,7 +160,7 @@ class Step:
 
     @property
     def approximate(self) -> bool:
-        """Whether the trace was over its budget, and kept only the top logits of this step."""
+        """Whether only its top logits are known: the trace was over budget, or a server's."""
         return isinstance(self.stored[0], PartialRow)
 
     @property

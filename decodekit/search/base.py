@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from decodekit.config.plan import Plan
+from decodekit.results.distributions import Distribution
 from decodekit.results.step import Candidate, Sequence
 from decodekit.stages.base import REMOVED
 from decodekit.tokens.detokenizer import Detokenizer
@@ -47,6 +48,9 @@ class Search(ABC):
     """A step replaces attributes and never changes one in place, so a shallow copy is safe."""
 
     needs_every_row = True  # whether a row that is left with no token is an error
+    normalises = True  # whether its sums are of probabilities over the survivors, not of scores
+    weighs_all_survivors = False  # whether a bound on those that it does not pick is too little
+    partial: tuple[Distribution, ...] = ()  # while it settles a step of partial rows
 
     def __init__(self, plan: Plan, prompt: Prompt) -> None:
         self.plan, self.settings = plan, plan.settings
@@ -87,12 +91,22 @@ class Search(ABC):
 
     def weigh(self, picks: list[Pick], logprobs: Tensor, logits: Tensor) -> list[list[float]]:
         """For each pick: its raw log-probability, its final one, and its branch's new sum."""
+        if self.partial:
+            return list(map(self._weigh_partial, picks))
         at = [pick.row for pick in picks], [pick.token_id for pick in picks]
         raw, final = logits.log_softmax(-1)[at], logprobs[at]
         # Only a forced token can have been removed. It then costs what the model says, or nothing.
         final = final.where(final > REMOVED, raw.nan_to_num(neginf=0.0))
         sums = final + final.new_tensor([self.live[row].prefix.total for row in at[0]])
         return torch.stack([raw, final, sums], 1).tolist()
+
+    def _weigh_partial(self, pick: Pick) -> list[float]:
+        d = self.partial[pick.row]
+        raw, final = d.raw.logprob(pick.token_id), d.final.logprob(pick.token_id)
+        final = final if self.normalises else float(d.final.scores[pick.token_id])
+        if final == REMOVED:
+            final = 0.0 if raw == REMOVED else raw
+        return [raw, final, final + self.live[pick.row].prefix.total]
 
     def extend(self, pick: Pick, raw_logprob: float, total: float) -> Branch:
         parent = self.live[pick.row]

@@ -63,6 +63,8 @@ class Beams(Search):
 
 
 class BeamSearch(Beams):
+    normalises = False
+
     def propose(self, scores: Tensor) -> list[Pick]:
         # Enough that `width` can go on even if every beam offers every EOS id.
         count = max(2, 1 + len(self.settings.eos_token_id)) * self.width

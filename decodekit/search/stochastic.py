@@ -19,6 +19,8 @@ from decodekit.tokens.prefix import Prefix, Prompt
 
 
 class StochasticBeamSearch(Beams):
+    weighs_all_survivors = True
+
     def __init__(self, plan: Plan, prompt: Prompt) -> None:
         super().__init__(plan, prompt)
         self.keys: dict[Prefix, float] = {self.live[0].prefix: 0.0}
