@@ -11,7 +11,8 @@ from typing import Any, Unpack
 
 from decodekit.checks import limits
 from decodekit.checks.values import callables, check_ids, logit_row
-from decodekit.config.no_effect import warn_inert, warn_unmodelled
+from decodekit.checks.wording import warn
+from decodekit.config.no_effect import InertSettingWarning, warn_inert, warn_unmodelled
 from decodekit.config.options import Keywords
 from decodekit.config.plan import inherit, make_plan
 from decodekit.config.settings import MODEL_CONFIG, Settings
@@ -205,5 +206,8 @@ def start(model: Model, prompt: Any, settings: Settings) -> Run:
     """`Run.start`, with a warning for each setting that will not act."""
     run = Run.start(model, prompt, settings)
     warn_inert(run.plan)
+    if settings.chat_template_kwargs and not run.prompt.is_chat:
+        reason = "the prompt is not a list of chat messages"
+        warn(f"chat_template_kwargs has no effect: {reason}.", InertSettingWarning)
     warn_unmodelled([settings], model.generation_config)
     return run

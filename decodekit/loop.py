@@ -42,7 +42,7 @@ Observer = Callable[[Step, list[Tensor]], Step | None]
 def prepare(model: Model, prompt: Any, settings: Settings) -> tuple[Plan, Prompt]:
     check_model(model)
     settings = inherit(settings, model.generation_config)
-    encoded = encode_prompt(model, prompt, settings.max_input_length)
+    encoded = encode_prompt(model, prompt, settings.max_input_length, settings.chat_template_kwargs)
     return make_plan(settings, model.vocabulary, len(encoded.ids), model.context_length), encoded
 
 

@@ -36,6 +36,7 @@ class Trace(TraceData):
             *(run.plan, run.prompt, tuple(run.steps), tuple(run.search.sequences()), model.name),
             dtype=dtype,
             fingerprint=fingerprint,
+            conventions=model.vocabulary.conventions(model.generation_config),
             model=model,
             # The model's own run needs no check. Another engine's may have used it otherwise.
             _checked={fingerprint: None} if run.weights else {},
@@ -67,10 +68,12 @@ class Trace(TraceData):
             self._checked[model.fingerprint] = mismatch(self, model)
         return self._checked[model.fingerprint]
 
-    def rerun(self, **changes: Unpack[Keywords]) -> Trace:
-        """Generate again from the same prompt and seed, with some settings changed."""
+    def rerun(self, *, prompt: Any = None, **changes: Unpack[Keywords]) -> Trace:
+        """Generate again with the same seed, and another prompt or some settings changed."""
         model = self.require_model("Generating again")
-        prompt = self.prompt.given if "max_input_length" in changes else self.prompt
+        if prompt is None:
+            encoded_anew = "max_input_length" in changes or "chat_template_kwargs" in changes
+            prompt = self.prompt.given if encoded_anew else self.prompt
         run = Run.start(model, prompt, Settings.merge(self.settings, changes))
         warn_inert(run.plan, among=changes)
         if note := self.model_mismatch():

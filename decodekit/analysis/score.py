@@ -75,6 +75,8 @@ def score(
     frame["removed_by"] = pd.Series([row["removed_by"] for row in rows], dtype=object)
     if isinstance(continuation, str):
         frame.attrs["note"] = "The figures are for these tokens. Others can spell the same text."
+        if frame.removed_by.notna().any():
+            frame.attrs["note"] += " These are ruled out; dk.spellings looks for ones that are not."
     return frame
 
 

@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
 from decodekit.checks import limits, values
 from decodekit.checks.values import COUNT, FRACTION, SEED, Number, check_ids, flag, token_ids
+from decodekit.config.template_kwargs import template_kwargs
 
 T = TypeVar("T")
 Ids = tuple[int, ...]
@@ -80,6 +81,8 @@ class Options:
         "End the text just before any of these.")
     max_input_length = Option[int | None](None, _LENGTH,
         "Keep only this many of the prompt's last tokens.")
+    chat_template_kwargs = Option[Mapping[str, Any] | None](None, template_kwargs,
+        "Arguments for the chat template, such as tools or enable_thinking.")
 
     # Temperature and filters
     temperature = Option(1.0, Number(0),
@@ -183,6 +186,7 @@ class _Keywords(TypedDict, total=False):
     eos_token_id: int | Iterable[int] | None
     stop_strings: str | Iterable[str] | None
     max_input_length: int | None
+    chat_template_kwargs: Mapping[str, Any] | None
     temperature: float | None
     top_k: int | None
     top_p: float | None

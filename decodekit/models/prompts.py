@@ -1,6 +1,7 @@
 """Turn text, chat messages or ids into tokens that a model can start from."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import pandas as pd
@@ -13,14 +14,19 @@ from decodekit.tokens.prefix import Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 
 
-def encode_prompt(model: Model, prompt: Any, max_input_length: int | None = None) -> Prompt:
+def encode_prompt(
+    model: Model,
+    prompt: Any,
+    max_input_length: int | None = None,
+    template_kwargs: Mapping[str, Any] | None = None,
+) -> Prompt:
     """A `Prompt` passes through, so that a trace can be run again on the very same tokens."""
     dropped = 0
     if isinstance(prompt, Prompt):
         given, ids, dropped = prompt.given, list(prompt.source or prompt.ids), prompt.dropped
     else:
         given = normalise_prompt(prompt)
-        ids = _tokens(model.vocabulary, given)
+        ids = _tokens(model.vocabulary, given, template_kwargs)
     if not ids:
         if model.generation_config.get("bos_token_id") is None:
             raise ValueError("The prompt is empty, and the model has no BOS token to start from.")
@@ -96,7 +102,7 @@ def _unpadded(encoding: Mapping[str, Any]) -> list[list[int]]:
 def _tokens_after(vocabulary: Vocabulary, prompt: Prompt, text: str) -> list[int]:
     limits.check("The number of characters in the text", len(text), limits.PROMPT_CHARACTERS)
     alone = vocabulary.encode(text, special_tokens=False)
-    if not prompt.source and b"".join(map(vocabulary.piece, alone)) != text.encode():
+    if not prompt.source and vocabulary.spell(alone) != text.encode():
         # On its own, SentencePiece would treat the text as the start of a document.
         anchor = vocabulary.encode("\n", special_tokens=False)
         joint = vocabulary.encode("\n" + text, special_tokens=False)
@@ -119,18 +125,29 @@ def normalise_prompt(prompt: Any) -> Any:
         raise ValueError("The prompt is a list of texts. Use generate_batch for several prompts.")
     if not any(isinstance(item, Mapping) for item in items):
         return id_list("the prompt", items)
-    if not all(isinstance(item, Mapping) and {"role", "content"} <= set(item) for item in items):
-        raise ValueError('Each chat message needs a "role" and a "content".')
-    if not all(isinstance(item["content"], str | list | None) for item in items):
-        raise ValueError('The "content" of a chat message must be text.')
-    return [dict(item) for item in items]
+    return [_message(item) for item in items]
 
 
-def _tokens(vocabulary: Vocabulary, given: Any) -> list[int]:
+def _message(item: Any) -> dict[str, Any]:
+    if not (isinstance(item, Mapping) and "role" in item and {"content", "tool_calls"} & set(item)):
+        raise ValueError('Each chat message needs a "role" and a "content", or "tool_calls".')
+    content = item.get("content")
+    parts = isinstance(content, list) and all(isinstance(part, Mapping) for part in content)
+    if not (parts or isinstance(content, str | None)):
+        raise ValueError(
+            'The "content" of a chat message must be text, or a list of parts such as '
+            '{"type": "text", "text": "Hello"}.'
+        )
+    return deepcopy(dict(item))  # the caller may go on to edit the conversation
+
+
+def _tokens(
+    vocabulary: Vocabulary, given: Any, template_kwargs: Mapping[str, Any] | None
+) -> list[int]:
     chat = not isinstance(given, str) and given and isinstance(given[0], dict)
     if not chat and not isinstance(given, str):
         return list(given)
     text = str(given)
     limits.check("The number of characters in the prompt", len(text), limits.PROMPT_CHARACTERS)
     values.text("the prompt", text)
-    return vocabulary.encode_chat(given) if chat else vocabulary.encode(given)
+    return vocabulary.encode_chat(given, template_kwargs) if chat else vocabulary.encode(given)

@@ -2,23 +2,26 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
-
 from decodekit.checks import values
 from decodekit.checks.values import check_ids
+from decodekit.models import chat
+from decodekit.tokens.conventions import Conventions, Twins
 from decodekit.tokens.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TokenizerVocabulary(Vocabulary):
-    def __init__(self, tokenizer: Any, size: int) -> None:
+    _twins: Twins | None = None
+
+    def __init__(self, tokenizer: Any, size: int, twins: Twins | None = None) -> None:
         added = (i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
         super().__init__(size, special_ids={*tokenizer.all_special_ids, *added})
-        self.tokenizer = tokenizer
+        self.tokenizer, self._twins = tokenizer, twins
         self.has_chat_template = bool(tokenizer.chat_template)
         self.unknown_id = tokenizer.unk_token_id
         self._known = len(tokenizer)  # a model's output layer is often padded beyond this
@@ -29,22 +32,49 @@ class TokenizerVocabulary(Vocabulary):
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         values.text("the text", text)
-        return list(self.tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
+        ids = list(self.tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
+        if special_tokens and ids[:2] == [self.tokenizer.bos_token_id] * 2:
+            # A text that brings its own BOS, as a rendered template does, needs no other.
+            bare = self.encode(text, special_tokens=False)
+            return ids[1:] if ids[1 : len(bare) + 1] == bare else ids
+        return ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        if not self.has_chat_template:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        options = options or {}
+        if not self.has_chat_template and not options.get("chat_template"):
             return super().encode_chat(messages)
-        prefilled = messages[-1]["role"] == "assistant"
-        try:
-            text = self.tokenizer.apply_chat_template(
-                [dict(message) for message in messages],
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                tokenize=False,
-            )
-        except TemplateError as error:
-            raise ValueError(f"The model's chat template refused the messages: {error}") from error
+        text = chat.render(self.tokenizer, messages, options)
         return self.encode(text, special_tokens=False)  # the template has placed any BOS
+
+    def conventions(self, generation_config: Mapping[str, Any]) -> Conventions:
+        model, own = super().conventions(generation_config), self._conventions
+        return replace(
+            own,
+            model_eos_ids=model.model_eos_ids,
+            bos_id=model.bos_id if own.bos_id is None else own.bos_id,
+            pad_id=model.pad_id if own.pad_id is None else own.pad_id,
+        )
+
+    @cached_property
+    def _conventions(self) -> Conventions:
+        tokenizer = self.tokenizer
+
+        def joins(text: str) -> bool:
+            return all(self._decode([i]).strip() for i in self.encode(text, False)[1:])
+
+        return Conventions(
+            bos_id=tokenizer.bos_token_id,
+            pad_id=tokenizer.pad_token_id,
+            tokenizer_size=self._known,
+            tokenizer_eos_id=tokenizer.eos_token_id,
+            space_joins_words=joins("a the"),
+            space_joins_digits=joins("a 1"),
+            has_template=self.has_chat_template,
+            chat=chat.chat_format(tokenizer, self.special_ids) if self.has_chat_template else None,
+            twins=self._twins,
+        )
 
     def piece(self, token_id: int) -> bytes:
         check_ids("the text", [token_id], self.size)

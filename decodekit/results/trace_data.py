@@ -1,6 +1,7 @@
 """The data of a trace. `Trace` adds what needs the loop or the disk."""
 
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -10,8 +11,16 @@ from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.results.step import Sequence, Step, TokenSummary
 from decodekit.stages.base import Stage
+from decodekit.tokens.conventions import Conventions
 from decodekit.tokens.prefix import Prompt
 from decodekit.tokens.vocabulary import Vocabulary
+
+
+class PromptToken(NamedTuple):
+    token_id: int
+    label: str
+    special: bool
+    masked: bool  # hidden by the attention mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +34,10 @@ class TraceData:
     notes: tuple[str, ...] = ()  # anything that limits how far the trace can be trusted
     dtype: str | None = field(default=None, kw_only=True)  # the model's, where it is known
     fingerprint: str | None = field(default=None, kw_only=True)  # of its weights
+    conventions: Conventions = field(default=Conventions(), kw_only=True)
+    # For a recorded call: why its input cannot be given again, and which scores made it raise.
+    unrepeatable: str | None = field(default=None, kw_only=True)
+    failure: str | None = field(default=None, kw_only=True)
     model: Model | None = field(default=None, kw_only=True)  # not saved
 
     @property
@@ -69,7 +82,20 @@ class TraceData:
         """How likely each token of a sequence was, before and after the stages."""
         return [step.summary(row, token_id) for step, row, token_id in self.route(sequence)]
 
+    def prompt_tokens(self) -> list[PromptToken]:
+        """The prompt as the model met it, with its special tokens and any padding."""
+        masked, vocabulary = dict(self.prompt.masked), self.vocabulary
+        return [
+            PromptToken(i, vocabulary.label(i), i in vocabulary.special_ids, position in masked)
+            for position, i in enumerate(self.prompt.padded())
+        ]
+
     def require_model(self, purpose: str) -> Model:
+        if self.model is None and self.unrepeatable:
+            raise ValueError(
+                f"{purpose} is not possible. {self.unrepeatable}, and a trace holds only token "
+                "ids. Change the original call, and record it again."
+            )
         if self.model is None:
             raise ValueError(
                 f"{purpose} needs the model, which this trace does not hold. Attach it with "

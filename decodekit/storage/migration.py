@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from decodekit.storage.schema import STEP_1, check_shape, require
+from decodekit.tokens.conventions import Conventions
 
 
 def from_version_1(
     document: Any, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Version 1 kept top logits and the others' mean, but nothing of what the stages did."""
-    check_shape(document, {"steps": [STEP_1]}, "trace")
+    check_shape(document, {"steps": [STEP_1], "prompt": dict}, "trace")
     ids, values, tail = tensors["top_ids"], tensors["top_values"], tensors["top_tail"]
     size, count = len(tensors["piece_ends"]), ids.shape[1]
     aligned = ids.shape == values.shape and tail.shape == (len(ids), 1)
@@ -34,6 +36,9 @@ def from_version_1(
         rows.append(facts | {"entries": count, "entropy": math.nan, "standings": []})
     added = {"vocabulary_size": size, "partial_rows": rows, "dtype": None, "fingerprint": None}
     added |= {"beam_rules": {}, "steps": [step | {"summaries": []} for step in document["steps"]]}
+    added |= {"conventions": asdict(Conventions()) | {"model_eos_ids": []}}
+    added |= {"unrepeatable": None, "failure": None}
+    added["prompt"] = document["prompt"] | {"masked": [], "unmasked": []}
     if document.get("model_name", "") is None:
         added["model_name"] = "function"
     return document | added, {

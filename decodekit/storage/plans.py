@@ -15,7 +15,8 @@ from decodekit.config.presets import PRESETS, BeamRules, Preset, SavedPreset
 from decodekit.config.settings import ARGUMENT, DEFAULT, PRESET, Settings
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, Stage
-from decodekit.storage.schema import SETTING, STAGE, check_shape, require
+from decodekit.storage.schema import CHAT_FORMAT, SETTING, STAGE, TWINS, check_shape, require
+from decodekit.tokens.conventions import ChatFormat, Conventions, Twins
 from decodekit.tokens.prefix import Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 
@@ -101,9 +102,25 @@ def read_prompt(stored: Mapping[str, Any], vocab_size: int) -> Prompt:
     limits.check("The number of prompt tokens", max(len(ids), len(source)), limits.PROMPT_TOKENS)
     check_ids("the prompt", ids + source, vocab_size)
     if given and isinstance(given, list):
-        item = {"role": object, "content": object} if isinstance(given[0], dict) else int
+        item = {"role": object} if isinstance(given[0], dict) else int
         check_shape(given, [item], "the prompt as given")
-    return Prompt(ids, source, given, stored["dropped"])
+    require(all(len(pair) == 2 for pair in stored["masked"]), "the padding is not in pairs")
+    masked = tuple((position, token_id) for position, token_id in stored["masked"])
+    check_ids("the padding", dict(masked).values(), vocab_size)
+    places = [*dict(masked), *stored["unmasked"]]
+    inside = max(places, default=-1) < len(source or ids) + len(masked)
+    require(inside and len(dict(masked)) == len(masked), "the padding lies outside the prompt")
+    return Prompt(ids, source, given, stored["dropped"], masked, tuple(stored["unmasked"]))
+
+
+def read_conventions(stored: Mapping[str, Any]) -> Conventions:
+    values = {f.name: stored[f.name] for f in fields(Conventions)}
+    values["model_eos_ids"] = tuple(values["model_eos_ids"])
+    for name, kind, shape in (("chat", ChatFormat, CHAT_FORMAT), ("twins", Twins, TWINS)):
+        if values[name] is not None:
+            check_shape(values[name], shape, f"trace.conventions.{name}")
+            values[name] = kind(**{key: values[name][key] for key in shape})
+    return Conventions(**values)
 
 
 def _settings(preset: str | None, values: dict[str, tuple[Any, str]]) -> Settings:

@@ -16,7 +16,7 @@ from decodekit.results.step import Candidate, Sequence, Step, TokenSummary
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom
 from decodekit.storage.migration import from_version_1
-from decodekit.storage.plans import read_plan, read_prompt
+from decodekit.storage.plans import read_conventions, read_plan, read_prompt
 from decodekit.storage.schema import DOCUMENT, check_shape, require
 from decodekit.tokens.prefix import Prefix
 
@@ -53,8 +53,9 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
         document["engine"],
         tuple(dict.fromkeys(document["notes"] + caveats)),
     )
-    weights = {key: document[key] for key in ("dtype", "fingerprint")}
-    return TraceData(plan, prompt, steps, sequences, name, engine, notes, **weights)
+    more = {key: document[key] for key in ("dtype", "fingerprint", "unrepeatable", "failure")}
+    more["conventions"] = read_conventions(document["conventions"])
+    return TraceData(plan, prompt, steps, sequences, name, engine, notes, **more)
 
 
 class _Tree:

@@ -42,15 +42,36 @@ _OUTCOME = {
     "finish_reason": ("eos", "length", "stop", "context", "cancelled", None),
     "length": int,
 }
+CHAT_FORMAT = {
+    **dict.fromkeys(("user_header", "user_end", "reply_header", "reply_end", "opener"), str),
+    "end_id": int | None,
+}
+TWINS = {"pairs": int, "matched": int}
+_CONVENTIONS = {
+    "model_eos_ids": [int],
+    **dict.fromkeys(("bos_id", "pad_id", "tokenizer_size", "tokenizer_eos_id"), int | None),
+    **dict.fromkeys(("space_joins_words", "space_joins_digits", "has_template"), bool | None),
+    **dict.fromkeys(("chat", "twins"), dict | None),
+}
 STAGE = {"name": str, "custom": bool, "parameters": dict}
 SETTING = {"value": object, "origin": str}
 DOCUMENT = {
     "model_name": str,
     "dtype": str | None,
     "fingerprint": str | None,
+    "conventions": _CONVENTIONS,
+    "unrepeatable": str | None,
+    "failure": str | None,
     "engine": str,
     "notes": [str],
-    "prompt": {"ids": [int], "source": [int], "given": str | list, "dropped": int},
+    "prompt": {
+        "ids": [int],
+        "source": [int],
+        "given": str | list,
+        "dropped": int,
+        "masked": [[int]],
+        "unmasked": [int],
+    },
     "vocabulary_size": int,
     "special_ids": [int],
     "preset": str | None,

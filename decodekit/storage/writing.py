@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from decodekit.checks import limits
+from decodekit.config.banned import banned_words
 from decodekit.config.options import OPTIONS, setting_ids
 from decodekit.config.settings import Settings
 from decodekit.results.logits import PartialRow, Row
@@ -27,6 +28,9 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
         "model_name": trace.model_name,
         "dtype": trace.dtype,
         "fingerprint": trace.fingerprint,
+        "conventions": asdict(trace.conventions),
+        "unrepeatable": trace.unrepeatable,
+        "failure": trace.failure,
         "engine": trace.engine,
         "notes": trace.notes,
         "prompt": {f.name: getattr(prompt, f.name) for f in fields(prompt)},
@@ -60,8 +64,14 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
 
 def _shown(trace: TraceData, rows: list[PartialRow]) -> list[int]:
     """The tokens that a trace with no whole row can name."""
-    ids = {*trace.prompt.ids, *trace.prompt.source, *trace.vocabulary.special_ids}
+    ids = {*trace.prompt.ids, *trace.prompt.padded(), *trace.vocabulary.special_ids}
+    ids.update(trace.conventions.model_eos_ids)
     ids.update(*(named for _, named in setting_ids(trace.settings.effective())))
+    # The cure for a ban that was evaded names the other tokens that spell its text.
+    texts = [trace.vocabulary.spell(sequence.token_ids) for sequence in trace.sequences]
+    for word in banned_words(trace.settings, trace.vocabulary):
+        if any(word in text for text in texts):
+            ids.update(trace.vocabulary.overlapping(word))
     for row in rows:
         ids.update(row.ids.tolist())
     return sorted(i for i in ids if i < trace.vocabulary.size)

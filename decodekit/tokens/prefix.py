@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
-PromptLike = str | Sequence[Mapping[str, str]] | Sequence[int]
+PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,21 @@ class Prompt:
     source: tuple[int, ...] = ()  # the encoder's input, in an encoder-decoder model
     given: PromptLike = field(default=(), compare=False)  # the text, messages or ids as passed
     dropped: int = 0  # leading tokens cut by max_input_length
+    # A recorded batch's padding, by position in the padded row. `masked` also has the token, which
+    # `ids` and `source` leave out; `unmasked` padding is among them, as the model read it.
+    masked: tuple[tuple[int, int], ...] = field(default=(), compare=False)
+    unmasked: tuple[int, ...] = field(default=(), compare=False)
+
+    @property
+    def is_chat(self) -> bool:
+        return any(isinstance(item, Mapping) for item in self.given[:1])
+
+    def padded(self) -> list[int]:
+        """The prompt's tokens with the masked ones back in their places."""
+        tokens = list(self.source or self.ids)
+        for position, token_id in self.masked:
+            tokens.insert(position, token_id)
+        return tokens
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from decodekit.checks import values
 from decodekit.checks.values import check_ids
+from decodekit.tokens.conventions import Conventions
 
 _VISIBLE = str.maketrans({" ": "·", "\n": "↵", "\t": "→"})
 
@@ -52,8 +54,33 @@ class Vocabulary:
             start += len(piece)
         return ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         raise ValueError("This model has no chat template. Pass the prompt as text or ids.")
+
+    def conventions(self, generation_config: Mapping[str, Any]) -> Conventions:
+        """What a model with this vocabulary and config expects of a prompt."""
+        eos, bos, pad = (
+            [
+                i
+                for i in values.several(name, generation_config.get(name))
+                if type(i) is int and i >= 0
+            ]
+            for name in ("eos_token_id", "bos_token_id", "pad_token_id")
+        )
+        return Conventions(tuple(eos), next(iter(bos), None), next(iter(pad), None))
+
+    def spell(self, ids: Iterable[int]) -> bytes:
+        """The pieces of the ids, special tokens included."""
+        return b"".join(map(self.piece, ids))
+
+    def overlapping(self, word: bytes) -> list[int]:
+        """The tokens that hold the word, or a part of it with or without a space before it."""
+        spaced = b" " + word
+        return [
+            i for i, piece in enumerate(self.pieces) if piece and (piece in spaced or word in piece)
+        ]
 
     def label(self, token_id: int) -> str:
         return visible(self.piece(token_id)) or f"<{token_id}>"

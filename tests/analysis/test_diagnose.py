@@ -52,15 +52,14 @@ def ends_after(count, **options):
 @pytest.mark.parametrize(
     ("settings", "cause", "alarm"),
     [
-        ({"do_sample": False}, "greedy because of do_sample=False", False),
-        ({"temperature": 0}, "greedy because of temperature=0.0", False),
+        ({"preset": "transformers"}, "do_sample=False (transformers default)", False),
+        ({"temperature": 0, "top_p": 0.9}, "greedy because of temperature=0.0", True),
         ({"preset": "transformers", "temperature": 0.7}, "(transformers default)", True),
         ({"top_k": 1}, "top_k=1 leaves only one token", True),
         ({"top_k": 1, "top_p": 0.01, "temperature": 0.001}, "top_k=1", True),
         ({"top_k": 1, "do_sample": False}, "greedy", True),
         ({"preset": "ctranslate2"}, "top_k=1 (ctranslate2 default)", False),
         ({"preset": "ctranslate2", "temperature": 0.7}, "top_k=1 (ctranslate2 default)", True),
-        ({"preset": "llama.cpp", "temperature": -1, "min_p": 1}, "greedy", False),
         ({"top_p": 0.01}, "top_p=0.01", True),
         ({"min_p": 1}, "min_p=1.0", True),
         ({"temperature": 0.001}, "temperature=0.001 leaves other tokens hardly a chance", True),
@@ -89,6 +88,19 @@ def test_a_stage_that_only_reweighs_is_not_said_to_cut_and_the_filter_is_eased_t
     finding = cured(run(toy(80, eos=None, scale=0.5), **settings), "no_variation")
     assert f"but {next(iter(settings))}" in finding.message
     assert "only one token" not in finding.message
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"do_sample": False},
+        {"temperature": 0},
+        {"preset": "transformers", "seed": None},
+        {"preset": "llama.cpp", "temperature": -1, "min_p": 1},
+    ],
+)
+def test_deliberate_greedy_search_is_not_told_that_it_never_varies(settings):
+    assert find(run(toy(eos=None), **settings), "no_variation") is None
 
 
 def test_settings_are_not_blamed_for_a_model_that_is_certain():
@@ -122,8 +134,17 @@ def test_a_repeat_is_a_loop_once_it_is_long_enough(ids, steps):
     assert (finding and finding.steps) == (steps and tuple(steps))
 
 
-def test_tokens_that_the_user_forced_are_not_diagnosed():
-    assert dk.diagnose(run(toy(eos=None, scale=9), forced_token_ids=[4] * 12)) == []
+def test_forced_tokens_are_not_judged_as_choices():
+    assert dk.diagnose(run(toy(eos=None, scale=9), forced_token_ids=range(12))) == []
+
+
+def test_a_loop_in_a_forced_or_scored_text_is_found():
+    model, looping = toy(eos=None), [7] + [4, 5] * 5
+    finding = cured(run(model, forced_token_ids=looping, max_new_tokens=11), "loop")
+    assert finding.suggestion["forced_token_ids"] == [7, 4, 5]
+    [scored] = dk.diagnose(dk.score(model, [1], looping))
+    assert (scored.message, scored.steps) == (finding.message, tuple(range(1, 11)))
+    assert dk.diagnose(dk.score(model, [1], looping[:5])) == []
 
 
 @pytest.mark.parametrize(
@@ -298,7 +319,7 @@ def test_a_sampled_run_that_ends_by_itself_has_no_finding():
 
 
 def test_alarms_come_first_and_diagnosing_neither_warns_nor_runs_the_model():
-    trace = run(cycle(), do_sample=False)
+    trace = run(cycle(), preset="transformers")
     trace.model.clear_cache()
     calls = trace.model.forward_calls
     with warnings.catch_warnings(action="error"):

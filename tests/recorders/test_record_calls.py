@@ -241,14 +241,16 @@ def test_an_exception_passes_through_and_leaves_the_steps_so_far(hf_model, beams
         hf_model.generate(IDS, logits_processor=[fail], num_beams=beams, **SHORT)
     (trace,) = recording.traces
     assert (len(trace.token_ids), trace.finish_reason) == (2, "cancelled")
-    assert trace.notes == (f"The call ended with {error.__name__} after 2 steps.",)
+    assert trace.notes == (f"The call ended with {error.__name__} after 2 steps: mine",)
     assert state(hf_model) == before
 
 
-def test_a_call_that_transformers_refuses_leaves_no_trace(hf_model):
+def test_a_call_that_transformers_refuses_leaves_a_note_that_says_why(hf_model):
     with pytest.raises(ValueError, match="top_q"), dk.record(hf_model) as recording:
         hf_model.generate(IDS, top_q=1)
-    assert recording.traces == recording.notes == []
+    (note,) = recording.notes
+    assert recording.traces == []
+    assert "raised ValueError" in note and "top_q" in note
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -1,15 +1,18 @@
 """A finding, and the evidence that the checks share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from decodekit.analysis.replay import replan
+from decodekit.checks.wording import shortened
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT, PRESET
 from decodekit.results.distributions import Distribution
+from decodekit.results.logits import PartialRow
+from decodekit.results.stage_result import StageResult
 from decodekit.results.step import TokenSummary
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, Stage
@@ -21,27 +24,55 @@ Changes = dict[str, Any]
 class Finding:
     kind: str
     message: str  # the evidence
-    steps: tuple[int, ...]  # where it shows; empty if it is about the settings alone
+    steps: tuple[int, ...]  # where it shows; empty if it is about the prompt or the settings
     suggestion: Changes = field(hash=False)  # for trace.rerun(**suggestion)
     alarm: bool = True  # False for a mere note
+    prompt_positions: tuple[int, ...] = ()  # the faulty tokens, in trace.prompt_tokens()
+    caused_by: str | None = None  # for a symptom, the kind of the finding that explains it
 
     def __str__(self) -> str:
-        changes = ", ".join(f"{name}={value!r}" for name, value in self.suggestion.items())
+        changes = ", ".join(
+            f"{name}={shortened(repr(value), 160)}" for name, value in self.suggestion.items()
+        )
         return f"{self.kind}: {self.message}" + (f" Try {changes}." if changes else "")
 
 
 class Evidence:
-    """The first sequence of a trace."""
+    """One sequence of a trace."""
 
-    def __init__(self, trace: TraceData) -> None:
-        self.trace, self.settings, self.route = trace, trace.settings, trace.route()
-        self.ids = trace.token_ids
+    def __init__(self, trace: TraceData, sequence: int) -> None:
+        self.trace, self.settings, self.route = trace, trace.settings, trace.route(sequence)
+        self.sequence = trace.sequences[int(sequence)]
+        self.ids, self.logprobs = self.sequence.token_ids, self.sequence.logprobs
         # The steps at which the search had a say.
         self.free = range(len(self.settings.forced_token_ids), len(self.ids))
 
     @cached_property
     def summaries(self) -> list[TokenSummary]:
-        return self.trace.summaries()
+        return [step.summary(row, token_id) for step, row, token_id in self.route]
+
+    @cached_property
+    def places(self) -> list[int]:
+        """The position of each of the prompt's ids among its tokens, which include padding."""
+        masked = dict(self.trace.prompt.masked)
+        return [i for i in range(len(self.trace.prompt.padded())) if i not in masked]
+
+    def favourites(self, t: int, count: int) -> dict[int, float]:
+        """The model's own best tokens at a step with their probabilities, as far as known."""
+        if t >= len(self.route):
+            return {}
+        step, row, _ = self.route[t]
+        raw = StageResult("raw", None, step.stored[row])
+        return {i: prob for i in raw.best(count) if (prob := probability(raw, i)) > 0}
+
+    def spelled(self, ids: Iterable[int]) -> str:
+        return self.trace.vocabulary.spell(ids).decode(errors="replace")
+
+    def about_prompt(
+        self, kind: str, message: str, positions: Iterable[int], repaired: Any, alarm: bool = True
+    ) -> Finding:
+        changes = {} if self.trace.unrepeatable else {"prompt": repaired}
+        return Finding(kind, message, (), changes, alarm, tuple(sorted(positions)))
 
     def distribution(self, t: int, plan: Plan | None = None) -> Distribution:
         step, row, _ = self.route[t]
@@ -85,6 +116,13 @@ class Evidence:
         except ValueError:
             pass  # a recorded stage cannot run on other input, so this much goes unchecked
         return changes
+
+
+def probability(result: StageResult, token_id: int) -> float:
+    """In float64, as for a partial row, so that a compact trace rounds to the same figure."""
+    if isinstance(result.row, PartialRow):
+        return float(result.probs[token_id])
+    return float(result.scores.cpu().double().softmax(-1)[token_id])
 
 
 def _switched_off(plan: Plan, stage: Stage) -> Iterator[Changes]:

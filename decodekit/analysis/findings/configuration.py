@@ -65,6 +65,11 @@ def no_variation(facts: Evidence) -> Finding | None:
         alarm = alarm or (narrow and not by_default)
     else:
         switch = "temperature" if settings.temperature <= 0 else "do_sample"
+        # Greedy search is no surprise, unless it came unasked to someone who set a seed.
+        if not alarm and (
+            settings.origin(switch) == ARGUMENT or settings.origin("seed") != ARGUMENT
+        ):
+            return None
         cause = f"Decoding is greedy because of {facts.setting(switch)}"
     seeds = "every seed gives" if final > 0.995 else f"{percent(final)} of seeds give"
     message = (

@@ -1,14 +1,31 @@
-"""Say what is wrong with a run, on what evidence, and which settings to try."""
+"""Say what is wrong with a run, on what evidence, and what to try."""
 
-from decodekit.analysis.findings import choices, configuration, endings, loops
+from dataclasses import replace
+
+import pandas as pd
+
+from decodekit.analysis.findings import (
+    bans,
+    choices,
+    configuration,
+    endings,
+    loops,
+    model,
+    prompt,
+    template,
+)
 from decodekit.analysis.findings.base import Evidence, Finding
 from decodekit.checks.values import expect
 from decodekit.results.trace_data import TraceData
 
+_PROMPT = (prompt.padding, prompt.double_bos, template.chat_template, prompt.trailing_space)
 # A cause comes before its symptoms.
-_CHECKS = (
+_SETTINGS = (
     configuration.no_variation,
+    bans.ban_evaded,
     endings.eos_suppressed,
+    bans.overruled,
+    endings.empty_reply,
     loops.loop,
     configuration.inert_setting,
     configuration.hidden_default,
@@ -17,11 +34,51 @@ _CHECKS = (
     choices.near_tie,
     endings.truncated,
 )
+_WITHOUT_LOGITS = (endings.empty_reply, loops.loop, configuration.inert_setting)
+_ASIDES = ("tail_draw", "beam_collapse", "near_tie", "truncated")
 
 
-def diagnose(trace: TraceData) -> list[Finding]:
-    """At most one finding of each kind about the first sequence, alarms first. No model is run."""
+def diagnose(trace: TraceData | pd.DataFrame, sequence: int = 0) -> list[Finding]:
+    """At most one finding of each kind about one sample or beam. No model is run.
+
+    Alarms come first, and among them the first cause: tokenizer, prompt, numerics, settings.
+    A table from `score` is searched for a loop.
+    """
+    if isinstance(trace, pd.DataFrame):
+        return loops.scored_loop(trace)
     expect(trace, TraceData, "a Trace")
-    facts = Evidence(trace)
-    findings = [finding for check in _CHECKS if (finding := check(facts))]
+    facts = Evidence(trace, sequence)
+    mismatch, broken = model.tokenizer_mismatch(facts), model.non_finite(facts)
+    # Under the wrong tokenizer, the prompt's text is not what the model read.
+    early = [mismatch] if mismatch else [check(facts) for check in _PROMPT]
+    causes = [finding for finding in (*early, broken) if finding]
+    # Nothing else matters to a text that was picked from NaN.
+    cause = broken or next((finding for finding in causes if finding.alarm), None)
+    checks = _WITHOUT_LOGITS if broken and broken.steps else _SETTINGS
+    later = _earlier_first([finding for check in checks if (finding := check(facts))])
+    if cause:  # notes on the text would not outlast its cure
+        later = [finding for finding in later if finding.alarm or finding.kind not in _ASIDES]
+    findings = [*causes, *(_explained(finding, cause, later) for finding in later)]
     return sorted(findings, key=lambda finding: not finding.alarm)
+
+
+def _earlier_first(findings: list[Finding]) -> list[Finding]:
+    """One penalty can displace both EOS and other tokens. The first blow led to the rest."""
+    rivals = [f for f in findings if f.kind in ("eos_suppressed", "overruled")]
+    ordered = iter(sorted(rivals, key=lambda finding: finding.steps[0]))
+    return [next(ordered) if finding in rivals else finding for finding in findings]
+
+
+def _explained(finding: Finding, cause: Finding | None, others: list[Finding]) -> Finding:
+    """A symptom names its cause, and leaves the cure to it."""
+    if finding.kind == "loop":  # a model that may not stop has nothing left to say
+        held = (f for f in others if f.kind == "eos_suppressed" and f.alarm)
+        cause = cause or next((f for f in held if f.steps[0] <= finding.steps[0]), None)
+    elif finding.kind == "eos_suppressed" and "eos_token_id" in finding.suggestion:
+        cause = cause if cause and cause.kind in ("tokenizer_mismatch", "chat_template") else None
+    elif finding.kind != "empty_reply":
+        return finding
+    if cause is None:
+        return finding
+    message = f"{finding.message} It is a likely symptom of {cause.kind}, so cure that first."
+    return replace(finding, message=message, suggestion={}, caused_by=cause.kind)

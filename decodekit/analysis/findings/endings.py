@@ -1,19 +1,20 @@
 """Findings about how a text ends: it was not allowed to stop, or was cut off."""
 
+import math
+
 import torch
 
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import context_of
 from decodekit.checks import limits
-from decodekit.checks.values import token_ids
 from decodekit.checks.wording import percent
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT
 from decodekit.results.distributions import Distribution
 from decodekit.stages.base import Stage
 
-_AMPLE_TOKENS = 256
-# A config can lack the token that ends a chat turn, and a loaded trace has no config.
+_SHORT_REPLY, _AMPLE_TOKENS = 8, 256
+# A config can lack the token that ends a chat turn.
 _END_TOKENS = {
     *(b"<|endoftext|>", b"<|end_of_text|>", b"</s>", b"<eos>"),
     *(b"<|im_end|>", b"<|eot_id|>", b"<end_of_turn>"),
@@ -26,12 +27,9 @@ def eos_suppressed(facts: Evidence) -> Finding | None:
 
 def _ignored_end(facts: Evidence) -> Finding | None:
     """The model wrote an end token that `eos_token_id` does not list."""
-    eos, vocabulary, model = (
-        facts.settings.eos_token_id,
-        facts.trace.vocabulary,
-        facts.trace.model,
-    )
-    own = token_ids("eos_token_id", (model and model.generation_config.get("eos_token_id")) or ())
+    eos, vocabulary = facts.settings.eos_token_id, facts.trace.vocabulary
+    known = facts.trace.conventions
+    own = {*known.model_eos_ids, known.chat.end_id if known.chat else None}
     special = vocabulary.special_ids.intersection(facts.ids)
     ends = {*own, *(i for i in special if vocabulary.piece(i) in _END_TOKENS)}.difference(eos)
     steps = [t for t in facts.free[:-1] if facts.ids[t] in ends]
@@ -110,24 +108,46 @@ def _demoter(d: Distribution, eos: tuple[int, ...]) -> Stage | None:
     return blamed
 
 
+def empty_reply(facts: Evidence) -> Finding | None:
+    settings, sequence, t = facts.settings, facts.sequence, len(facts.ids) - 1
+    if sequence.text.strip() or t not in facts.free:
+        return None
+    if sequence.finish_reason == "stop":
+        written = facts.spelled(facts.ids)
+        stop = next((stop for stop in settings.stop_strings if stop in written), None)
+        message = f"The reply is empty, because the stop string {stop!r} came at step {t}."
+        others = [other for other in settings.stop_strings if other != stop]
+        return Finding("empty_reply", message, (t,), {"stop_strings": others}) if stop else None
+    if sequence.finish_reason != "eos" or facts.spelled(facts.ids[:-1]).strip():
+        return None
+    message = f"The reply is empty: it ends with {facts.token(facts.ids[t])} at step {t}"
+    prob = math.exp(facts.logprobs[t])
+    message += "." if math.isnan(prob) else f", to which the model gave {percent(prob)}."
+    changes: Changes = {}
+    if settings.engine.has("min_new_tokens"):
+        changes["min_new_tokens"] = min(t + _SHORT_REPLY, facts.trace.plan.max_steps)
+    elif settings.engine.has("logit_bias"):
+        changes["logit_bias"] = dict(settings.logit_bias) | {facts.ids[t]: -100.0}
+    return Finding("empty_reply", message, (t,), changes)
+
+
 def truncated(facts: Evidence) -> Finding | None:
     trace, settings, count = facts.trace, facts.settings, len(facts.ids)
     forcing = any(stage.name in ("forced_eos_token_id", "force_last_eos") for stage in trace.stages)
     forced = forcing and count == trace.plan.max_steps and facts.summaries[-1].rank != 1
-    if trace.finish_reason not in ("length", "context") and not forced:
+    if facts.sequence.finish_reason not in ("length", "context") and not forced:
         return None
     if not settings.eos_token_id and not settings.stop_strings:
         return None  # nothing else could have ended it
-    given, prompt_length = trace.prompt.given, len(trace.prompt.ids)
+    prompt_length = len(trace.prompt.ids)
     # A reply is meant to end. Special tokens inside a prompt are the mark of a chat template.
     templated = not trace.vocabulary.special_ids.isdisjoint(trace.prompt.ids[1:])
-    chat = not isinstance(given, str) and any(isinstance(item, dict) for item in given)
-    answers = chat or bool(trace.prompt.source) or templated
+    answers = trace.prompt.is_chat or bool(trace.prompt.source) or templated
     rows = settings.max_rows
     most = min(limits.STEPS, limits.RUN_TOKENS // rows)
     changes: Changes = {"max_new_tokens": min(max(4 * count, _AMPLE_TOKENS), most)}
     changes |= {"max_length": None} if settings.max_length else {}
-    if trace.finish_reason == "context":
+    if facts.sequence.finish_reason == "context":
         limit, alarm = f"the end of the model's context ({context_of(trace):,} tokens)", True
         if prompt_length > 1 and not trace.prompt.source:
             changes["max_input_length"] = prompt_length // 2
@@ -136,7 +156,7 @@ def truncated(facts: Evidence) -> Finding | None:
         limit = facts.setting(name) if getattr(settings, name) else "the default length limit"
         alarm = answers and settings.origin(name) != ARGUMENT
     message = f"The text was cut off after {count} tokens by {limit}."
-    if not answers and not settings.stop_strings and (stop := _stop_string(trace.text)):
+    if not answers and not settings.stop_strings and (stop := _stop_string(facts.sequence.text)):
         message += " A model that continues plain text rarely ends it without a stop string."
         changes["stop_strings"] = stop
     return Finding("truncated", message, (count - 1,), changes, alarm)

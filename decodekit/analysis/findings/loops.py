@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import replan
@@ -17,23 +18,44 @@ _BROKEN = 0.001  # the chance of that many more repeats, below which a penalty i
 
 
 def loop(facts: Evidence) -> Finding | None:
-    found = _longest_loop(facts.ids[facts.free.start :], facts.trace.finish_reason != "eos")
+    found = longest_loop(facts.ids, facts.sequence.finish_reason != "eos")
     if not found:
         return None
     length, period, start = found
-    start += facts.free.start
-    phrase = visible(b"".join(map(facts.trace.vocabulary.piece, facts.ids[start : start + period])))
-    phrase = shortened(phrase, 60)
     steps = range(start, start + length)
-    belief = np.mean([facts.summaries[t].raw_prob for t in steps[-period:]])
+    phrase = visible(facts.trace.vocabulary.spell(facts.ids[start : start + period]))
+    message = _described(phrase, found, np.exp(facts.logprobs))
+    changes = _remedy(facts, steps[period:])
+    if facts.free.start > start + period:  # no setting acts on forced tokens
+        changes["forced_token_ids"] = facts.ids[: start + period]
+    return Finding("loop", message, tuple(steps), changes)
+
+
+def scored_loop(frame: pd.DataFrame) -> list[Finding]:
+    """The loop in a table from `score`, if it has one."""
+    if not {"token_id", "token", "raw_prob", "text_prob"} <= set(frame.columns):
+        raise ValueError("Expected a Trace or a table from score, not another DataFrame.")
+    found = longest_loop(frame.token_id.tolist(), True)
+    if not found:
+        return []
+    length, period, start = found
+    phrase = "".join(frame.token.iloc[start : start + period])
+    message = _described(phrase, found, frame.raw_prob.to_numpy())
+    return [Finding("loop", message, tuple(range(start, start + length)), {})]
+
+
+def _described(phrase: str, found: tuple[int, int, int], probs: np.ndarray) -> str:
+    length, period, start = found
     message = (
-        f"“{phrase}” comes {length // period} times in a row from step {start}. In the last "
-        f"round, the model gives its tokens {percent(float(belief))} on average."
+        f"“{shortened(phrase, 60)}” comes {length // period} times in a row from step {start}."
     )
-    return Finding("loop", message, tuple(steps), _remedy(facts, steps[period:]))
+    belief = float(probs[start + length - period : start + length].mean())
+    if math.isnan(belief):
+        return message
+    return f"{message} In the last round, the model gives its tokens {percent(belief)} on average."
 
 
-def _longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | None:
+def longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | None:
     """(length, period, start). A loop that the text gets out of needs more evidence."""
     tokens, found = np.array(ids), []
     for period in range(1, min(len(ids) // 2, _LONGEST_PERIOD) + 1):

@@ -65,7 +65,7 @@ def make_cells(
     fixed: Settings,
 ) -> list[Cell]:
     cells, seen = [], Counter[str]()
-    encoded: dict[int | None, list[Prompt]] = {}
+    encoded: dict[tuple[Any, Any], list[Prompt]] = {}
     inert: dict[str, list[str | None]] = {}  # setting -> why it is idle, in each cell that sets it
     for name, given in grid:
         changes = _changes(given)
@@ -74,12 +74,12 @@ def make_cells(
         label += f" ({seen[label]})" if seen[label] > 1 else ""
         with blaming(f"In the cell {label!r}"):
             settings = _merged(model, fixed, changes)
-        keep = settings.max_input_length
+        keep = settings.max_input_length, settings.chat_template_kwargs
         if keep not in encoded:
             encoded[keep] = []
             for place, prompt in enumerate(prompts):
                 with blaming(_prompt_name(given_prompts, place)):
-                    encoded[keep].append(encode_prompt(model, prompt, keep))
+                    encoded[keep].append(encode_prompt(model, prompt, *keep))
         with blaming(f"In the cell {label!r}"):
             # Of a prompt, only its length bears on whether settings are valid.
             for extreme in (min, max):

@@ -17,6 +17,7 @@ from decodekit.models.alignment import Reuse, find_reuse, pad_left
 from decodekit.models.base import Model
 from decodekit.models.checkpoint import Checkpoint, read_dtype
 from decodekit.models.pytorch import casting, positions, tuning, weights, wrappers
+from decodekit.models.pytorch.twins import find_twins
 from decodekit.models.tokenizer import TokenizerVocabulary
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
@@ -47,15 +48,13 @@ class TorchModel(Model):
         kind, config = type(generator).__name__, generator.config
         if not generator.can_generate() or generator.main_input_name != "input_ids":
             raise ValueError(f"{kind} does not generate text from token ids.")
-        text_config = config.get_text_config(decoder=True)
-        size = getattr(generator.get_output_embeddings(), "out_features", text_config.vocab_size)
         generation = hf_model.generation_config.to_diff_dict()
         start = generation.get("decoder_start_token_id", generation.get("bos_token_id"))
         if config.is_encoder_decoder and start is None:
             raise ValueError(f"{kind} has no decoder_start_token_id to begin decoding with.")
         super().__init__(
             name or config.name_or_path or kind,
-            Vocabulary(size) if tokenizer is None else TokenizerVocabulary(tokenizer, size),
+            vocabulary_of(generator, tokenizer),
             generation,
             positions.context_length(config),
             start if config.is_encoder_decoder else None,
@@ -221,6 +220,14 @@ class TorchModel(Model):
         if "position_ids" in self._accepts:
             inputs["position_ids"] = places[:, -new:].clamp(min=0)
         return inputs
+
+
+def vocabulary_of(generator: Any, tokenizer: Any) -> Vocabulary:
+    stated = generator.config.get_text_config(decoder=True).vocab_size
+    size = getattr(generator.get_output_embeddings(), "out_features", stated)
+    if tokenizer is None:
+        return Vocabulary(size)
+    return TokenizerVocabulary(tokenizer, size, find_twins(generator, tokenizer))
 
 
 def _attention_only(config: Any) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
@@ -23,9 +24,9 @@ class BatchSlot:
     rows: int  # for each prompt
     width: int  # of the padded prompts
     prompt: Prompt
-    padding: tuple[int, ...]  # the tokens that the mask hides
+    padding: tuple[int, ...]  # the decoder's tokens that the mask hides
     model: Model
-    resumable: bool  # whether the prompt's ids are all that another run would need
+    unrepeatable: str | None  # what another run would need besides the prompt's ids
     alarms: tuple[str, ...]
 
 
@@ -51,6 +52,10 @@ class CallArguments:
         self.explicit = frozenset([*written, *named])  # the settings that the user named
 
     @property
+    def reads_text(self) -> bool:
+        return bool(self.hf_model.main_input_name == "input_ids")
+
+    @property
     def beams(self) -> bool:
         return (self.config.num_beams or 1) > 1
 
@@ -67,11 +72,39 @@ class CallArguments:
         """`input_ids` [rows, width] is what the first step starts from."""
         batch = len(self.encoder_ids)
         rows = len(input_ids) // batch
-        return [
-            self._slot(i, batch, rows, input_ids[i * rows].tolist(), model) for i in range(batch)
-        ]
+        starts = input_ids[::rows].tolist()
+        if not self.reads_text:
+            missing = f"The model's input was {self.hf_model.main_input_name}"
+            prompts = [Prompt(tuple(ids), (), ids) for ids in starts]
+            return [
+                BatchSlot(
+                    i, batch, rows, len(starts[i]), prompt, (), model, missing, self._alarms()
+                )
+                for i, prompt in enumerate(prompts)
+            ]
+        texts = starts if model.decoder_start_id is None else self.encoder_ids.tolist()
+        unmasked = _unmasked_padding(texts, model) if self._sees_all() else [()] * batch
+        return [self._slot(i, batch, rows, starts[i], model, unmasked[i]) for i in range(batch)]
 
-    def _slot(self, index: int, batch: int, rows: int, ids: list[int], model: Model) -> BatchSlot:
+    def _sees_all(self) -> bool:
+        return self.encoder_ids.ndim == 2 and (self.mask is None or bool(self.mask.all()))
+
+    def _alarms(self) -> tuple[str, ...]:
+        note = (
+            "The model was in training mode, where dropout makes the logits random. "
+            "Call model.eval() first."
+        )
+        return (note,) if self.hf_model.training else ()
+
+    def _slot(
+        self,
+        index: int,
+        batch: int,
+        rows: int,
+        ids: list[int],
+        model: Model,
+        unmasked: tuple[int, ...],
+    ) -> BatchSlot:
         encoder = model.decoder_start_id is not None
         given = self.encoder_ids[index]
         known = given.ndim == 1 and not given.is_floating_point() and bool((given >= 0).all())
@@ -79,7 +112,7 @@ class CallArguments:
         mask = [1] * len(tokens) if self.mask is None else self.mask[index * rows].tolist()
         own = mask[len(mask) - len(tokens) :]
         visible = [token for token, seen in zip(tokens, own, strict=True) if seen]
-        hidden = tuple(token for token, seen in zip(tokens, own, strict=True) if not seen)
+        masked = tuple((at, token) for at, token in enumerate(tokens) if not own[at])
         as_given = _as_text(visible, model)
 
         missing, alarms = None, []
@@ -98,26 +131,35 @@ class CallArguments:
                 "The prompt is padded on the right or has masked tokens inside it. The trace "
                 "leaves them out, so running it again gives other logits. Pad on the left."
             )
-        if self.hf_model.training:
-            alarms.append(
-                "The model was in training mode, where dropout makes the logits random. "
-                "Call model.eval() first."
-            )
-        if encoder:
-            prompt, hidden = Prompt(tuple(ids), tuple(visible), as_given), ()
-        else:
-            prompt = Prompt(tuple(visible), (), as_given)
-        return BatchSlot(
-            index, batch, rows, len(ids), prompt, hidden, model, not missing, tuple(alarms)
-        )
+        start, source = (ids, visible) if encoder else (visible, [])
+        prompt = Prompt(tuple(start), tuple(source), as_given, 0, masked, unmasked)
+        hidden = () if encoder else tuple(token for _, token in masked)
+        notes = (*alarms, *self._alarms())
+        return BatchSlot(index, batch, rows, len(ids), prompt, hidden, model, missing, notes)
 
     def _other_inputs(self) -> list[str]:
         inputs = inspect.signature(self.hf_model.forward).parameters
         return [
             name
             for name, value in self.arguments.items()
-            if isinstance(value, Tensor) and name in inputs and name not in _UNDERSTOOD
+            if isinstance(value, Tensor)
+            and name in inputs
+            and name not in _UNDERSTOOD
+            and (value.any() or not name.endswith("token_type_ids"))
         ]
+
+
+def _unmasked_padding(rows: list[list[int]], model: Model) -> list[tuple[int, ...]]:
+    """For each row, the pad tokens at its ends beyond those that every row has, such as a BOS."""
+    known = model.vocabulary.conventions(model.generation_config)
+    pads = {known.pad_id, *known.model_eos_ids} & model.vocabulary.special_ids
+    left, right = (
+        [len(list(takewhile(pads.__contains__, row[::way]))) for row in rows] for way in (1, -1)
+    )
+    return [
+        (*range(a - min(left)), *range(len(row) - b + min(right), len(row))) if a < len(row) else ()
+        for row, a, b in zip(rows, left, right, strict=True)
+    ]
 
 
 def _as_text(ids: list[int], model: Model) -> str | list[int]:

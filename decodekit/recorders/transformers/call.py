@@ -12,7 +12,7 @@ from torch import Tensor
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.recorders.transformers.arguments import CallArguments
-from decodekit.recorders.transformers.replay import Observed, Replay
+from decodekit.recorders.transformers.replay import Observed, Replay, described
 from decodekit.recorders.transformers.settings import plan_for
 from decodekit.trace import Trace
 
@@ -23,6 +23,8 @@ class RunningCall:
     Each event may return the reason why the call cannot be recorded.
     """
 
+    call: CallArguments
+
     def __init__(
         self, hf_model: Any, arguments: dict[str, Any], model: Callable[[], Model], base: Settings
     ) -> None:
@@ -30,13 +32,19 @@ class RunningCall:
         self.hooks = ExitStack()
         self.replays: list[Replay] = []
         self.traces: list[Trace] = []
+        self.earlier: list[Trace] = []  # of this call's finished rounds of decoding
+        self.notes: list[str] = []  # why it has no trace, where the caller has seen the error
+        self.logits: Tensor | None = None  # of the step that is open
         self.scores: list[Tensor] = []  # before any processor, and then after each
         self.pending: Observed | None = None
         self.output: Any = None
 
     def begin(self, processors: list[Any], built_from: dict[str, Any]) -> str | None:
-        if self.replays:
+        if self.replays and self.call.reads_text:
             return "it decodes more than once"
+        if self.replays:  # speech is decoded once for each segment, and again for each fallback
+            self.finish(None, None)
+            self.earlier, self.replays = self.traces, []
         self.call = CallArguments(self.hf_model, self.arguments, processors, built_from)
         self.model = self.model_now()  # before the first pass, which must see edited weights
         if self.call.beams:
@@ -77,31 +85,56 @@ class RunningCall:
         self.scores.append(_copy(scores) if overwritten else scores.detach().float())
 
     def close_step(self, input_ids: Tensor, stops: Tensor) -> None:
+        assert self.logits is not None
         grown = input_ids[:, self.replays[0].slot.width :].tolist()
         self.pending = Observed(self.rows, self.logits, self.scores, grown, stops.tolist())
+        self.logits = None
         # Which of several tied beams go on shows only in the next step's rows.
         if not self.call.beams:
             self._advance(None)
 
-    def finish(self, result: Any, failure: str | None) -> str | None:
+    def finish(self, result: Any, failure: BaseException | None) -> str | None:
         if not self.replays and not failure:
             return "it ran a decoding loop of its own"
         self.hooks.close()
         self._advance(None)
         for replay in self.replays:
             if failure:
-                replay.interrupt(failure)
+                replay.interrupt(failure, self.logits, self.scores)
+            elif not self.call.reads_text:
+                replay.close()
             else:
                 replay.confirm(getattr(result, "sequences", result))
         self._advance(None)  # nothing is pending, but the traces have changed
+        if failure and not self.traces:
+            self.notes.append(f"A call has no trace, because it raised {described(failure)}")
+            self.notes += self._foreign_ids()
         return None
+
+    def _foreign_ids(self) -> list[str]:
+        ids, size = (
+            self.arguments.get("input_ids", self.arguments.get("inputs")),
+            self.model_now().vocab_size,
+        )
+        if (
+            not isinstance(ids, Tensor)
+            or ids.is_floating_point()
+            or not ids.is_cpu
+            or not (ids >= size).any()
+        ):
+            return []
+        return [
+            f"The prompt holds id {int(ids.max())}, but the model has {size:,} tokens. The "
+            "tokenizer is another model's, or has added tokens that need resize_token_embeddings."
+        ]
 
     def _advance(self, following: list[list[int]] | None) -> None:
         observed, self.pending = self.pending, None
         for replay in self.replays:
             if observed and replay.prefixes:
                 replay.follow(observed, following)
-        self.traces = [replay.trace() for replay in self.replays if replay.steps]
+        shown = (replay for replay in self.replays if replay.steps or replay.failure)
+        self.traces = [*self.earlier, *(replay.trace() for replay in shown)]
 
 
 class CallRecorder:
@@ -109,6 +142,7 @@ class CallRecorder:
 
     def __init__(self, running: RunningCall) -> None:
         self.traces: list[Trace] = []  # replaced whole, so that any thread may read it
+        self.notes = running.notes
         self._failures: list[str] = []
         self._running: RunningCall | None = running
 
@@ -128,7 +162,7 @@ class CallRecorder:
                 self.traces = [replace(t.cancelled(), notes=(*t.notes, note)) for t in self.traces]
         return self._running is not None
 
-    def end(self, result: Any, failure: str | None) -> list[str]:
+    def end(self, result: Any, failure: BaseException | None) -> list[str]:
         """Finish the traces, let go of the call's tensors, and return what deserves a warning."""
         self.tell(RunningCall.finish, result, failure)
         replays, self._running = self._running.replays if self._running else [], None

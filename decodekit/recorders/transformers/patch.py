@@ -100,7 +100,7 @@ class Patch:
             result = original(*args, **kwargs)
             return result
         except BaseException as error:
-            failure = type(error).__name__
+            failure = error
             raise
         finally:
             self._calls.reset(token)
@@ -110,6 +110,7 @@ class Patch:
             for listener, call in zip(listeners, calls, strict=True):
                 for message in call.end(result, failure):
                     listener.warn(message)
+            del failure  # its traceback holds this frame, and so the call's tensors
 
     def _processors(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         processors, calls = original(*args, **kwargs), self._calls.get()

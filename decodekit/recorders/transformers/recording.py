@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 from decodekit.checks.values import expect
@@ -27,8 +28,9 @@ class Recording:
     @property
     def notes(self) -> list[str]:
         """The notes of every trace, and the reason for each call that has none."""
+        of_calls = (note for call in self._listener.calls for note in call.notes)
         of_traces = (note for trace in self.traces for note in trace.notes)
-        return list(dict.fromkeys([*self._listener.warned, *of_traces]))
+        return list(dict.fromkeys([*self._listener.warned, *of_calls, *of_traces]))
 
     def __enter__(self) -> Recording:
         from decodekit.recorders.transformers.patch import attach
@@ -51,7 +53,10 @@ class Recording:
 def record(
     hf_model: Any, tokenizer: Any = None, *, max_trace_bytes: int | None = None
 ) -> Recording:
-    """Record every `hf_model.generate(...)` in a `with` block, without changing its result."""
+    """Record every `hf_model.generate(...)` in a `with` block, without changing its result.
+
+    `tokenizer` may also be a processor that holds one.
+    """
     from transformers import GenerationMixin, PreTrainedTokenizerBase
 
     from decodekit.models.pytorch.wrappers import generator_in
@@ -62,6 +67,17 @@ def record(
             f"record needs a transformers model that can generate, not {type(hf_model).__name__}. "
             "For a pipeline, pass its .model; for a model from dk.load, its .hf_model."
         )
-    expect(tokenizer, PreTrainedTokenizerBase | None, "a transformers tokenizer")
+    if isinstance(getattr(tokenizer, "tokenizer", None), PreTrainedTokenizerBase):
+        tokenizer = _tokenizer_of(tokenizer)
+    expect(tokenizer, PreTrainedTokenizerBase | None, "a transformers processor or tokenizer")
     budget: dict[str, Any] = {} if max_trace_bytes is None else {"max_trace_bytes": max_trace_bytes}
     return Recording(Listener(hf_model, tokenizer, Settings("transformers", **budget)))
+
+
+def _tokenizer_of(processor: Any) -> Any:
+    """A processor can hold the chat template that its tokenizer lacks."""
+    tokenizer, template = processor.tokenizer, getattr(processor, "chat_template", None)
+    if template and not tokenizer.chat_template:
+        tokenizer = copy(tokenizer)
+        tokenizer.chat_template = template
+    return tokenizer

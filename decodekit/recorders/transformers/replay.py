@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from decodekit.checks.wording import shortened
 from decodekit.config.plan import Plan
 from decodekit.loop import Run
 from decodekit.recorders.transformers.arguments import BatchSlot
 from decodekit.recorders.transformers.beams import RecordedBeams
+from decodekit.results.distributions import check_scores
 from decodekit.results.step import Sequence
 from decodekit.search.base import Pick
 from decodekit.stages.base import REMOVED, Custom
@@ -40,6 +42,7 @@ class Replay(Run):
         self.slot, self.outputs, self.notes = slot, outputs, notes
         self.alarms = list(slot.alarms)  # the notes that also draw a warning
         self._final: tuple[Sequence, ...] | None = None
+        self.failure: str | None = None
         self._differing: set[int] = set()
 
     def follow(self, observed: Observed, following: list[list[int]] | None) -> None:
@@ -87,9 +90,26 @@ class Replay(Run):
             )
         self._final = tuple(ours)
 
-    def interrupt(self, error_name: str) -> None:
-        self.notes.append(f"The call ended with {error_name} after {len(self.steps)} steps.")
+    def close(self) -> None:
+        """End a run whose result cannot be compared, because the model's `generate` reworks it."""
         self._final = self.trace().cancelled().sequences
+
+    def interrupt(self, error: BaseException, logits: Tensor | None, scores: list[Tensor]) -> None:
+        """`logits` and `scores` are the whole batch's, if the call raised while picking a token."""
+        self.notes.append(
+            f"The call ended with {described(error, f' after {len(self.steps)} steps')}"
+        )
+        if logits is not None and self.prefixes:
+            own = slice(self.slot.index * self.slot.rows, (self.slot.index + 1) * self.slot.rows)
+            seen = {place: at for place, at in self.outputs.items() if at < len(scores)}
+            stages = [self.plan.stages[place] for place in seen]
+            try:
+                rows = [logits[own], *(scores[at][own] for at in seen.values())]
+                check_scores(stages, rows, len(self.steps))
+            except ValueError as reason:
+                self.failure = str(reason)
+                self.notes.append(self.failure)
+        self.close()
 
     def trace(self) -> Trace:
         trace = Trace.of(self, self.slot.model)
@@ -98,7 +118,9 @@ class Replay(Run):
             sequences=self._final or trace.sequences,
             engine="transformers",
             notes=tuple(dict.fromkeys(self.alarms + self.notes)),
-            model=trace.model if self.slot.resumable else None,
+            unrepeatable=self.slot.unrepeatable,
+            failure=self.failure,
+            model=None if self.slot.unrepeatable else trace.model,
         )
 
     def _beam_picks(
@@ -170,6 +192,11 @@ class Replay(Run):
             if any(before.endswith(head) and after.startswith(tail) for head, tail in halves):
                 note = f"The stop string {stop!r} began in the prompt, where a rerun does not look."
                 self.notes.append(note)
+
+
+def described(error: BaseException, when: str = "") -> str:
+    reason = shortened(str(error).strip().partition("\n")[0], 200)
+    return f"{type(error).__name__}{when}" + (f": {reason}" if reason else ".")
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

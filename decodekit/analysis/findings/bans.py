@@ -1,0 +1,179 @@
+"""Findings about penalties and bans: one hit a token that was needed, or missed its text."""
+
+import math
+import re
+from collections.abc import Iterator
+from itertools import accumulate, islice
+from unicodedata import east_asian_width
+
+from decodekit.analysis.findings.base import Changes, Evidence, Finding, probability
+from decodekit.checks.wording import percent
+from decodekit.config.banned import banned_words
+from decodekit.config.plan import Plan
+from decodekit.results.distributions import Distribution
+from decodekit.results.stage_result import StageResult
+from decodekit.stages.base import Custom, Stage
+from decodekit.tokens.vocabulary import Vocabulary, visible
+
+_SURE, _LEAD = 0.5, 3  # a favourite's probability, and its ratio to the runner-up's
+_CERTAIN, _FALL = 0.8, 5  # below that probability, it must also lose this factor
+_PENALTIES = (
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *("dry_multiplier", "no_repeat_ngram_size"),
+)
+_BANS = ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "logit_bias")
+_SPELLINGS = 200  # the most that are suggested for one word
+
+
+def overruled(facts: Evidence) -> Finding | None:
+    # Dropping a ban is no cure for someone whose trouble is that it was evaded.
+    names = _PENALTIES if _evasions(facts) else (*_PENALTIES, *_BANS)
+
+    def suspect(stage: Stage | None) -> bool:
+        return stage is not None and (stage.name in names or isinstance(stage, Custom))
+
+    def blow(t: int, plan: Plan | None = None) -> StageResult | None:
+        result = _displacer(facts.distribution(t, plan), facts.settings.eos_token_id)
+        return result if result and suspect(result.stage) else None
+
+    if not any(map(suspect, facts.trace.stages)):
+        return None
+    doubtful = (t for t in facts.free if facts.logprobs[t] < math.log(1 - _SURE))
+    blows = {t: result for t in doubtful if (result := blow(t))}
+    if not blows:
+        return None
+    favourites = {t: next(iter(facts.favourites(t, 1).items())) for t in blows}
+    # A ban is meant to remove its tokens, and a penalty to stop the text from repeating itself.
+    unmeant = [
+        t for t in blows if blows[t].name in _PENALTIES and not _repeats(facts, t, favourites[t][0])
+    ]
+    t = (unmeant or list(blows))[0]
+    (favourite, before), result = favourites[t], blows[t]
+    assert result.stage
+    after = probability(result, favourite)
+    effect = f"left it {percent(after)}" if result.keep[favourite] else "ruled it out"
+    message = (
+        f"At step {t} the model gave {facts.token(favourite)} {percent(before)}, but "
+        f"{facts.cause(result.stage)} {effect}, and {facts.token(facts.ids[t])} came instead."
+    )
+    if result.name == "repetition_penalty" and not facts.settings.ranks_beams:
+        old, new = (float(r.scores[favourite]) for r in (facts.distribution(t).raw, result))
+        message += f" It scales the logit, which went from {old:.1f} to {new:.1f}."
+    if len(blows) > 1:
+        message += f" Sure tokens were displaced at {len(blows)} steps."
+
+    def culprit(plan: Plan) -> Stage | None:
+        return next((found.stage for t in unmeant or blows if (found := blow(t, plan))), None)
+
+    changes = facts.repair(culprit, lambda stage: [])
+    return Finding("overruled", message, tuple(blows), changes, bool(unmeant))
+
+
+def _displacer(d: Distribution, eos: tuple[int, ...]) -> StageResult | None:
+    """The stage that took the first place for good from a token that the model was sure of."""
+    best = d.raw.best(2)
+    if len(best) < 2 or best[0] in eos:
+        return None
+    favourite, (before, second) = best[0], d.raw.probs[best].tolist()
+    if not before >= max(_SURE, _LEAD * second):
+        return None
+    blamed = None
+    for result in d.stages:
+        lost = result.scores[favourite] < result.scores.nan_to_num(-math.inf).max()
+        blamed = (blamed or result) if lost else None
+    most = before if before >= _CERTAIN else before / _FALL
+    return blamed if blamed and float(blamed.probs[favourite]) < most else None
+
+
+def _repeats(facts: Evidence, t: int, token_id: int) -> bool:
+    """Whether the token would carry on words that the output, and not the prompt, already has."""
+    phrase, piece = [*facts.ids[max(t - 2, 0) : t], token_id], facts.trace.vocabulary.piece
+
+    def holds(ids: list[int]) -> bool:
+        return any(ids[i : i + len(phrase)] == phrase for i in range(len(ids)))
+
+    worded = len(set(phrase)) == 1 or all(piece(i).strip().isalnum() for i in phrase[:-1])
+    return worded and holds(facts.ids[:t]) and not holds(facts.trace.prompt_ids)
+
+
+def ban_evaded(facts: Evidence) -> Finding | None:
+    evasions, settings, vocabulary = _evasions(facts), facts.settings, facts.trace.vocabulary
+    if not evasions:
+        return None
+    steps, word = evasions[0]
+    banned, name = next(iter(banned_words(settings, vocabulary)[word].items()))
+    used = [tuple(facts.ids[t] for t in span) for span, _ in evasions]
+
+    def listed(ids: tuple[int, ...]) -> str:
+        return f"{' '.join(map(facts.token, ids))} {list(ids)}"
+
+    words = dict.fromkeys(word for _, word in evasions)
+    spellings = [*used, *(s for word in words for s in _spellings(vocabulary, word))]
+    changes: Changes
+    if settings.engine.has("bad_words_ids"):
+        every = dict.fromkeys([*settings.bad_words_ids, *spellings])
+        changes, count = {"bad_words_ids": [list(ids) for ids in every]}, len(set(spellings))
+    else:  # single tokens are all that this engine can ban
+        longest = (max(ids, key=lambda i: len(vocabulary.piece(i))) for ids in used)
+        single = dict.fromkeys([*longest, *(ids[0] for ids in spellings if len(ids) == 1)], -100.0)
+        changes, count = {"logit_bias": dict(settings.logit_bias) | single}, len(single)
+    message = (
+        f"{name} bans {listed(banned)}, but “{visible(word)}” came out at step {steps[0]} as "
+        f"{listed(used[0])}. A ban covers one spelling; the suggestion covers {count}."
+    )
+    where = sorted({t for span, _ in evasions for t in span})
+    return Finding(
+        "ban_evaded", message, tuple(where), changes if settings.engine.has(*changes) else {}
+    )
+
+
+def _evasions(facts: Evidence) -> list[tuple[range, bytes]]:
+    """The steps at which each banned text came out in tokens that were not banned."""
+    vocabulary, found = facts.trace.vocabulary, []
+    if not (words := banned_words(facts.settings, vocabulary)):
+        return []
+    pieces = [b"\0" if i in vocabulary.special_ids else vocabulary.piece(i) for i in facts.ids]
+    text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
+    for word, banned in words.items():
+        for start, stop in _occurrences(text, word):
+            first, last = (sum(end <= at for end in ends) for at in (start, stop - 1))
+            ids = tuple(facts.ids[first : last + 1])
+            spaced = tuple(facts.ids[max(first - 1, 0) : last + 1])
+            if last in facts.free and ids not in banned and spaced not in banned:
+                found.append((range(first, last + 1), word))
+    return sorted(found, key=lambda item: item[0].start)
+
+
+def _occurrences(text: bytes, word: bytes) -> Iterator[tuple[int, int]]:
+    """Where the word stands whole. Wide scripts put no space between words."""
+
+    def joined(left: bytes, right: bytes) -> bool:
+        pair = left[-4:].decode(errors="ignore")[-1:] + right[:4].decode(errors="ignore")[:1]
+        return len(pair) == 2 and pair.isalnum() and "W" not in map(east_asian_width, pair)
+
+    for start, stop in (match.span() for match in re.finditer(re.escape(word), text)):
+        if not joined(text[:start], word) and not joined(word, text[stop:]):
+            yield start, stop
+
+
+def _spellings(vocabulary: Vocabulary, word: bytes) -> list[tuple[int, ...]]:
+    """Tokens that hold the word, and then its splits, those with the fewest tokens first."""
+    pieces = {
+        i: vocabulary.piece(i)
+        for i in vocabulary.overlapping(word)
+        if i not in vocabulary.special_ids
+    }
+    whole = [(i,) for i, piece in pieces.items() if any(_occurrences(piece, word))]
+    parts = {i: piece for i, piece in pieces.items() if piece != b" " and word not in piece}
+
+    def splits(rest: bytes, count: int) -> Iterator[tuple[int, ...]]:
+        for i, piece in parts.items():
+            if count == 1 and piece == rest:
+                yield (i,)
+            elif count > 1 and rest.startswith(piece):
+                yield from ((i, *tail) for tail in splits(rest[len(piece) :], count - 1))
+
+    every = (
+        s for count in range(2, 6) for text in (b" " + word, word) for s in splits(text, count)
+    )
+    return [*whole, *islice(every, _SPELLINGS)]

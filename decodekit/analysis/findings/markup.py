@@ -1,0 +1,96 @@
+"""Recognise an unknown chat template in a text by its shape, and take the messages out of it."""
+
+import re
+
+from decodekit.tokens.vocabulary import visible
+
+Span = tuple[int, int]
+
+_MARKER = re.compile(
+    r"<[|｜][^<>\s]{1,40}>|<[^<>\s]{1,40}[|｜]>"  # between bars
+    r"|</?[A-Za-z]+(?:_[A-Za-z]+)+>"  # words joined by underscores, which HTML does not use
+    r"|\[/?[A-Z][A-Z_]{2,}\]|<</?[A-Z]+>>"  # capitals in brackets
+    r"|</?(?:s|bos|eos)>"
+)
+_ROLES = {
+    **dict.fromkeys(("system", "sys", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "model", "chatbot", "bot"), "assistant"),
+}
+_LABEL = re.compile(rf"({'|'.join(_ROLES)}):?[ \t]*(?:\n|$)", re.IGNORECASE)
+
+
+def markers(text: str) -> list[Span]:
+    return [found.span() for found in _MARKER.finditer(text)]
+
+
+def chat_markers(text: str) -> list[Span]:
+    """The markers, if they frame turns. Those in code, logs or prose about templates do not."""
+    spans = markers(text)
+    if len(spans) < 2:
+        return []
+    names = [text[start:stop] for start, stop in spans]
+    leads = not text[: spans[0][0]].strip()
+    roles = {role for role, _ in _sections(text, spans)}
+    framed = "user" in roles and (leads or "assistant" in roles) and _ends_turn(text, spans)
+    paired = names[-1].startswith("[/") and names[-1].replace("/", "") in names[:3]
+    return (
+        spans
+        if framed
+        or (leads and paired)
+        or (leads and {"user", "assistant"} <= roles and "|" in names[0])
+        else []
+    )
+
+
+def _ends_turn(text: str, spans: list[Span]) -> bool:
+    """Whether nothing but a role follows the last marker, which no XML element would leave open."""
+    start, stop = spans[-1]
+    rest = text[stop:].strip()
+    return (
+        bool(_LABEL.fullmatch(rest))
+        if rest
+        else not text.startswith("</", start) or stop - start < 7
+    )
+
+
+def _sections(text: str, spans: list[Span]) -> list[tuple[str | None, str]]:
+    """The text after each marker, with the role that the marker or a label after it names."""
+    sections: list[tuple[str | None, str]] = [(None, text[: spans[0][0]] if spans else text)]
+    for (start, stop), (end, _) in zip(spans, [*spans[1:], (len(text), 0)], strict=False):
+        name, body = text[start:stop], text[stop:end]
+        words = [] if "/" in name else re.findall("[a-z]+", name.lower())
+        role = next((_ROLES[word] for word in words if word in _ROLES), None)
+        if not role and (label := _LABEL.match(body)):
+            role, body = _ROLES[label[1].lower()], body[label.end() :]
+        sections.append((role, body))
+    return sections
+
+
+def messages(text: str, spans: list[Span]) -> list[dict[str, str]]:
+    """Where no role is named, the user and the assistant take turns."""
+    turns: list[dict[str, str]] = []
+    named = None
+    for role, body in _sections(text, spans):
+        named = role or named
+        if body.strip():
+            follows_user = bool(turns) and turns[-1]["role"] == "user"
+            turns.append(
+                {
+                    "role": named or ("assistant" if follows_user else "user"),
+                    "content": body.strip(),
+                }
+            )
+            named = None
+    return turns or [{"role": "user", "content": ""}]
+
+
+def transcript(turns: list[dict[str, str]]) -> str:
+    """A conversation as text that a base model can continue."""
+    labels = {"system": "", "user": "Question: ", "assistant": "Answer: "}
+    lines = [labels[turn["role"]] + turn["content"] for turn in turns]
+    return "\n".join(lines if turns[-1]["role"] == "assistant" else [*lines, "Answer:"])
+
+
+def shown(marker: str) -> str:
+    return visible(marker.encode())

@@ -1,0 +1,174 @@
+"""A chat template that is missing, unfinished, another model's, or put on a base model."""
+
+import re
+from itertools import accumulate
+
+from decodekit.analysis.findings import markup
+from decodekit.analysis.findings.base import Evidence, Finding
+from decodekit.analysis.findings.loops import longest_loop
+from decodekit.checks.wording import listing, percent
+from decodekit.tokens.conventions import ChatFormat
+
+_KIND = "chat_template"
+_FINISHED = 0.02  # the chance of a sentence's end, from which a text is taken to be a request
+_SENTENCE_END = re.compile(r"""[.?!。？！؟।]["'”’»)]*\s*$""")
+_USE_TEMPLATE = "tokenizer.apply_chat_template(messages, add_generation_prompt=True)"
+
+
+def chat_template(facts: Evidence) -> Finding | None:
+    trace, known = facts.trace, facts.trace.conventions
+    if known.has_template is None or trace.unrepeatable or trace.prompt.source:
+        return None
+    text, chat = facts.spelled(trace.prompt_ids), known.chat
+    if chat is None:
+        return None if known.has_template else _without_template(facts, text)
+    opened, asked = (_last(text, header) for header in (chat.reply_header, chat.user_header))
+    # Base models are often published with their chat model's template, but end on another token.
+    tuned = chat.end_id in (None, *known.model_eos_ids, *facts.ids) or not known.model_eos_ids
+    if max(opened, asked) < 0:
+        if trace.prompt.is_chat or trace.prompt.dropped or not chat.reply_header:
+            return None
+        return _not_used(facts, text, chat) if tuned else _without_template(facts, text)
+    if not tuned and (finding := _untrained_template(facts, text, chat)):
+        return finding
+    closed = any(end.strip() and _ends(text, end) for end in (chat.user_end, chat.reply_end))
+    if chat.opener and (closed or asked > opened) and not _ends(text, chat.opener):
+        return _not_opened(facts, text, chat, closed)
+    return _wrapped_twice(facts, text, chat, asked, opened)
+
+
+def _not_used(facts: Evidence, text: str, chat: ChatFormat) -> Finding:
+    own = f"“{markup.shown(chat.reply_header)}”"
+    spans = markup.chat_markers(text)
+    if spans:
+        message = (
+            f"The prompt is marked up with {_named(text, spans)}, which is another model's "
+            f"template. This model's replies start after {own}, and the prompt has none."
+        )
+    else:
+        message = (
+            f"This is a chat model, whose replies start after {own}, but none of the prompt's "
+            f"{len(facts.places)} tokens comes from its template."
+        )
+    favourites, eos = facts.favourites(0, 20), facts.trace.conventions.model_eos_ids
+    if ending := sum(prob for i, prob in favourites.items() if i in eos):
+        message += f" The model gives EOS {percent(ending)} at the first step."
+    breaks = (p for i, p in favourites.items() if facts.spelled([i])[:1] in tuple(".?!\n"))
+    # A chat model can still be asked to carry on a sentence or some code.
+    request = spans or _SENTENCE_END.search(text) or ending + sum(breaks) >= _FINISHED
+    messages = markup.messages(text, spans) if spans else markup.messages(_plain(facts), [])
+    return facts.about_prompt(
+        _KIND,
+        f"{message} Use {_USE_TEMPLATE}.",
+        _positions(facts, spans) or facts.places,
+        messages,
+        alarm=bool(request),
+    )
+
+
+def _not_opened(facts: Evidence, text: str, chat: ChatFormat, closed: bool) -> Finding:
+    message = (
+        f"The prompt does not open the assistant's turn: it lacks “{markup.shown(chat.opener)}” at "
+        "its end, so the model has to write that itself."
+    )
+    for first, prob in facts.favourites(0, 1).items():
+        message += f" Its first choice is {facts.token(first)}, with {percent(prob)}."
+    given = facts.trace.prompt.given
+    start = given if isinstance(given, str) else text
+    end = chat.user_end if not closed or _ends(text, chat.user_end) else chat.reply_end
+    start = start.rstrip().removesuffix(end.strip())
+    return facts.about_prompt(
+        _KIND,
+        f"{message} Pass add_generation_prompt=True.",
+        facts.places[-1:],
+        start + end + chat.opener,
+    )
+
+
+def _wrapped_twice(
+    facts: Evidence, text: str, chat: ChatFormat, asked: int, opened: int
+) -> Finding | None:
+    """The right template, around a message that is itself marked up as a chat."""
+    header = chat.user_header.strip()
+    if not 0 <= asked < opened or not text.startswith(header, asked):
+        return None
+    start = asked + len(header)
+    content = text[start:opened].rstrip().removesuffix(chat.user_end.strip())
+    spans = markup.chat_markers(content)
+    if not spans or content[: spans[0][0]].strip():
+        return None
+    message = (
+        f"Inside this model's template, the last message has another one: {_named(content, spans)}."
+        " Give apply_chat_template the bare message."
+    )
+    bare = "\n\n".join(turn["content"] for turn in markup.messages(content, spans))
+    repaired = text[:start] + text[start:].replace(content.strip(), bare, 1)
+    positions = _positions(facts, [(start + a, start + b) for a, b in spans])
+    return facts.about_prompt(_KIND, message, positions, repaired)
+
+
+def _without_template(facts: Evidence, text: str) -> Finding | None:
+    spans, known = markup.chat_markers(text), facts.trace.conventions
+    # A model that stops on one of these markers was trained on them, whatever its tokenizer says.
+    if not spans or not set(known.model_eos_ids).isdisjoint(facts.trace.prompt_ids[1:]):
+        return None
+    reason = (
+        "it does not end on any of them" if known.has_template else "its tokenizer has no template"
+    )
+    return _on_base_model(facts, text, spans, reason)
+
+
+def _untrained_template(facts: Evidence, text: str, chat: ChatFormat) -> Finding | None:
+    """A chat model's config can merely lack its end token, so more evidence is needed."""
+    known = facts.trace.conventions
+    borrowed = known.tokenizer_eos_id not in known.model_eos_ids
+    ended = not set(known.model_eos_ids).isdisjoint(facts.ids)
+    spans = markup.markers(text)
+    if not spans or not (borrowed or ended or longest_loop(facts.ids, True)):
+        return None
+    reason = (
+        f"the template ends a turn with id {chat.end_id}, and the model ends on "
+        f"{listing([str(i) for i in known.model_eos_ids])}"
+    )
+    return _on_base_model(facts, text, spans, reason)
+
+
+def _on_base_model(facts: Evidence, text: str, spans: list[markup.Span], reason: str) -> Finding:
+    positions = _positions(facts, spans)
+    message = (
+        f"The prompt has chat markers ({_named(text, spans)}, in {len(positions)} of its "
+        f"{len(facts.places)} tokens), but this is a base model: {reason}. Load its chat version, "
+        "or give it plain text to continue."
+    )
+    return facts.about_prompt(
+        _KIND, message, positions, markup.transcript(markup.messages(text, spans))
+    )
+
+
+def _plain(facts: Evidence) -> str:
+    special = facts.trace.vocabulary.special_ids
+    return facts.spelled(i for i in facts.trace.prompt_ids if i not in special)
+
+
+def _named(text: str, spans: list[markup.Span]) -> str:
+    return listing([f"“{name}”" for name in dict.fromkeys(text[a:b] for a, b in spans)][:3])
+
+
+def _last(text: str, marker: str) -> int:
+    """Where the marker last starts, or -1. Tokenizers differ in the spaces around one."""
+    pattern = r"\s*".join(map(re.escape, "".join(marker.split())))
+    return max((found.start() for found in re.finditer(pattern, text) if pattern), default=-1)
+
+
+def _ends(text: str, marker: str) -> bool:
+    return "".join(text.split()).endswith("".join(marker.split()))
+
+
+def _positions(facts: Evidence, spans: list[markup.Span]) -> list[int]:
+    """The prompt tokens that overlap these spans of its text."""
+    ids, piece = facts.trace.prompt_ids, facts.trace.vocabulary.piece
+    # A character is counted at its first byte.
+    ends = list(accumulate(sum(byte & 0xC0 != 0x80 for byte in piece(i)) for i in ids))
+    marked = {index for start, stop in spans for index in range(start, stop)}
+    tokens = zip(facts.places, [0, *ends], ends, strict=False)
+    return [place for place, start, end in tokens if not marked.isdisjoint(range(start, end))]

@@ -1,0 +1,108 @@
+"""Render messages through a tokenizer's chat template, and learn its markers by doing so."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from decodekit.checks.wording import warn
+from decodekit.tokens.conventions import ChatFormat
+
+Messages = Sequence[Mapping[str, Any]]
+_FIRST, _REPLY, _SECOND = "FirstProbe", "ReplyProbe", "SecondProbe"
+_SWITCHES = ("add_generation_prompt", "continue_final_message", "chat_template")
+
+
+def render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> str:
+    """A last message from the assistant is continued. After any other, its turn is opened."""
+    last = messages[-1]
+    prefilled = last["role"] == "assistant" and last.get("content") is not None
+    prefilled &= not (last.get("tool_calls") or options.get("add_generation_prompt"))
+    prefilled = options.get("continue_final_message", prefilled)
+    arguments = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+    try:
+        text = _adapted(tokenizer, messages, arguments | dict(options))
+    except (TemplateError, TypeError) as error:
+        raise ValueError(f"The model's chat template refused the messages: {error}") from error
+    source = str(options.get("chat_template") or tokenizer.chat_template)
+    used = [*options, *(["tool_calls"] if any(m.get("tool_calls") for m in messages) else [])]
+    for name in used:
+        if name not in source and name not in _SWITCHES:
+            warn(f"The chat template does not read {name}, so the model does not see it.")
+    return text
+
+
+def _adapted(tokenizer: Any, messages: Messages, arguments: Mapping[str, Any]) -> str:
+    """The messages as they are if the template can take them, or else in the form that it can."""
+
+    def shows(content: Any) -> bool:
+        probe = [{"role": "user", "content": content}]
+        try:
+            text = _apply(tokenizer, probe, **{**arguments, "continue_final_message": False})
+        except (TemplateError, TypeError):
+            return False
+        return _FIRST in text and repr(_FIRST) not in text and f'"{_FIRST}"' not in text
+
+    kinds = {type(message.get("content")) for message in messages}
+    if list in kinds and not shows(_as_parts(_FIRST)):
+        messages = [
+            {**m, "content": _as_text(m["content"])} if _has(m, list) else m for m in messages
+        ]
+    elif str in kinds and not shows(_FIRST) and shows(_as_parts(_FIRST)):
+        messages = [
+            {**m, "content": _as_parts(m["content"])} if _has(m, str) else m for m in messages
+        ]
+    try:
+        return _apply(tokenizer, messages, **arguments)
+    except (TemplateError, TypeError):
+        if type(None) not in kinds:
+            raise
+        filled = [{**m, "content": m.get("content") or ""} for m in messages]
+        return _apply(tokenizer, filled, **arguments)
+
+
+def _apply(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
+    chat = [dict(message) for message in messages]
+    return str(tokenizer.apply_chat_template(chat, tokenize=False, **arguments))
+
+
+def _has(message: Mapping[str, Any], kind: type) -> bool:
+    return isinstance(message.get("content"), kind)
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+def _as_text(parts: Messages) -> str:
+    for part in parts:
+        if not isinstance(part.get("text"), str):
+            kind = part.get("type")
+            raise ValueError(f"The model's chat template takes only text, not a {kind!r} part.")
+    return "".join(part["text"] for part in parts)
+
+
+def chat_format(tokenizer: Any, special_ids: Container[int]) -> ChatFormat | None:
+    """None if the template cannot render a plain conversation."""
+    roles = zip(("user", "assistant", "user"), (_FIRST, _REPLY, _SECOND), strict=True)
+    chat = [{"role": role, "content": content} for role, content in roles]
+    try:
+        closed, answered, whole, opened = (
+            _adapted(tokenizer, chat[:count], {"add_generation_prompt": opens})
+            for count, opens in ((1, False), (2, False), (3, False), (1, True))
+        )
+    except Exception:  # a template is a program, and its failure must not stop a plain-text run
+        return None
+    if not all(probe in whole for probe in (_FIRST, _REPLY, _SECOND)):
+        return None
+    user_end, reply_end = closed.partition(_FIRST)[2], answered.partition(_REPLY)[2]
+    to_reply, _, rest = whole.partition(_FIRST)[2].partition(_REPLY)
+    ends = (i for i in tokenizer.encode(reply_end, add_special_tokens=False) if i in special_ids)
+    return ChatFormat(
+        user_header=rest.partition(_SECOND)[0].removeprefix(reply_end),
+        user_end=user_end,
+        reply_header=to_reply.removeprefix(user_end).strip() or to_reply.strip(),
+        reply_end=reply_end,
+        opener=opened.removeprefix(closed) if opened.startswith(closed) else "",
+        end_id=next(ends, None),
+    )
