@@ -15,6 +15,7 @@ from decodekit.config.no_effect import InertSettingWarning
 from decodekit.config.settings import Settings
 from decodekit.draw.masks import top_k_mask, top_p_mask
 from decodekit.draw.multinomial import gumbel_top_k, multinomial
+from decodekit.engines.reading import read_settings
 from decodekit.engines.sequence_generator import SequenceGenerator
 from decodekit.generation import astream, distribution, generate, generate_batch, stream
 from decodekit.models.base import Model
@@ -22,6 +23,7 @@ from decodekit.models.function import FunctionModel
 from decodekit.models.loading import load
 from decodekit.models.server.connecting import connect
 from decodekit.recorders.ctranslate2.recording import record_ctranslate2
+from decodekit.recorders.responses.reading import from_response
 from decodekit.recorders.transformers.recording import record
 from decodekit.results.distributions import Distribution
 from decodekit.results.step import Step
@@ -46,6 +48,7 @@ __all__ = [
     "connect",
     "diagnose",
     "distribution",
+    "from_response",
     "futures",
     "generate",
     "generate_batch",
@@ -53,6 +56,7 @@ __all__ = [
     "load",
     "multinomial",
     "pivots",
+    "read_settings",
     "record",
     "record_ctranslate2",
     "reopen",

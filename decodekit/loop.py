@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -171,6 +172,16 @@ def completed(model: Model, search: Search, rows: Sequence[Row]) -> PartialStep:
             rows[place] = fuller(place, step.entries_to_try(place, _AMPLE_ENTRIES))
         if all(old is new for old, new in zip(step.rows, rows, strict=True)):
             return step
+
+
+def sufficient_row(model: Model, plan: Plan, prefix: Prefix, row: Row | None = None) -> Row:
+    """As much of the logits after a prefix as the plan needs to draw from them."""
+    row = model.rows([prefix])[0] if row is None else row
+    if not isinstance(row, PartialRow):
+        return row
+    search = Sampling(plan, prefix.prompt)
+    search.live = [replace(search.live[0], prefix=prefix)]
+    return whole_if_possible(completed(model, search, [row]).rows)[0]
 
 
 def whole_if_possible(rows: Sequence[Row]) -> Sequence[Row]:

@@ -7,9 +7,11 @@ from os.path import commonprefix
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from decodekit.analysis import replay
+from decodekit.analysis.cause import Cause, Drift, Inquiry, drift
 from decodekit.analysis.other_side import OtherSide, other_side, rows_along
 from decodekit.analysis.score import endings
 from decodekit.checks.values import Number
@@ -18,7 +20,7 @@ from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.results.budget import TraceBudget
 from decodekit.results.distributions import Distribution
-from decodekit.results.logits import dense
+from decodekit.results.logits import PartialRow, dense
 from decodekit.results.mismatch import rounding
 from decodekit.results.stage_result import total_variation
 from decodekit.results.step import Step, evaluate
@@ -58,6 +60,9 @@ class Comparison:
     notes: tuple[str, ...]
     _places: tuple[tuple[replay.Place, Step], ...] = field(repr=False)
     dtype_b: str | None = None
+    parts_at: int | None = None  # the first step at which b does not write a's token
+    cause: Cause | None = None  # why, if they part
+    evidence: tuple[str, ...] = ()
 
     @property
     def first_flip(self) -> int | None:
@@ -78,9 +83,11 @@ class Comparison:
         step, ((own, row), other) = self.steps[self.first_flip], self._places[self.first_flip]
         if own.plan.stages != other.plan.stages or own.plan.seed != other.plan.seed:
             return False
-        a, b = dense(own.stored[row]).cpu(), dense(other.stored[0]).cpu()
-        ids = [step.pick_a or 0, step.pick_b or 0]
-        noise = rounding(float(a[ids].abs().max()), self.a.dtype, self.dtype_b)
+        rows, ids = (own.stored[row], other.stored[0]), [step.pick_a or 0, step.pick_b or 0]
+        a, b = (dense(row).cpu() for row in rows)
+        noise = rounding(float(torch.stack([a, b])[:, ids].abs().max()), self.a.dtype, self.dtype_b)
+        if any(isinstance(row, PartialRow) and row.lacks_offset for row in rows):
+            a, b = a - a[ids[0]], b - b[ids[0]]
         return (
             own.prefixes[row] == other.prefixes[0] and 0 < float((a - b)[ids].abs().max()) <= noise
         )
@@ -125,7 +132,9 @@ class Comparison:
                 lines.append(
                     f"largest {name.replace('_', ' ')} {size:{digits}}, at step {-at}{among}"
                 )
-        return "\n  ".join([*lines, *self.notes])
+        if self.cause:
+            lines.append(f"the runs part at step {self.parts_at}; cause: {self.cause}")
+        return "\n  ".join([*lines, *self.evidence, *self.notes])
 
 
 def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> Comparison:
@@ -144,8 +153,11 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
     recorded = {id(row) for x in (a, side.trace or a) for step in x.steps for row in step.stored}
     agreed = len(commonprefix([ids, text_b]))  # noqa: RUF071
     prefix, steps, seen = Prefix.root(side.prompt), [], []
+    drifts: list[Drift] = []
+    sure = not side.shares_logits  # that both rows follow the very same tokens
     for (step, row, token_id), (logits, held) in zip(a.route(), rows_along(a, side), strict=False):
         t, own = step.index, step.distribution(row)
+        logits = logits if held or alike else side.completed(prefix, logits)
         other = replay.checked(evaluate(plan, prefix, logits, held), t)
         pick_a = (token_id, True) if text_a else replay.known_pick(a.plan, t, own)
         pick_b = replay.known_pick(plan, t, other)
@@ -154,6 +166,9 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
         elif alike and not pick_b[1] and not plan.settings.has_beams:
             pick_b = pick_a
         steps.append(_compared(t, token_id, (own, other), (pick_a, pick_b), side, alike))
+        # A reply that has no entry for a token need not say which token it was, either.
+        if sure := sure and bool(own.raw.best(1) and other.raw.best(1)):
+            drifts.append(drift(t, own.raw, other.raw))
         custom = {i: r.row for i, r in enumerate(other.stages) if isinstance(r.stage, Custom)}
         kept = {place: (scores,) for place, scores in (custom | held).items()}
         record = Step(plan, (prefix,), (0,), (logits,), kept, (), {})
@@ -168,7 +183,32 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
     if unknown := sum(not s.known or math.isnan(s.divergence + s.raw_divergence) for s in steps):
         notes.append(f"Some figures are unknown at {plural(unknown, 'step')} with only top logits.")
     name = f"{side.name} ({side.dtype})" if side.dtype not in (None, a.dtype) else side.name
-    return Comparison(a, plan.settings, name, tuple(steps), tuple(notes), tuple(seen), side.dtype)
+    at, other_id = _parting(a, side, steps, ended and ended[0])
+    cause, evidence = Inquiry(a, side, seen, drifts).explain(at, other_id)
+    found = tuple(steps), tuple(notes), tuple(seen), side.dtype, at, cause, tuple(evidence)
+    return Comparison(a, plan.settings, name, *found)
+
+
+def _parting(
+    a: Trace, side: OtherSide, steps: list[ComparedStep], ended: int | None
+) -> tuple[int | None, int | None]:
+    """The first step at which b does not write a's token, and b's token unless a run has ended."""
+    own, b = a.token_ids, side.trace
+    if b:
+        other = b.token_ids
+        t = len(commonprefix([own, other]))  # noqa: RUF071
+        if t < min(len(own), len(other)):
+            return t, other[t]
+        if replay.is_finished(b):
+            # Some replies have no entry for their last token, the EOS.
+            alike = own == other or a.text == b.text or not replay.is_finished(a)
+            return None if alike else t, None
+    for step in steps[:ended]:
+        if not step.known:
+            return None, None
+        if step.pick_b != (step.token_id if replay.is_foreign_draw(a) else step.pick_a):
+            return step.index, step.pick_b
+    return ended, None
 
 
 def _compared(

@@ -8,9 +8,10 @@ from typing import Any
 from decodekit.analysis.replay import places, plan_for
 from decodekit.config.plan import Plan
 from decodekit.config.settings import MODEL_CONFIG, Settings
-from decodekit.loop import prepare
+from decodekit.loop import prepare, sufficient_row
 from decodekit.models.base import Model
-from decodekit.results.logits import Row, dense
+from decodekit.models.server.model import LOGGED, ServerModel
+from decodekit.results.logits import PartialRow, Row, dense
 from decodekit.results.mismatch import rounding
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom
@@ -28,27 +29,47 @@ class OtherSide:
     model: Model | None
     shares_logits: bool  # whether a's logits are b's too
     trace: Trace | None = None
+    source: Trace | None = None  # the trace that `model` came with
     notes: list[str] = field(default_factory=list)
+
+    def completed(self, prefix: Prefix, row: Row) -> Row:
+        """A server's row, with more entries if this side's plan needs them."""
+        if not isinstance(self.model, ServerModel) or self.plan.settings.has_beams:
+            return row
+        if self.source and self.source.model_mismatch():
+            return row
+        return sufficient_row(self.model, self.plan, prefix, row)
+
+
+def is_logged(trace: TraceData) -> bool:
+    return trace.model_name.endswith(LOGGED)
+
+
+def _maker(trace: TraceData) -> Model | None:
+    """The model that comes with a logged reply only spells it."""
+    return None if is_logged(trace) else trace.model
 
 
 def other_side(a: Trace, b: Any) -> OtherSide:
     if isinstance(b, Trace):
         _check_vocabulary(a, b.vocabulary, b.model_name)
         plan = replace(b.plan, settings=_with_noise_of(a, b.settings))
-        side = OtherSide(plan, b.prompt, b.model_name, b.dtype, b.model, _same_logits(a, b), b)
-        if Prefix.root(a.prompt) != Prefix.root(b.prompt):
+        side = OtherSide(plan, b.prompt, b.model_name, b.dtype, _maker(b), _same_logits(a, b), b, b)
+        if a.prompt.ids and b.prompt.ids and Prefix.root(a.prompt) != Prefix.root(b.prompt):
             side.notes.append("The prompts differ. Each side reads a's tokens after its own.")
         if b.settings.sampling and b.settings.seed != a.settings.seed:
             side.notes.append("b's picks are drawn with a's seed, so they are not b's own text.")
     elif isinstance(b, Model):
         _check_vocabulary(a, b.vocabulary, b.name)
+        if not a.prompt.ids:
+            raise ValueError("a's prompt is unknown. Give from_response the request and the model.")
         b.refresh()
-        same = b is a.model and not a.model_mismatch()
+        same = b is _maker(a) and not a.model_mismatch()
         side = OtherSide(*prepare(b, a.prompt, a.settings), b.name, b.dtype, b, same)
     elif isinstance(b, Settings | Mapping | str):
         notes: list[str] = []
         plan = plan_for(a, _settings(a, b, notes))
-        side = OtherSide(plan, a.prompt, a.model_name, a.dtype, a.model, True, notes=notes)
+        side = OtherSide(plan, a.prompt, a.model_name, a.dtype, _maker(a), True, None, a, notes)
         if plan.settings.max_input_length != a.settings.max_input_length:
             notes.append("Both sides read a's prompt, whatever b's max_input_length.")
         inherits = plan.settings.engine.reads_model_config
@@ -90,16 +111,22 @@ def _with_noise_of(a: TraceData, settings: Settings) -> Settings:
 def _check_vocabulary(a: TraceData, other: Vocabulary, name: str) -> None:
     own, unnamed = a.vocabulary, Vocabulary(a.vocabulary.size)
     start = f"{a.model_name} and {name} cannot be compared, because their vocabularies differ"
+    logged = is_logged(a) or name.endswith(LOGGED)
+    hint = " Pass the model to from_response, so that a reply has its ids." * logged
     if own.size != other.size:
-        raise ValueError(f"{start}: {own.size:,} tokens against {other.size:,}.")
-    for i in dict.fromkeys(a.prompt_ids + a.token_ids):
-        pieces = {own.piece(i), other.piece(i)} - {unnamed.piece(i)}
+        raise ValueError(f"{start}: {own.size:,} tokens against {other.size:,}.{hint}")
+    rows = (row for step in a.steps for row in step.stored if isinstance(row, PartialRow))
+    listed = [i for row in rows for i in row.ids.tolist()] if is_logged(a) else []
+    for i in dict.fromkeys(a.prompt_ids + a.token_ids + listed):
+        pieces = {own.piece(i), other.piece(i)} - {unnamed.piece(i), b""}
         if len(pieces) > 1:
-            raise ValueError(f"{start}: id {i} is “{own.label(i)}” against “{other.label(i)}”.")
+            raise ValueError(
+                f"{start}: id {i} is “{own.label(i)}” against “{other.label(i)}”.{hint}"
+            )
 
 
 def _same_logits(a: TraceData, b: TraceData) -> bool:
-    if Prefix.root(a.prompt) != Prefix.root(b.prompt):
+    if Prefix.root(a.prompt) != Prefix.root(b.prompt) or is_logged(a) or is_logged(b):
         return False
     if None not in (a.fingerprint, b.fingerprint) and a.fingerprint != b.fingerprint:
         return False
@@ -146,4 +173,4 @@ def _computed(side: OtherSide, path: list[Prefix], start: int) -> tuple[Iterator
         return iter(()), "b's model is not the one that made its trace"
     context = side.model.context_length
     last = path[: None if context is None else context - path[0].length + 2][-1]
-    return islice(side.model.logits_along(last), start, None), "b's context is full"
+    return islice(side.model.rows_along(last), start, None), "b's context is full"

@@ -10,12 +10,14 @@ from torch import Tensor
 from decodekit.config.plan import Plan, inherit, make_plan
 from decodekit.config.settings import Settings
 from decodekit.loop import Run
+from decodekit.models.server.model import LOGGED, SERVED
 from decodekit.results.distributions import Distribution, check_scores
 from decodekit.results.logits import dense
 from decodekit.results.step import Step
 from decodekit.results.trace_data import TraceData
 from decodekit.search.base import Pick, Search
 from decodekit.search.beams import BeamSearch
+from decodekit.search.partial import Undecided
 from decodekit.search.sampling import draw
 from decodekit.stages.base import REMOVED, Custom
 from decodekit.stages.filters import Xtc
@@ -47,6 +49,11 @@ def places(trace: TraceData) -> dict[Prefix, Place]:
     return {p: (step, row) for step in trace.steps for row, p in enumerate(step.prefixes)}
 
 
+def is_reported(name: str) -> bool:
+    """Whether the model of this name gave only its top logits: a server, or a logged reply."""
+    return name.endswith((SERVED, LOGGED))
+
+
 def is_finished(trace: TraceData) -> bool:
     return trace.finish_reason not in (None, "cancelled")
 
@@ -65,14 +72,19 @@ def replay(trace: TraceData, plan: Plan) -> Search | None:
     while (prefixes := run.prefixes) and (
         is_finished(trace) or prefixes[0].position < len(trace.steps)
     ):
-        if not all(prefix in known and not known[prefix][0].approximate for prefix in prefixes):
+        if not all(prefix in known for prefix in prefixes):
             return None
         found = [known[prefix] for prefix in prefixes]
+        if found[0][0].approximate and not is_reported(trace.model_name):
+            return None
         held = [step.effects_under(plan, row) for step, row in found]
         # Another engine's scores for a built-in stage are not what running it again would give.
         custom = (place for place in held[0] if isinstance(plan.stages[place], Custom))
         effects = {place: torch.stack([dense(row[place]) for row in held]) for place in custom}
-        run.advance([dense(step.stored[row]) for step, row in found], effects=effects)
+        try:
+            run.advance([step.stored[row] for step, row in found], effects=effects)
+        except Undecided:
+            return None
     return run.search
 
 

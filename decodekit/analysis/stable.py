@@ -9,7 +9,16 @@ from functools import cache
 from hashlib import sha256
 from typing import Any
 
-from decodekit.analysis.replay import choices, is_finished, is_foreign_draw, pick, replan, same_text
+from decodekit.analysis.replay import (
+    choices,
+    is_finished,
+    is_foreign_draw,
+    is_reported,
+    known_pick,
+    pick,
+    replan,
+    same_text,
+)
 from decodekit.checks.values import Number, expect, plain, several, unknown
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, wanted_steps
@@ -71,7 +80,7 @@ def _current(trace: TraceData, name: str) -> Any:
 
 
 def _check_knowable(trace: TraceData) -> None:
-    if trace.approximate_steps:
+    if trace.approximate_steps and not is_reported(trace.model_name):
         raise ValueError(
             f"{len(trace.approximate_steps)} steps of this trace are approximate, so it cannot be "
             "replayed exactly. Raise max_trace_bytes."
@@ -142,6 +151,14 @@ class _Direction:
     def _keeps(self, t: int, index: int) -> bool:
         plan, (step, row, token_id) = self.plan(index), self.route[t]
         assert plan
+        if step.approximate:
+            picked, known = known_pick(plan, t, step.distribution(row, plan))
+            if not known:
+                raise ValueError(
+                    f"The server's top logits do not show what {self.name}={self.values[index]} "
+                    f"would pick at step {t}."
+                )
+            return picked == token_id
         logits, names = dense(step.stored[row])[None], [stage.name for stage in plan.stages]
         history = plan.history((step.prefixes[row],), logits)
         cut = names.index(self.name) + 1 if self.name in names else len(names)

@@ -52,8 +52,7 @@ class PartialRow:
         mass, others = float(values.exp().sum()), size - len(ids)
         if not others or ceiling == REMOVED:
             return cls.listing(size, ids, values - math.log(mass), REMOVED, REMOVED)
-        highest = math.exp(max(ceiling, -700))
-        left = min(max(1 - mass, min(highest, _LEAST_TAIL)), others * highest)
+        left = max(1 - mass, min(math.exp(max(ceiling, -700)), _LEAST_TAIL))
         total, tail = math.log(mass + left), math.log(left)
         return cls.listing(size, ids, values - total, tail - total, min(ceiling, tail) - total)
 

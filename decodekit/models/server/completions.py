@@ -36,16 +36,17 @@ class CompletionsModel(ServerModel):
         for name in ("bos_token_id", "eos_token_id"):
             config[name] = files.get(name, getattr(tokenizer, name))
         super().__init__(client, card["id"], vocabulary, config, context)
-        self._body = _NEUTRAL | (_VLLM if vllm else {}) | {"model": card["id"], "max_tokens": 1}
-        self._letter = vocabulary.encode("a", special_tokens=False)[-1]
+        self._body: dict[str, Any] = _NEUTRAL | (_VLLM if vllm else {}) | {"model": card["id"], "max_tokens": 1}
+        if card.get("owned_by") == "llamacpp":
+            # It fails if it draws part of a character, and its figures do not show a bias.
+            letter = vocabulary.encode("a", special_tokens=False)[-1]
+            self._body["logit_bias"] = {str(letter): 100}
         self._by_piece: dict[bytes | None, int | None] = {}
 
     def top(self, ids: Sequence[int], entries: int) -> PartialRow:
-        position = self._position(ids, entries)
-        if position is None:  # it drew EOS or part of a character, for which some give no entry
-            position = self._position(ids, entries, logit_bias={str(self._letter): 100})
+        found = self._positions(ids, entries)
         with self.client.expecting("log-probabilities"):
-            assert position  # with a bias, a reply that has none is an error
+            position = found[0]
             entries = min(entries, self.most_entries)
             if len(position.top) < entries:
                 self.most_entries = len(position.top)
@@ -56,10 +57,10 @@ class CompletionsModel(ServerModel):
             self._check_pieces(top[:8])
             return Position(top[0], top, ceiling).row(self.vocab_size, self._id)
 
-    def _position(self, ids: Sequence[int], entries: int, **more: Any) -> Position | None:
+    def _positions(self, ids: Sequence[int], entries: int) -> list[Position]:
         while True:
             entries = min(entries, self.most_entries)
-            body = self._body | {"prompt": list(ids), "logprobs": entries} | more
+            body = self._body | {"prompt": list(ids), "logprobs": entries}
             try:
                 reply = self.client.call("/v1/completions", body)
                 break
@@ -70,8 +71,7 @@ class CompletionsModel(ServerModel):
                     raise
                 self.most_entries = lower[0]
         with self.client.expecting("log-probabilities"):
-            found = positions(reply["choices"][0].get("logprobs"))
-            return found[0] if found or more else None
+            return positions(reply["choices"][0].get("logprobs"))
 
     def _check_pieces(self, entries: Sequence[Entry]) -> None:
         for token_id, piece, _ in entries:

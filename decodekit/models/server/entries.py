@@ -29,13 +29,13 @@ class Position(NamedTuple):
         """An entry for which there is no id of its own joins the others."""
         logprobs: dict[int, float] = {}
         ceiling = self.ceiling
-        for entry in (*self.top, self.chosen):
-            if math.isnan(entry.logprob) or (entry is self.chosen and entry in self.top):
+        for entry in self.top if self.chosen in self.top else (*self.top, self.chosen):
+            if math.isnan(entry.logprob):
                 continue
             token_id = id_of(entry)
             if token_id is not None and token_id not in logprobs:
                 logprobs[token_id] = entry.logprob
-            elif entry is not self.chosen:
+            elif entry in self.top:
                 ceiling = max(ceiling, entry.logprob)
         if not logprobs:
             return PartialRow(size)

@@ -1,0 +1,1 @@
+"""A logged reply of a server or a hosted API, as a trace."""

@@ -1,0 +1,112 @@
+"""`compare(...).cause`, with a difference of each kind planted."""
+
+import math
+
+import pytest
+import torch
+
+import decodekit as dk
+
+TOKENS = [f" w{i}" for i in range(30)]
+GREEDY = {"do_sample": False, "max_new_tokens": 8}
+
+
+def model(shift=0.0, **options):
+    def logits(ids):
+        generator = torch.Generator().manual_seed(hash(ids) % 2**31)
+        row, nudge = torch.randn(2, len(TOKENS), generator=generator)
+        return 2 * row + 9 + shift * nudge
+
+    return dk.FunctionModel(logits, len(TOKENS), tokens=TOKENS, **options)
+
+
+OWN = model()
+
+
+def run(source=OWN, prompt=" w1 w2", **settings):
+    return dk.generate(source, prompt, **GREEDY | settings)
+
+
+def logged(trace, **request):
+    """The run as a hosted API would report it, opened with the usual model and prompt."""
+
+    def entry(d, i):
+        return {"token": TOKENS[i], "logprob": math.log(d.raw.probs[i])}
+
+    rows = [(step.distribution(), step.token_id) for step in trace.steps]
+    content = [
+        entry(d, i) | {"top_logprobs": [entry(d, j) for j in d.raw.best(8)]} for d, i in rows
+    ]
+    choice = {"text": trace.text, "logprobs": {"content": content}, "finish_reason": "length"}
+    reply = {"choices": [choice], "usage": {"prompt_tokens": len(trace.prompt_ids)}}
+    return dk.from_response(reply, {"prompt": " w1 w2", "temperature": 0} | request, OWN)
+
+
+def test_equal_runs_have_no_cause():
+    for b in (run(), model(), {"max_trace_bytes": 0}, run(model(1e-5)), logged(run())):
+        comparison = dk.compare(run(), b)
+        assert (comparison.cause, comparison.parts_at, comparison.evidence) == (None, None, ())
+
+
+PLANTED = {
+    "prompt": ({"prompt": " w7 w1 w2"}, "a read 3 prompt tokens and b 2"),
+    "weights": ({"source": model(1.0)}, "before any setting"),
+    "settings": ({"logit_bias": {3: 50}}, "logit_bias is ((3, 50.0),) in a and () in b"),
+}
+
+
+@pytest.mark.parametrize("as_reply", [False, True])
+@pytest.mark.parametrize("cause", PLANTED)
+def test_a_planted_difference_is_named_with_its_evidence(cause, as_reply, tmp_path):
+    changes, evidence = PLANTED[cause]
+    a = run(**changes)
+    if as_reply:
+        a = logged(a, logit_bias=changes.get("logit_bias"))
+    a.save(tmp_path / "a")
+    for own in (a, dk.Trace.load(tmp_path / "a")):
+        comparison = dk.compare(own, run())
+        assert comparison.cause == dk.compare(run(), own).cause == cause
+        assert f"cause: {cause}" in repr(comparison) and evidence in repr(comparison)
+
+
+def test_the_first_cause_is_blamed_and_later_ones_are_listed():
+    comparison = dk.compare(run(model(1.0), presence_penalty=-9.0), run(do_sample=True, seed=0))
+    assert [line.split(":")[0] for line in comparison.evidence] == ["weights", "settings"]
+    assert dk.compare(run(model(1.0), " w3 w2"), run()).cause == "prompt"
+
+
+def test_other_random_numbers_are_noise():
+    a, b = (run(do_sample=True, top_k=5, seed=seed) for seed in (1, 2))
+    assert "noise: the logits are the same, but the seeds are 1 and 2." in dk.compare(a, b).evidence
+    reply = logged(a, temperature=1, top_k=5)
+    assert dk.compare(reply, b).cause == dk.compare(reply, OWN).cause == "noise"
+    assert dk.compare(reply, b.rerun(temperature=0.5)).cause == "settings"
+
+
+def test_a_tie_that_rounding_decides_is_noise():
+    rows = ([5.0, 5.0001, 0.0], [5.0001, 5.0, 0.0])
+    a, b = (run(dk.FunctionModel(lambda ids, row=row: row, 3), [0]) for row in rows)
+    assert dk.compare(a, b).cause == "noise"
+
+
+def test_a_setting_that_cannot_act_is_not_blamed():
+    a, b = run(do_sample=True, seed=1), run(do_sample=True, seed=2, min_p=1e-12)
+    assert dk.compare(a, b).cause == "noise"
+
+
+def test_a_setting_that_only_the_server_knows_is_found():
+    comparison = dk.compare(logged(run(presence_penalty=-9.0)), run())
+    assert comparison.cause == "settings"
+    assert "its server applied a setting of its own" in comparison.evidence[0]
+
+
+@pytest.mark.parametrize("changes", [{"max_new_tokens": 3}, {"num_beams": 30}])
+def test_lengths_and_searches_are_settings(changes):
+    comparison = dk.compare(run(), run(**changes))
+    assert comparison.cause == "settings" and next(iter(changes)) in comparison.evidence[0]
+
+
+def test_a_difference_that_changes_no_token_is_only_mentioned():
+    comparison = dk.compare(run(max_new_tokens=1), model(0.05))
+    assert comparison.cause is None
+    assert comparison.evidence[0].startswith("The runs do not part, although before any setting")
