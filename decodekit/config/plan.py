@@ -97,6 +97,14 @@ def switched_on(settings: Settings, name: str) -> bool:
     return bool(value != OPTIONS[name].default and not (OPTIONS[name].off_at_zero and value <= 0))
 
 
+def waits(settings: Settings, name: str) -> bool:
+    """Whether a setting only tunes others, all of which are off."""
+    needs = OPTIONS[name].needs
+    if needs == ("eos_token_id",):  # a model may still bring one
+        return False
+    return bool(needs) and not any(switched_on(settings, other) for other in needs)
+
+
 def wanted_steps(settings: Settings, prompt_length: int) -> int:
     """The length limit in effect, whichever setting it comes from."""
     total, new = settings.max_length, settings.max_new_tokens

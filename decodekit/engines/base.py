@@ -58,10 +58,10 @@ class Engine:
     finish: Callable[[SettingsDraft], None] = lambda draft: None  # rules that span several keys
 
     # For "Copy as code"
-    write: Callable[[CodeCall], str] | None = None
+    write: Callable[[CodeCall, dict[str, Any]], str] | None = None  # is given the arguments
     adapt: Callable[[CodeCall], None] = lambda call: None  # says the same with settings that it has
     greedy: Mapping[str, Any] | None = None  # how to ask for it, if not with do_sample
-    spells_out: bool = False  # its defaults cannot be known, so every value is written
+    spells_out: tuple[str, ...] = ()  # settings whose defaults cannot be known, so always written
     runs_encoders: bool = False
 
     def knows(self, key: str) -> bool:

@@ -2,10 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from jinja2 import TemplateError
+
+from decodekit.engines.weights import Location, ModelFiles
 from decodekit.trace import Trace
+
+
+class Expression(str):
+    """Code, where a value would be quoted."""
+
+    __repr__ = str.__str__
 
 
 def literal(value: Any) -> str:
@@ -22,7 +31,105 @@ def as_written(name: str, value: Any) -> Any:
     return dict(value) if name == "logit_bias" else value
 
 
+def inline(at: Location, **more: Any) -> str:
+    """The arguments that load from there."""
+    keywords = (f"{name}={literal(value)}" for name, value in (at.options | more).items())
+    return ", ".join([literal(at.name), *keywords])
+
+
+def lines(arguments: Mapping[str, Any], form: str = "{}={}") -> str:
+    return "".join(f"    {form.format(k, literal(value))},\n" for k, value in arguments.items())
+
+
 @dataclass
 class CodeCall:
     trace: Trace
-    values: dict[str, Any]
+    files: ModelFiles
+    values: dict[str, Any]  # by the names that they have here
+    notes: list[str] = field(default_factory=list)
+    fork_is_output: bool = False  # the engine counts the fork's tokens as generated
+
+    @property
+    def fork(self) -> list[int]:
+        return list(self.trace.settings.forced_token_ids[: self.trace.plan.max_steps])
+
+    @property
+    def text(self) -> str | None:
+        """The prompt as a literal, unless only its ids say exactly what it was."""
+        prompt = self.trace.prompt
+        exact = isinstance(prompt.given, str) and prompt.given and not prompt.dropped
+        return literal(prompt.given) if exact else None
+
+    @property
+    def ids(self) -> str:
+        """The prompt's ids, and then the fork's."""
+        return literal(self.trace.prompt_ids) + f" + {self.fork}" * bool(self.fork)
+
+    @property
+    def fork_text(self) -> str:
+        """What goes before the engine's own text."""
+        return f"{literal(self.trace.vocabulary.decode(self.fork))} + " * bool(self.fork)
+
+    @property
+    def chat_arguments(self) -> dict[str, Any]:
+        """As a chat request has them."""
+        messages, options = self.chat or ((), {})
+        return {"messages": messages} | ({"chat_template_kwargs": options} if options else {})
+
+    @property
+    def chat_comment(self) -> str:
+        """For a chat that is passed as ids, since the engine's template might write others."""
+        if not (chat := self.chat) or self.unencoded_chat:
+            return ""
+        options = f", with {literal(chat[1])}" * bool(chat[1])
+        return f"# The prompt's ids are this chat{options}: {literal(chat[0])}\n"
+
+    def encoding(self) -> str:
+        """Lines that load `tokenizer`, and leave the prompt's ids in `prompt`."""
+        start = f"tokenizer = AutoTokenizer.from_pretrained({inline(self.files.tokenizer)})\n"
+        if self.text:
+            return f"{start}prompt = tokenizer.encode({self.text})\n"
+        if rendered := self._template_call():
+            return f"{start}prompt = tokenizer.apply_chat_template(\n{rendered})\n"
+        return f"{start}{self.chat_comment}prompt = {self.trace.prompt_ids}\n"
+
+    def bias_bans(self, ids: tuple[int, ...]) -> None:
+        banned = dict(self.values["logit_bias"]) | dict.fromkeys(ids, -math.inf)
+        self.values["logit_bias"] = tuple(sorted(banned.items()))
+
+    def count_min_length_as_new(self) -> None:
+        behind = len(self.trace.prompt.ids) + len(self.fork)
+        least = max(self.values["min_new_tokens"], self.values["min_length"] - behind)
+        self.values |= {
+            "min_length": 0,
+            "min_new_tokens": min(least, self.values["max_new_tokens"]),
+        }
+
+    @property
+    def unencoded_chat(self) -> bool:
+        """A logged request may have a chat, whose ids only the engine can find."""
+        return bool(self.chat and not self.trace.prompt_ids)
+
+    @property
+    def chat(self) -> tuple[Any, dict[str, Any]] | None:
+        """The messages, and the template's arguments."""
+        given = self.trace.prompt.given
+        if not (given and isinstance(given[0], Mapping)):
+            return None
+        return given, dict(getattr(self.trace.settings, "chat_template_kwargs", None) or {})
+
+    def _template_call(self) -> str | None:
+        """The arguments of `apply_chat_template`, if it gives exactly the prompt's ids."""
+        chat, tokenizer = self.chat, getattr(self.trace.vocabulary, "tokenizer", None)
+        if not chat:
+            return None
+        messages, options = chat
+        for ending in ("add_generation_prompt", "continue_final_message"):
+            arguments = {ending: True, **options, "return_dict": False}
+            try:
+                ids = tokenizer and tokenizer.apply_chat_template(messages, **arguments)
+            except (TemplateError, TypeError, ValueError):
+                continue
+            if self.unencoded_chat or ids == self.trace.prompt_ids:
+                return f"    {literal(messages)},\n    **{literal(arguments)},\n"
+        return None

@@ -22,8 +22,9 @@ from decodekit.engines.base import (
     read_stops,
     same,
 )
-from decodekit.engines.call import CodeCall
+from decodekit.engines.call import CodeCall, Expression, inline, lines
 from decodekit.engines.vllm import OPENAI_LACKS, OPENAI_QUIET, with_extra_body
+from decodekit.models.server.llama import LlamaModel
 
 # Its name for a sampler -> the stages that it stands for, in its default order.
 SAMPLERS = {
@@ -52,7 +53,7 @@ def _read_samplers(value: Any) -> list[str]:
     return stages
 
 
-def _write_samplers(order: tuple[str, ...], _: CodeCall) -> list[str]:
+def _write_samplers(order: list[str], _: CodeCall) -> list[str]:
     sampler = {stage: name for name, stages in SAMPLERS.items() for stage in stages}
     return list(dict.fromkeys(sampler[stage] for stage in order))
 
@@ -89,42 +90,79 @@ def _finish(draft: SettingsDraft) -> None:
     for stage in _OPTIONAL:
         if stage not in order:
             values[stage] = OPTIONS[stage].default
-    if order != [stage for stage in PRESETS["llama.cpp"].order if stage in order]:
-        values["order"] = order
+    usual = [stage for stage in PRESETS["llama.cpp"].order if stage in order]
+    values["order"] = () if order == usual else order
 
 
+def _adapt(call: CodeCall) -> None:
+    values = call.values
+    single = tuple(word[0] for word in values["bad_words_ids"] if len(word) == 1)
+    values["bad_words_ids"] = tuple(word for word in values["bad_words_ids"] if len(word) > 1)
+    call.bias_bans(values.pop("suppress_tokens") + single)
+    call.count_min_length_as_new()
+    if values["min_new_tokens"] == values["max_new_tokens"]:
+        values |= {"min_new_tokens": 0, "min_length": ENDLESS}
+    running = [stage.name for stage in call.trace.stages if stage.name in _OPTIONAL]
+    values["order"] = _read_samplers(_write_samplers([*running, "temperature"], call))
+    if call.files.adapter:
+        adapter = inline(call.files.adapter)
+        call.notes.append(f"convert the adapter {adapter}, and give it to the server with --lora.")
+
+
+def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
+    prompt = {"prompt": Expression(call.text if call.text and not call.fork else call.ids)}
+    route, text = "/completion", "['content']"
+    if call.unencoded_chat:
+        prompt = call.chat_arguments
+        route, text = "/v1/chat/completions", "['choices'][0]['message']['content']"
+    body = lines(prompt | arguments | {"dynatemp_range": 0}, "{!r}: {}")
+    url = f"os.environ['LLAMA_SERVER_URL'] + {route!r},  # the address that llama-server prints"
+    if isinstance(model := call.trace.model, LlamaModel):
+        url = f"{model.client.root + route!r},"
+    return (
+        "import json\nimport os\nfrom urllib.request import Request, urlopen\n\n"
+        "# Every value is spelt out, or the GGUF's own defaults would fill the gaps.\n"
+        f"{call.chat_comment}body = {{\n{body}}}\nrequest = Request(\n    {url}\n"
+        "    json.dumps(body).encode(),\n    {'Content-Type': 'application/json'},\n)\n"
+        "if key := os.environ.get('LLAMA_API_KEY'):\n"
+        "    request.add_unredirected_header('Authorization', f'Bearer {key}')\n"
+        f"print({call.fork_text}json.load(urlopen(request)){text})\n"
+    )
+
+
+_KEYS = {
+    "n_predict": EngineKey("max_new_tokens", read_length),
+    "max_completion_tokens": alias("max_new_tokens", read_length),
+    "max_tokens": alias("max_new_tokens", read_length),
+    "stop": EngineKey("stop_strings", read_stops),
+    "ignore_eos": EngineKey("min_length", lambda on: ENDLESS * bool(on), lambda n, _: n > 0),
+    "samplers": EngineKey("order", _read_samplers, _write_samplers),
+    **same("temperature top_k top_p min_p typical_p"),
+    "top_n_sigma": EngineKey("top_n_sigma", lambda n: max(n, 0)),
+    **same("min_keep xtc_probability xtc_threshold"),
+    "repeat_penalty": EngineKey("repetition_penalty"),
+    **same("frequency_penalty presence_penalty"),
+    "repeat_last_n": EngineKey("repeat_last_n", write=_window),
+    **same("dry_multiplier dry_base dry_allowed_length"),
+    "dry_penalty_last_n": EngineKey("dry_penalty_last_n", write=_window),
+    "dry_sequence_breakers": EngineKey(
+        "dry_sequence_breakers",
+        lambda breakers: [] if breakers == [_NO_BREAKER] else breakers,
+        lambda breakers, _: breakers or [_NO_BREAKER],
+    ),
+    "mirostat": EngineKey("mirostat", read_mirostat),
+    **same("mirostat_tau mirostat_eta"),
+    "logit_bias": EngineKey("logit_bias", _read_bias, _write_bias),
+    "n_cmpl": alias("num_return_sequences"),
+    "n": alias("num_return_sequences"),
+    "seed": alias("seed", read_seed),
+}
 _OPENAI_KEYS = names("max_tokens max_completion_tokens n")
 
 LLAMA_CPP = Engine(
     "llama.cpp",
     "llama.cpp",
-    {
-        "n_predict": EngineKey("max_new_tokens", read_length),
-        "max_completion_tokens": alias("max_new_tokens", read_length),
-        "max_tokens": alias("max_new_tokens", read_length),
-        "stop": EngineKey("stop_strings", read_stops),
-        "ignore_eos": EngineKey("min_length", lambda on: ENDLESS * bool(on), lambda n, _: n > 0),
-        "samplers": EngineKey("order", _read_samplers, _write_samplers),
-        **same("temperature top_k top_p min_p typical_p"),
-        "top_n_sigma": EngineKey("top_n_sigma", lambda n: max(n, 0)),
-        **same("min_keep xtc_probability xtc_threshold"),
-        "repeat_penalty": EngineKey("repetition_penalty"),
-        **same("frequency_penalty presence_penalty"),
-        "repeat_last_n": EngineKey("repeat_last_n", write=_window),
-        **same("dry_multiplier dry_base dry_allowed_length"),
-        "dry_penalty_last_n": EngineKey("dry_penalty_last_n", write=_window),
-        "dry_sequence_breakers": EngineKey(
-            "dry_sequence_breakers",
-            lambda breakers: [] if breakers == [_NO_BREAKER] else breakers,
-            lambda breakers, _: breakers or [_NO_BREAKER],
-        ),
-        "mirostat": EngineKey("mirostat", read_mirostat),
-        **same("mirostat_tau mirostat_eta"),
-        "logit_bias": EngineKey("logit_bias", _read_bias, _write_bias),
-        "n_cmpl": alias("num_return_sequences"),
-        "n": alias("num_return_sequences"),
-        "seed": alias("seed", read_seed),
-    },
+    _KEYS,
     lacks=OPENAI_LACKS
     | {"tfs_z": (1,), "adaptive_target": (-1,), "t_max_predict_ms": (0, -1)}
     | dict.fromkeys(names("dynatemp_range n_indent"), (0,))
@@ -142,6 +180,8 @@ LLAMA_CPP = Engine(
     borrowed=(*_OPENAI_KEYS, *OPENAI_LACKS, *set(OPENAI_QUIET) - {"prompt", "stream"}),
     flatten=with_extra_body,
     finish=_finish,
+    write=_write,
+    adapt=_adapt,
     greedy={"temperature": 0},
-    spells_out=True,
+    spells_out=tuple(key.setting for key in _KEYS.values() if key.write),
 )

@@ -9,11 +9,13 @@ from typing import Any
 from decodekit.checks.values import Number, plain, unknown
 from decodekit.checks.wording import listing, shortened, warn
 from decodekit.config.options import OPTIONS
-from decodekit.config.plan import switched_on
+from decodekit.config.plan import waits
 from decodekit.config.presets import PRESETS
 from decodekit.config.settings import IMPORTED, Settings
 from decodekit.engines import files
 from decodekit.engines.base import Engine, SettingsDraft, Unmodelled
+from decodekit.engines.ctranslate2 import CTRANSLATE2
+from decodekit.engines.internlm import INTERNLM
 from decodekit.engines.llama_cpp import LLAMA_CPP
 from decodekit.engines.ollama import OLLAMA
 from decodekit.engines.sillytavern import BACK_ENDS, SILLYTAVERN
@@ -21,8 +23,8 @@ from decodekit.engines.transformers import TRANSFORMERS
 from decodekit.engines.vllm import OPENAI, VLLM
 from decodekit.engines.webui import WEBUI
 
-_RECOGNISED = (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, SILLYTAVERN, WEBUI)
-SOURCES = {engine.name: engine for engine in (*_RECOGNISED, OPENAI)}
+_RECOGNISED = (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, SILLYTAVERN, WEBUI, CTRANSLATE2)
+SOURCES = {engine.name: engine for engine in (*_RECOGNISED, OPENAI, INTERNLM)}
 _WARNINGS = 20  # the keys beyond these share one
 
 
@@ -160,13 +162,6 @@ def _lost(engine: Engine, name: str, value: Any) -> str | None:
 def _settings(draft: SettingsDraft, engine: Engine) -> Settings:
     """What the author did not choose, or what waits on a setting that is off, draws no warning."""
     whole = Settings(engine.preset, **draft.implied | draft.values)
-    given = {name: value for name, value in draft.values.items() if not _waits(whole, name)}
+    given = {name: value for name, value in draft.values.items() if not waits(whole, name)}
     rest = {name: (value, IMPORTED) for name, value in whole.given.items() if name not in given}
     return Settings(engine.preset, **given).inherit(rest)
-
-
-def _waits(settings: Settings, name: str) -> bool:
-    needs = OPTIONS[name].needs
-    if needs == ("eos_token_id",):  # the model will bring one
-        return False
-    return bool(needs) and not any(switched_on(settings, other) for other in needs)

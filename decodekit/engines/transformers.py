@@ -5,6 +5,7 @@ from typing import Any
 
 from decodekit.config.no_effect import NOT_MODELLED
 from decodekit.engines.base import Engine, EngineKey, Unmodelled, names, off_when_empty, same
+from decodekit.engines.call import CodeCall, Expression, inline, lines
 
 
 def _read_bias(value: Any) -> dict[Any, Any]:
@@ -13,6 +14,43 @@ def _read_bias(value: Any) -> dict[Any, Any]:
     if any(len(ids) != 1 for ids, _ in pairs):
         raise Unmodelled("a bias on a sequence of several tokens is not modelled", single)
     return single
+
+
+def _loading(call: CodeCall, auto: str) -> str:
+    files = call.files
+    options = {"dtype": files.dtype, **files.placement}
+    if "device" in options:
+        options["device_map"] = options.pop("device")
+    code = f"model = {auto}.from_pretrained({inline(files.base, **options)})\n"
+    if files.adapter and files.tokenizer == files.adapter:
+        code += (
+            "if len(tokenizer) > len(model.get_input_embeddings().weight):\n"
+            "    model.resize_token_embeddings(len(tokenizer))\n"
+        )
+    if files.adapter:
+        code += f"model = PeftModel.from_pretrained(model, {inline(files.adapter)})\n"
+    return code
+
+
+def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
+    prompt, fork, files = call.trace.prompt, call.fork, call.files
+    auto = "AutoModelForSeq2SeqLM" if prompt.source else "AutoModelForCausalLM"
+    device = ", device=model.device" * bool(files.placement)
+    if "stop_strings" in arguments:
+        arguments["tokenizer"] = Expression("tokenizer")
+    if prompt.source and fork:
+        start = [*prompt.ids, *fork]
+        arguments["decoder_input_ids"] = Expression(f"torch.tensor([{start}]{device})")
+    added = f" + {fork}" * bool(fork and not prompt.source)
+    peft = "from peft import PeftModel\n" * bool(files.adapter)
+    return (
+        f"import torch\n{peft}from transformers import {auto}, AutoTokenizer\n\n"
+        f"{call.encoding()}{_loading(call, auto)}ids = torch.tensor([prompt{added}]{device})\n"
+        f"output = model.generate(\n    {'input_ids=' * bool(files.adapter)}ids,\n"
+        f"    attention_mask=torch.ones_like(ids),\n{lines(arguments)})\n"
+        f"print(tokenizer.decode(output[0, {1 if prompt.source else 'len(prompt)'}:], "
+        "skip_special_tokens=True))\n"
+    )
 
 
 TRANSFORMERS = Engine(
@@ -50,5 +88,6 @@ TRANSFORMERS = Engine(
         "prefill_chunk_size is_assistant assistant_* num_assistant_* prompt_lookup_num_tokens "
         "max_matching_ngram_size target_lookbehind chat_format trust_remote_code"
     ),
+    write=_write,
     runs_encoders=True,
 )

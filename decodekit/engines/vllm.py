@@ -1,5 +1,6 @@
 """vLLM: `SamplingParams`, and requests in OpenAI's style."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,8 +21,12 @@ from decodekit.engines.base import (
     read_stops,
     same,
 )
+from decodekit.engines.call import CodeCall, inline, lines, literal
+from decodekit.engines.weights import Location
 
 _BIAS = 100.0  # it clamps a bias to this size
+_MOST = {"stop_strings": 4, "allowed_token_ids": 1024, "logit_bias": 1024}
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the limits that it can be given
 # What any server with OpenAI's routes accepts, besides settings.
 OPENAI_QUIET = names(
     "model prompt messages stream stream_options logprobs top_logprobs echo suffix user metadata "
@@ -62,6 +67,70 @@ def _finish(draft: SettingsDraft) -> None:
         draft.implied["max_new_tokens"] = limits.STEPS  # 16 is the default of completions only
 
 
+def _write_words(words: tuple[tuple[int, ...], ...], call: CodeCall) -> list[str]:
+    pieces = (b"".join(map(call.trace.vocabulary.piece, word)) for word in words)
+    return list(dict.fromkeys(piece.decode(errors="replace").lstrip() for piece in pieces))
+
+
+def _adapt(call: CodeCall) -> None:
+    values, notes = call.values, call.notes
+    call.count_min_length_as_new()
+    # It strips a bad word's leading whitespace, which leaves nothing of some.
+    blank = [w for w in values["bad_words_ids"] if _write_words((w,), call) == [""]]
+    values["bad_words_ids"] = tuple(w for w in values["bad_words_ids"] if w not in blank)
+    call.bias_bans(values.pop("suppress_tokens") + tuple(w[0] for w in blank if len(w) == 1))
+    if any(len(word) > 1 for word in blank):
+        notes.append("vllm cannot ban a run of several whitespace tokens.")
+    if values["bad_words_ids"]:
+        notes.append(
+            "vllm takes bad words as text. It bans each with no leading space, and also with one "
+            "if that takes as many tokens."
+        )
+    if any(_BIAS < abs(bias) < math.inf for _, bias in values["logit_bias"]):
+        notes.append(f"vllm limits a bias to ±{_BIAS:g}.")
+    for name, most in _MOST.items():
+        if (count := len(values[name])) > most:
+            notes.append(f"vllm refuses more than {most:,} entries in {name}; this has {count:,}.")
+
+
+def _loading(call: CodeCall) -> tuple[str, str]:
+    """The arguments of `LLM`, and those that `generate` needs for an adapter."""
+    files, request = call.files, ""
+    options = {k: v for k, v in files.base.options.items() if k not in ("subfolder", "gguf_file")}
+    if options != files.base.options:
+        call.notes.append(f"vllm needs the local path of the model {inline(files.base)}.")
+    options["dtype"] = files.dtype
+    if files.tokenizer.name != files.base.name:
+        options["tokenizer"] = files.tokenizer.name
+    if files.adapter and files.adapter_config.peft_type != "LORA":
+        call.notes.append(f"vllm loads only LoRA adapters, so not {inline(files.adapter)}.")
+    elif files.adapter:
+        rank = files.adapter_config.r
+        options["enable_lora"] = True
+        options["max_lora_rank"] = next((most for most in _LORA_RANKS if most >= rank), rank)
+        request = f", lora_request=LoRARequest('adapter', 1, {literal(files.adapter.name)})"
+        if files.adapter.options:
+            call.notes.append(f"vllm needs the local path of the adapter {inline(files.adapter)}.")
+    return inline(Location(files.base.name, options)), request
+
+
+def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
+    if "stop_token_ids" in arguments:
+        arguments["ignore_eos"] = True  # or the model's own would end the text as well
+    model, request = _loading(call)
+    prompt = call.text if call.text and not call.fork else f"{{'prompt_token_ids': {call.ids}}}"
+    run = f"generate({prompt}, params{request})"
+    if call.unencoded_chat:
+        run = f"chat(\n{lines(call.chat_arguments)}    sampling_params=params,\n)"
+    lora = "from vllm.lora.request import LoRARequest\n" * bool(request)
+    return (
+        f"from vllm import LLM, SamplingParams\n{lora}\nllm = LLM({model})\n"
+        f"params = SamplingParams(\n{lines(arguments)})\n{call.chat_comment}"
+        f"results = llm.{run}\n"
+        f"print({call.fork_text}results[0].outputs[0].text)\n"
+    )
+
+
 VLLM = Engine(
     "vllm",
     "vllm",
@@ -77,7 +146,7 @@ VLLM = Engine(
         "stop": EngineKey("stop_strings", read_stops),
         "stop_token_ids": EngineKey("eos_token_id"),
         "logit_bias": EngineKey("logit_bias", _clamped, _clamped),
-        "bad_words": EngineKey("bad_words_ids", _read_words),
+        "bad_words": EngineKey("bad_words_ids", _read_words, _write_words),
         "truncate_prompt_tokens": alias("max_input_length", lambda k: None if k == -1 else k),
         "seed": alias("seed", read_seed),
     },
@@ -98,6 +167,8 @@ VLLM = Engine(
     borrowed=("length_penalty",),
     flatten=with_extra_body,
     finish=_finish,
+    write=_write,
+    adapt=_adapt,
     greedy={"temperature": 0},
 )
 # A hosted model has no config that would fill the gaps.

@@ -1,0 +1,60 @@
+"""decodekit itself: the call that gives the same trace."""
+
+from typing import Any
+
+from decodekit.config.plan import waits
+from decodekit.config.settings import ARGUMENT, IMPORTED, MODEL_CONFIG, Settings
+from decodekit.engines.call import Expression, as_written, inline, lines, literal
+from decodekit.engines.weights import Location, ModelFiles
+from decodekit.models.server.llama import LlamaModel
+from decodekit.models.server.model import ServerModel
+from decodekit.trace import Trace
+
+
+def write(trace: Trace, files: ModelFiles) -> str:
+    prompt = literal(trace.prompt.given or trace.prompt_ids)
+    return (
+        f"import decodekit as dk\n\n{_loading(trace, files)}trace = dk.generate(\n    model,\n"
+        f"    {prompt},\n{lines(_values(trace.settings))})\nprint(trace.text)\n"
+    )
+
+
+def _loading(trace: Trace, files: ModelFiles) -> str:
+    model = trace.model
+    if isinstance(model, ServerModel):
+        own = isinstance(model, LlamaModel) and not hasattr(model.vocabulary, "tokenizer")
+        named = {} if own else {"tokenizer": files.tokenizer.name}
+        server = inline(Location(model.url, named), model=files.base.name)
+        return f"model = dk.connect({server})  # add api_key=... if it asks for one\n"
+    backend = model.backend if model else "torch"
+    if backend not in ("torch", "onnx"):
+        return ""
+    options: dict[str, Any] = {"backend": backend} if backend == "onnx" else {}
+    at = files.adapter or files.base
+    if files.tokenizer not in (at, files.base):
+        options["tokenizer"] = Expression(
+            f"AutoTokenizer.from_pretrained({inline(files.tokenizer)})"
+        )
+    if files.dtype != "float32" or files.placement:
+        options["dtype"] = files.dtype
+    imports = "from transformers import AutoTokenizer\n" * ("tokenizer" in options)
+    return f"{imports}model = dk.load({inline(at, **options | files.placement)})\n"
+
+
+def _values(settings: Settings) -> dict[str, Any]:
+    base = Settings(settings.preset)
+    values = {"preset": settings.preset} if settings.preset else {}
+    for name, value in settings.effective().items():
+        origin = settings.origin(name)
+        chosen = origin == ARGUMENT and value != getattr(base, name)
+        chosen |= origin == IMPORTED and not waits(settings, name)
+        # The config may have been changed in memory, so a fresh load cannot be left to supply it.
+        unused = name == "max_length" and settings.max_new_tokens
+        chosen |= origin == MODEL_CONFIG and name != "eos_token_id" and not unused
+        # A neutral argument may be there to override the model's config.
+        overrides = name in settings.given and (
+            name in settings.inherited or name == "eos_token_id"
+        )
+        if (chosen or overrides or name == "seed") and name != "stages":
+            values[name] = as_written(name, value)
+    return values

@@ -1,0 +1,193 @@
+"""The call that repeats a trace in an engine, and what that engine cannot carry over."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from decodekit.checks.values import token_ids, unknown
+from decodekit.config.options import OPTIONS
+from decodekit.config.plan import make_plan, switched_on, waits
+from decodekit.config.presets import PRESETS
+from decodekit.config.settings import ARGUMENT, IMPORTED, Settings
+from decodekit.engines import own
+from decodekit.engines.base import Engine
+from decodekit.engines.call import CodeCall, as_written, literal
+from decodekit.engines.ctranslate2 import CTRANSLATE2
+from decodekit.engines.internlm import INTERNLM
+from decodekit.engines.llama_cpp import LLAMA_CPP
+from decodekit.engines.transformers import TRANSFORMERS
+from decodekit.engines.vllm import VLLM
+from decodekit.engines.weights import locate
+from decodekit.models.server.model import LOGGED, SERVED
+from decodekit.stages import STAGES
+from decodekit.stages.bans import BadWords
+from decodekit.trace import Trace
+
+_WRITTEN = {
+    engine.name: engine for engine in (TRANSFORMERS, VLLM, LLAMA_CPP, CTRANSLATE2, INTERNLM)
+}
+ENGINES = ("decodekit", *_WRITTEN)
+CAVEAT = "# Note: "
+# These reach the code through the prompt or the stages, or do not belong in it.
+_NOT_PASSED = (
+    *("max_trace_bytes", "max_input_length", "max_length", "order", "seed", "stages"),
+    *("forced_token_ids", "chat_template_kwargs", "penalize_prompt", "do_sample"),
+)
+_BANS = (
+    *("allowed_token_ids", "bad_words_ids", "no_repeat_ngram_size", "suppress_tokens"),
+    *("min_length", "min_new_tokens"),
+)
+
+
+def snippet(trace: Trace, engine: str = "decodekit") -> str:
+    """Python code, after a line that starts with `CAVEAT` for each way in which it differs."""
+    if engine not in ENGINES:
+        raise unknown("engine", engine, ENGINES)
+    files = locate(trace)
+    custom = [stage.name for stage in trace.stages if "function" in stage.parameters]
+    caveats = [f"your own stage {name!r} is left out." for name in custom] + list(files.notes)
+    if engine == "decodekit":
+        code = own.write(trace, files)
+    else:
+        target = _WRITTEN[engine]
+        if trace.prompt.source and not target.runs_encoders:
+            able = " or ".join(name for name, other in _WRITTEN.items() if other.runs_encoders)
+            return f"{CAVEAT}{engine} cannot run this encoder-decoder model. Use {able}.\n"
+        call = CodeCall(trace, files, _acting(trace, target))
+        code = _written(call, target)
+        caveats += call.notes
+    connected = engine == "decodekit" and trace.model and trace.model.backend == "server"
+    remote = trace.model_name.endswith((SERVED, LOGGED))
+    if remote and not connected and literal(files.base.name) in code:
+        caveats.append(f"{files.base.name!r} is the server's name. Put in the checkpoint's.")
+    if not (trace.prompt_ids or (trace.prompt.given and engine != "internlm")):
+        caveats.append("the prompt's tokens are unknown. Put them in.")
+    if trace.settings.sampling and (engine != "decodekit" or trace.engine != "decodekit"):
+        caveats.append("the random numbers differ: expect the same distribution, not this text.")
+    return "".join(f"{CAVEAT}{caveat}\n" for caveat in caveats) + code
+
+
+def _written(call: CodeCall, engine: Engine) -> str:
+    assert engine.write
+    _start_after_fork(call)
+    engine.adapt(call)
+    call.values = {
+        name: value
+        for name, value in call.values.items()
+        if _is_needed(call, engine, name) and _is_taken(call, engine, name)
+    }
+    sampling = call.trace.settings.sampling
+    if engine.greedy is None:
+        call.values["do_sample"] = sampling
+    elif not sampling:
+        call.values |= engine.greedy
+    call.notes += _differences(call, engine)
+    return engine.write(call, engine.arguments(call))
+
+
+def _acting(trace: Trace, engine: Engine) -> dict[str, Any]:
+    """Every setting, at its neutral value unless it had a say in the run."""
+    settings, running = trace.settings, {stage.name: stage for stage in trace.stages}
+    values = {name: getattr(settings, name) for name in OPTIONS if name not in _NOT_PASSED}
+    for name in [name for name in values if name in STAGES and name not in running]:
+        if STAGES[name].sampling_only and not settings.sampling and engine.greedy is None:
+            del values[name]
+        elif name != "length_penalty" or not settings.has_beams:
+            values[name] = OPTIONS[name].default
+    if isinstance(stage := running.get("bad_words_ids"), BadWords):
+        # Engines differ on whether EOS can be a bad word, but all can suppress it.
+        ends = {(i,) for i in settings.eos_token_id} & set(stage.bad_words_ids)
+        values["bad_words_ids"] = tuple(w for w in stage.bad_words_ids if w not in ends)
+        values["suppress_tokens"] += tuple(i for (i,) in ends if i not in stage.eos_token_id)
+    return values | {"max_new_tokens": trace.plan.max_steps}
+
+
+def _start_after_fork(call: CodeCall) -> None:
+    values, count = call.values, len(call.fork)
+    if not count:
+        return
+    values["max_new_tokens"] = max(values["max_new_tokens"] - count, 1)
+    values["min_new_tokens"] = max(values["min_new_tokens"] - count, 0)
+    if count > 1 or not values["forced_bos_token_id"]:
+        values["begin_suppress_tokens"] = ()
+    values["forced_bos_token_id"] = ()
+    if len(call.trace.token_ids) <= count and call.trace.finish_reason not in (None, "cancelled"):
+        call.notes.append("the fork is the whole text. Whatever the engine adds is beyond it.")
+    elif call.trace.settings.ranks_beams and values["length_penalty"]:
+        call.notes.append("the length penalty there may not count the fork's tokens.")
+
+
+def _is_needed(call: CodeCall, engine: Engine, name: str) -> bool:
+    """Whether the engine might use another value if it were given none."""
+    settings, model, value = call.trace.settings, call.trace.model, call.values[name]
+    config = model.generation_config if model else {}
+    if name in engine.spells_out or name in ("max_new_tokens", "max_length"):
+        return True
+    if name == "eos_token_id":
+        usual = None if config.get(name) is None else token_ids(name, config[name])
+        return settings.origin(name) in (ARGUMENT, IMPORTED) and value != usual
+    if waits(settings, name):
+        return False
+    configured = config.get(name) not in (None, value) if model else name in settings.given
+    overrides = configured and name in PRESETS[engine.preset].from_config()
+    return overrides or value != getattr(Settings(engine.preset), name)
+
+
+def _is_taken(call: CodeCall, engine: Engine, name: str) -> bool:
+    value, taken = call.values[name], name in engine.spellings
+    try:
+        if taken and PRESETS[engine.preset].has(name):
+            Settings(engine.preset, **{name: value})
+    except ValueError:
+        taken = False
+    if not taken:
+        shown = f"{name}={as_written(name, value)!r:.60}"
+        call.notes.append(f"{shown} is left out: this call to {engine.name} cannot take it.")
+    return taken
+
+
+def _differences(call: CodeCall, engine: Engine) -> Iterator[str]:
+    """Where the same values would still act differently, found by planning them in the preset."""
+    trace, rules, name = call.trace, PRESETS[engine.preset], engine.name
+    values: dict[str, Any] = {"eos_token_id": trace.settings.eos_token_id} | call.values
+    values = {k: value for k, value in values.items() if rules.allows(k, value)}
+    if "num_beams" not in values:
+        values.pop("num_return_sequences", None)
+    try:
+        settings = Settings(engine.preset, **values)
+        stages = make_plan(
+            settings, trace.vocabulary, len(trace.prompt.ids) + len(call.fork)
+        ).stages
+    except ValueError as error:
+        yield f"{name} may refuse this call: {str(error)!r}"
+        return
+    mine = {stage.name: stage.parameters for stage in trace.stages}
+    theirs = {stage.name: stage.parameters for stage in stages}
+    yield from (
+        f"{name} adds the stage {s}." for s in theirs if s not in {*mine, *OPTIONS, "greedy"}
+    )
+    for stage in (s for s in mine if s not in theirs and s in call.values):
+        if switched_on(settings, stage) and (settings.sampling or not STAGES[stage].keeps_cuts):
+            yield f"{name} skips {stage} in such a call."
+    shared = [s for s in theirs if s in mine]
+    if _telling(shared) != _telling([s for s in mine if s in theirs]):
+        yield f"{name} runs the stages in another order: {', '.join(shared)}."
+    for stage in (s for s in theirs if s in mine and "penalize_prompt" in theirs[s]):
+        if stage == "bad_words_ids" and not any(word[1:] for word in settings.bad_words_ids):
+            continue
+        here, there = mine[stage].get("penalize_prompt"), theirs[stage]["penalize_prompt"]
+        if here != there:
+            yield f"in {name}, {stage} {'also sees' if there else 'does not see'} the prompt."
+        elif here and theirs[stage].get("skip", 0) > mine[stage].get("skip", 0):
+            yield f"in {name}, {stage} does not see the prompt's first token."
+        if call.fork and not there and not call.fork_is_output:
+            yield f"in {name}, {stage} does not see the fork, which is part of the prompt there."
+    waiting = settings.stop_strings and settings.min_new_tokens
+    if waiting and rules.stops_wait != trace.settings.engine.stops_wait:
+        when = "only after" if rules.stops_wait else "even before"
+        yield f"in {name}, a stop string ends the text {when} min_new_tokens."
+
+
+def _telling(order: list[str]) -> list[str]:
+    """The stages whose places matter. Before the first filter, that of a ban does not."""
+    first = next((i for i, name in enumerate(order) if STAGES[name].sampling_only), len(order))
+    return [name for name in order[:first] if name not in _BANS] + order[first:]
