@@ -113,10 +113,8 @@ class CodeCall:
     @property
     def chat(self) -> tuple[Any, dict[str, Any]] | None:
         """The messages, and the template's arguments."""
-        given = self.trace.prompt.given
-        if not (given and isinstance(given[0], Mapping)):
-            return None
-        return given, dict(getattr(self.trace.settings, "chat_template_kwargs", None) or {})
+        prompt, options = self.trace.prompt, self.trace.settings.chat_template_kwargs
+        return (prompt.given, dict(options or {})) if prompt.is_chat else None
 
     def _template_call(self) -> str | None:
         """The arguments of `apply_chat_template`, if it gives exactly the prompt's ids."""

@@ -23,7 +23,7 @@ from decodekit.engines.base import (
     same,
 )
 from decodekit.engines.call import CodeCall, Expression, inline, lines
-from decodekit.engines.vllm import OPENAI_LACKS, OPENAI_QUIET, with_extra_body
+from decodekit.engines.vllm import OPENAI_LACKS, OPENAI_QUIET, take_tools, with_extra_body
 from decodekit.models.server.llama import LlamaModel
 
 # Its name for a sampler -> the stages that it stands for, in its default order.
@@ -80,6 +80,7 @@ def _window(size: int, call: CodeCall) -> int:
 
 def _finish(draft: SettingsDraft) -> None:
     values = draft.values
+    take_tools(draft)
     if banned := values.pop("suppress_tokens", None):
         values["logit_bias"] = dict(values.get("logit_bias", {})) | dict.fromkeys(banned, -math.inf)
     order = values.pop("order", None)
@@ -155,9 +156,10 @@ _KEYS = {
     "logit_bias": EngineKey("logit_bias", _read_bias, _write_bias),
     "n_cmpl": alias("num_return_sequences"),
     "n": alias("num_return_sequences"),
+    "chat_template_kwargs": alias("chat_template_kwargs"),
     "seed": alias("seed", read_seed),
 }
-_OPENAI_KEYS = names("max_tokens max_completion_tokens n")
+_OPENAI_KEYS = names("max_tokens max_completion_tokens n chat_template_kwargs")
 
 LLAMA_CPP = Engine(
     "llama.cpp",

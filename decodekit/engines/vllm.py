@@ -31,7 +31,7 @@ _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the limits that it can be give
 OPENAI_QUIET = names(
     "model prompt messages stream stream_options logprobs top_logprobs echo suffix user metadata "
     "store service_tier parallel_tool_calls extra_body extra_headers timeout prompt_cache_key "
-    "safety_identifier tools chat_template_kwargs"
+    "safety_identifier tools"
 )
 OPENAI_LACKS: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
@@ -48,6 +48,14 @@ def with_extra_body(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**data, **extra}
 
 
+def take_tools(draft: SettingsDraft) -> None:
+    """A request's tools reach the model through the chat template."""
+    if tools := draft.data.get("tools"):
+        arguments = draft.values.get("chat_template_kwargs") or {}
+        draft.values["chat_template_kwargs"] = {**arguments, "tools": tools}
+        draft.taken["tools"] = "chat_template_kwargs"
+
+
 def _clamped(value: Any, _: Any = None) -> dict[int, float]:
     return {i: max(-_BIAS, min(bias, _BIAS)) for i, bias in biases("logit_bias", value)}
 
@@ -58,6 +66,7 @@ def _read_words(words: Any) -> None:
 
 
 def _finish(draft: SettingsDraft) -> None:
+    take_tools(draft)
     stop_ids = draft.values.pop("eos_token_id", [])
     if draft.data.get("ignore_eos"):
         draft.values["eos_token_id"], draft.taken["ignore_eos"] = stop_ids, "eos_token_id"
@@ -148,6 +157,7 @@ VLLM = Engine(
         "logit_bias": EngineKey("logit_bias", _clamped, _clamped),
         "bad_words": EngineKey("bad_words_ids", _read_words, _write_words),
         "truncate_prompt_tokens": alias("max_input_length", lambda k: None if k == -1 else k),
+        "chat_template_kwargs": alias("chat_template_kwargs"),
         "seed": alias("seed", read_seed),
     },
     lacks=OPENAI_LACKS

@@ -184,9 +184,11 @@ def test_an_adapter_is_loaded_or_named(folders, models, tmp_path, monkeypatch):
 
 
 def test_a_chat_appears_whole_in_every_engines_code(models):
-    trace = dk.generate(models["gpt2"], CHAT, **GREEDY)
+    options = {"enable_thinking": False, "tools": [{"name": "look"}]}
+    trace = dk.generate(models["gpt2"], CHAT, chat_template_kwargs=options, **GREEDY)
     for engine in ENGINES:
         assert repr(CHAT) in snippet(trace, engine)
+        assert repr(options)[1:-1] in snippet(trace, engine)
     names = executed(snippet(trace, "transformers"))
     assert names["output"][0].tolist() == trace.prompt_ids + trace.token_ids
     assert printed(snippet(trace)) == trace.text

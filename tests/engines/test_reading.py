@@ -78,6 +78,19 @@ def test_an_openai_request_has_its_extra_body_and_clamped_biases():
     assert_holds(settings, min_new_tokens=2, stop_strings=("Café",), logit_bias=((3, -100), (4, 2)))
 
 
+@pytest.mark.parametrize("engine", ["vllm", "llama.cpp"])
+def test_tools_join_the_chat_templates_arguments(engine):
+    request = {"tools": [{"type": "function"}], "chat_template_kwargs": {"enable_thinking": False}}
+    arguments = read_settings(request, engine).chat_template_kwargs
+    assert arguments == {"tools": request["tools"], "enable_thinking": False}
+
+
+def test_ctranslate2s_arguments_are_read_as_far_as_they_name_ids():
+    found = import_settings({"sampling_topk": 5, "max_length": 9, "beam_size": 2, "end_token": "."})
+    assert_holds(found.settings, preset="ctranslate2", top_k=5, max_new_tokens=9)
+    assert set(found.left_out) == {"beam_size", "end_token"}
+
+
 def test_a_chat_has_no_default_length_and_a_completion_has_16():
     model = constant([0.0, 1], context_length=30)
     lengths = [
