@@ -123,6 +123,17 @@ def test_trying_a_suggestion_unfolds_and_marks_the_control_that_it_changed():
     assert "dk-marked" in explorer._sidebar.sliders._cells["mirostat_tau"]._dom_classes
 
 
+def test_trying_a_suggestion_can_mend_the_prompt(distil):
+    explorer = opened(distil, "The keeper saw ", max_new_tokens=2)
+    click(explorer, "overview", act="try:trailing_space")
+    assert explorer.controls["prompt"].value == explorer.trace.prompt.given == "The keeper saw"
+
+
+def test_a_traces_prompt_is_encoded_anew_when_its_limit_is_lifted():
+    explorer = explore(dk.generate(toy(), [1, 3, 4], max_input_length=1, seed=0))
+    assert move(explorer, others="").prompt_ids == [1, 3, 4]
+
+
 def test_a_recorded_sample_says_that_a_change_brings_other_noise():
     hf = tiny("gpt2")
     with dk.record(hf) as recording:

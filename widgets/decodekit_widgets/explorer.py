@@ -63,8 +63,7 @@ class Explorer(Viewer):
         with session.lock:
             request = session.form.request
             request = request if model is None else request.with_model(session.source_named(model))
-            request = request if prompt is None else request.with_prompt(prompt)
-            session.submit(request.with_settings(settings), resume=True)
+            session.submit(request.with_changes({"prompt": prompt, **settings}), resume=True)
         self._warn()
 
     def wait(self, timeout: float | None = None, *, bands: bool = False) -> bool:

@@ -53,7 +53,7 @@ MORE = tuple(name for name in CONTROLS if name not in (*BEAM, *MAIN))
 OTHERS = "others"  # the box for settings that have no control
 _SAMPLING_ONLY = ("do_sample", "num_return_sequences", "mirostat", "mirostat_tau", "mirostat_eta")
 _NO_BAND = ("max_new_tokens", "num_return_sequences", "num_beams")
-_ELSEWHERE = ("seed", "order", "stages", "forced_token_ids", "max_length")
+_ELSEWHERE = ("prompt", "seed", "order", "stages", "forced_token_ids", "max_length")
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ _PER_SEARCH = frozenset(
     | {name for name, stage in STAGES.items() if stage.sampling_only}
 )
 _ACROSS_PRESETS = ("eos_token_id", "stop_strings", "max_input_length", "max_trace_bytes")
+_ENCODING = ("max_input_length", "chat_template_kwargs")  # these decide the prompt's tokens
 _LEFT_PROMPTS = 16
 
 
@@ -70,8 +71,9 @@ class Request:
     left: tuple[LeftPrompt, ...] = ()
 
     def same_start(self, other: Request) -> bool:
-        """Whether the token ids of one run mean the same in the other."""
-        return (self.source.name, self.prompt) == (other.source.name, other.prompt)
+        """Whether both runs put the same tokens to the same model."""
+        alike = (getattr(self.settings, n) == getattr(other.settings, n) for n in _ENCODING)
+        return (self.source.name, self.prompt) == (other.source.name, other.prompt) and all(alike)
 
     def same_run(self, other: Request) -> bool:
         mine = (self.source, self.prompt, self.settings)
@@ -83,7 +85,18 @@ class Request:
         settings = Settings(old.preset, **given).inherit(old.inherited).replace(**changes)
         if settings.seed is None:  # it is picked here, so that the next change keeps the noise
             settings = settings.replace(seed=new_seed())
-        return replace(self, settings=settings)
+        prompt = self.prompt
+        if isinstance(prompt, Prompt) and any(
+            getattr(settings, n) != getattr(old, n) for n in _ENCODING
+        ):
+            prompt = prompt.given
+        return replace(self, prompt=prompt, settings=settings)
+
+    def with_changes(self, changes: Mapping[str, Any]) -> Request:
+        """As for `trace.rerun`: settings, and perhaps a prompt."""
+        settings = dict(changes)
+        prompt = settings.pop("prompt", None)
+        return (self if prompt is None else self.with_prompt(prompt)).with_settings(settings)
 
     def with_prompt(self, prompt: Any) -> Request:
         return replace(self._forked(), prompt=normalise_prompt(prompt), form=None)

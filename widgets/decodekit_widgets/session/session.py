@@ -79,8 +79,8 @@ class Session:
             else:
                 self.submit(request)
 
-    def set(self, settings: Mapping[str, Any]) -> None:
-        self.change(lambda request: request.with_settings(settings))
+    def set(self, changes: Mapping[str, Any]) -> None:
+        self.change(lambda request: request.with_changes(changes))
 
     def type(self, box: str, text: str) -> None:
         """Text for a slider's box or "others". If it is refused, it stays there to be mended."""

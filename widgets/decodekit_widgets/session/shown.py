@@ -51,8 +51,7 @@ class Shown:
         with self.lock:
             scene, old, self._plan = self.table_scene, self.table_request, None
             if plan and scene and old and not scene.comparison and old.same_start(request):
-                cut = plan.settings.max_input_length == scene.trace.settings.max_input_length
-                self._plan = plan if cut and scene.beams == plan.settings.has_beams else None
+                self._plan = plan if scene.beams == plan.settings.has_beams else None
             self.report(status)
 
     def look(self, **changes: Any) -> None:

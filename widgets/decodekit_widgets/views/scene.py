@@ -61,8 +61,7 @@ class Scene:
         trace, sample = self.trace, self.sample(focus)
         known = _findings.setdefault(trace, {})
         if sample not in known:
-            turned = trace.sequences[sample:] + trace.sequences[:sample]
-            known[sample] = diagnose(replace(trace, sequences=turned))
+            known[sample] = diagnose(trace, sample)
         # The status line already says that a run met its length limit.
         return [f for f in known[sample] if f.alarm or f.kind != "truncated"]
 
