@@ -19,7 +19,9 @@ def rounding(magnitude: float, *dtypes: str | None) -> float:
 
 def mismatch(trace: TraceData, model: Model) -> str | None:
     """Compute the first step again. A note if it does not come out as recorded."""
-    if not trace.steps:
+    # Padding after the prompt's start changed the recorded logits, and a rerun leaves it out.
+    masked = [] if trace.prompt.source else [position for position, _ in trace.prompt.masked]
+    if not trace.steps or masked != list(range(len(masked))):
         return None
     step = trace.steps[0]
     then, now = dense(step.stored[0]).cpu(), model.recompute(step.prefixes[0]).cpu()
