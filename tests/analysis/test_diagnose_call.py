@@ -175,6 +175,8 @@ def test_a_template_on_a_base_model_becomes_plain_text(first, options):
     [
         "User: Is the sea wide?\nAssistant:",
         "[INFO] user\n[WARN] low tide",
+        "[QUOTE]Is the sea wide?[/QUOTE] I think",
+        "[USER] logged in\n[INFO] low tide",
         "<user_id>7</user_id>\n<model_name>B</model_name>",
         "<|fim_prefix|>def f(<|fim_suffix|>)<|fim_middle|>",
         "Put [INST] and [/INST] around it",
@@ -361,6 +363,14 @@ def test_a_longer_word_does_not_evade_a_ban():
     assert alarms(run(scripted({" Romeo": 1}), " a", bad_words_ids=[[2]])) == []
 
 
+def test_a_logged_reply_with_no_prompt_is_not_blamed_on_one():
+    entry = {"token": " sea", "logprob": -0.1, "bytes": list(b" sea")}
+    logprobs = {"content": [entry | {"top_logprobs": [entry]}] * 9}
+    reply = {"choices": [{"message": {"content": " sea" * 9}, "logprobs": logprobs}]}
+    for model in (None, chat()):
+        assert alarms(dk.from_response(reply, model=model)) == ["loop"]
+
+
 def test_each_sample_has_its_own_findings():
     model = scripted({"</s>": 0.5, " Rome": 0.5})
     trace = dk.generate(model, " a", num_return_sequences=8, seed=0)
@@ -499,5 +509,6 @@ def test_speech_is_recorded_and_diagnosed_but_not_run_again(beams, tmp_path):
     recording.traces[1].save(tmp_path / "trace")
     for trace in (recording.traces[1], dk.Trace.load(tmp_path / "trace")):
         assert "loop" in alarms(trace)
+        assert trace.steps[0].distribution().removed_by(5) == "SuppressTokensLogitsProcessor"
         with pytest.raises(ValueError, match="input was input_features"):
             trace.rerun()

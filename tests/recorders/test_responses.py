@@ -175,9 +175,7 @@ def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):
         viewer.select(len(loaded.steps) - 1)
         viewer.close()
         export_html(shown, tmp_path / "page.html")
-        assert trace.text.split()[0] in (tmp_path / "page.html").read_text(
-            "utf-8"
-        )
+        assert trace.text.split()[0] in (tmp_path / "page.html").read_text("utf-8")
 
 
 def changed(change):

@@ -12,25 +12,22 @@ from decodekit.config.banned import banned_words
 from decodekit.config.plan import Plan
 from decodekit.results.distributions import Distribution
 from decodekit.results.stage_result import StageResult
-from decodekit.stages.base import Custom, Stage
+from decodekit.stages.base import Stage
 from decodekit.tokens.vocabulary import Vocabulary, visible
 
 _SURE, _LEAD = 0.5, 3  # a favourite's probability, and its ratio to the runner-up's
 _CERTAIN, _FALL = 0.8, 5  # below that probability, it must also lose this factor
-_PENALTIES = (
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-    *("dry_multiplier", "no_repeat_ngram_size"),
-)
+_PENALTIES = ("frequency_penalty", "presence_penalty", "dry_multiplier")
 _BANS = ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "logit_bias")
 _SPELLINGS = 200  # the most that are suggested for one word
 
 
 def overruled(facts: Evidence) -> Finding | None:
     # Dropping a ban is no cure for someone whose trouble is that it was evaded.
-    names = _PENALTIES if _evasions(facts) else (*_PENALTIES, *_BANS)
+    bans = () if _evasions(facts) else _BANS
 
     def suspect(stage: Stage | None) -> bool:
-        return stage is not None and (stage.name in names or isinstance(stage, Custom))
+        return stage is not None and (_is_penalty(stage.name) or stage.name in bans)
 
     def blow(t: int, plan: Plan | None = None) -> StageResult | None:
         result = _displacer(facts.distribution(t, plan), facts.settings.eos_token_id)
@@ -45,7 +42,7 @@ def overruled(facts: Evidence) -> Finding | None:
     favourites = {t: next(iter(facts.favourites(t, 1).items())) for t in blows}
     # A ban is meant to remove its tokens, and a penalty to stop the text from repeating itself.
     unmeant = [
-        t for t in blows if blows[t].name in _PENALTIES and not _repeats(facts, t, favourites[t][0])
+        t for t in blows if _is_penalty(blows[t].name) and not _repeats(facts, t, favourites[t][0])
     ]
     t = (unmeant or list(blows))[0]
     (favourite, before), result = favourites[t], blows[t]
@@ -67,6 +64,11 @@ def overruled(facts: Evidence) -> Finding | None:
 
     changes = facts.repair(culprit, lambda stage: [])
     return Finding("overruled", message, tuple(blows), changes, bool(unmeant))
+
+
+def _is_penalty(name: str) -> bool:
+    """A recorded processor against repeats counts too. Others, like grammars, are meant to rule."""
+    return name in _PENALTIES or bool(re.search("repe(at|tition)", name, re.IGNORECASE))
 
 
 def _displacer(d: Distribution, eos: tuple[int, ...]) -> StageResult | None:

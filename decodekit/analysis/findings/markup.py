@@ -30,28 +30,21 @@ def chat_markers(text: str) -> list[Span]:
     if len(spans) < 2:
         return []
     names = [text[start:stop] for start, stop in spans]
-    leads = not text[: spans[0][0]].strip()
     roles = {role for role, _ in _sections(text, spans)}
-    framed = "user" in roles and (leads or "assistant" in roles) and _ends_turn(text, spans)
-    paired = names[-1].startswith("[/") and names[-1].replace("/", "") in names[:3]
-    return (
-        spans
-        if framed
-        or (leads and paired)
-        or (leads and {"user", "assistant"} <= roles and "|" in names[0])
-        else []
-    )
-
-
-def _ends_turn(text: str, spans: list[Span]) -> bool:
-    """Whether nothing but a role follows the last marker, which no XML element would leave open."""
-    start, stop = spans[-1]
-    rest = text[stop:].strip()
-    return (
-        bool(_LABEL.fullmatch(rest))
-        if rest
-        else not text.startswith("</", start) or stop - start < 7
-    )
+    leads, rest = not text[: spans[0][0]].strip(), text[spans[-1][1] :].strip()
+    if "user" not in roles:  # a request between a pair of brackets
+        paired = names[-1].startswith("[/") and names[-1].replace("/", "") in names[:3]
+        return spans if leads and paired and not rest else []
+    if any(
+        name.startswith("</") and name.replace("/", "") in names
+        for name in names[1:]
+        if "_" in name
+    ):
+        return []  # the elements of XML, which can be named after a user too
+    # The text starts with a turn, or stops where one is to begin.
+    waits = "assistant" in roles and (not rest or _LABEL.fullmatch(rest))
+    logged = names[0].startswith("[") and "assistant" not in roles  # like a log's levels
+    return spans if (leads and not logged) or waits else []
 
 
 def _sections(text: str, spans: list[Span]) -> list[tuple[str | None, str]]:

@@ -11,13 +11,13 @@ from decodekit.tokens.conventions import ChatFormat
 
 _KIND = "chat_template"
 _FINISHED = 0.02  # the chance of a sentence's end, from which a text is taken to be a request
-_SENTENCE_END = re.compile(r"""[.?!。？！؟।]["'”’»)]*\s*$""")
+_MID_SENTENCE = re.compile(r"[\w,] *\Z")
 _USE_TEMPLATE = "tokenizer.apply_chat_template(messages, add_generation_prompt=True)"
 
 
 def chat_template(facts: Evidence) -> Finding | None:
     trace, known = facts.trace, facts.trace.conventions
-    if known.has_template is None or trace.unrepeatable or trace.prompt.source:
+    if known.has_template is None or trace.unrepeatable or trace.prompt.source or not facts.places:
         return None
     text, chat = facts.spelled(trace.prompt_ids), known.chat
     if chat is None:
@@ -54,8 +54,8 @@ def _not_used(facts: Evidence, text: str, chat: ChatFormat) -> Finding:
     if ending := sum(prob for i, prob in favourites.items() if i in eos):
         message += f" The model gives EOS {percent(ending)} at the first step."
     breaks = (p for i, p in favourites.items() if facts.spelled([i])[:1] in tuple(".?!\n"))
-    # A chat model can still be asked to carry on a sentence or some code.
-    request = spans or _SENTENCE_END.search(text) or ending + sum(breaks) >= _FINISHED
+    # A chat model can still be asked to carry on a sentence.
+    request = spans or not _MID_SENTENCE.search(text) or ending + sum(breaks) >= _FINISHED
     messages = markup.messages(text, spans) if spans else markup.messages(_plain(facts), [])
     return facts.about_prompt(
         _KIND,

@@ -36,7 +36,9 @@ class CompletionsModel(ServerModel):
         for name in ("bos_token_id", "eos_token_id"):
             config[name] = files.get(name, getattr(tokenizer, name))
         super().__init__(client, card["id"], vocabulary, config, context)
-        self._body: dict[str, Any] = _NEUTRAL | (_VLLM if vllm else {}) | {"model": card["id"], "max_tokens": 1}
+        self._body: dict[str, Any] = (
+            _NEUTRAL | (_VLLM if vllm else {}) | {"model": card["id"], "max_tokens": 1}
+        )
         if card.get("owned_by") == "llamacpp":
             # It fails if it draws part of a character, and its figures do not show a bias.
             letter = vocabulary.encode("a", special_tokens=False)[-1]

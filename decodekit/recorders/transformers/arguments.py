@@ -37,6 +37,8 @@ class CallArguments:
         """`built_from` holds the arguments from which transformers built its processors."""
         self.hf_model, self.arguments, self.processors = hf_model, arguments, processors
         self.config = built_from["generation_config"]  # with everything filled in
+        # The user's processors, and any that a model's own `generate` adds, as Whisper's does.
+        self.own: list[Any] = list(built_from.get("logits_processor") or ())
         self.encoder_ids: Tensor = built_from["encoder_input_ids"]
         # [rows, width]; the encoder's, in an encoder-decoder model
         self.mask: Tensor | None = built_from["model_kwargs"].get("attention_mask")

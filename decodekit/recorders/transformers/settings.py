@@ -28,7 +28,7 @@ def plan_for(
     """The plan; for each stage's place, which of the observed scores is its output; and notes."""
     values, notes = _values(call, criteria, slot, base)
     settings = _with_origins(call, values, model, base)
-    own = call.arguments.get("logits_processor") or ()
+    own = call.own
 
     def plan() -> Plan:
         return make_plan(settings, model.vocabulary, len(slot.prompt.ids))
