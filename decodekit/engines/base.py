@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from decodekit.checks import limits
+from decodekit.checks.values import one_of
 from decodekit.engines.call import CodeCall
 
 
@@ -111,6 +112,11 @@ def read_length(value: Any) -> Any:
     if is_number(value) and not 0 <= value <= limits.STEPS:
         return limits.STEPS
     return value
+
+
+def read_switch(name: str, value: Any) -> bool:
+    """The text "false" must not pass for on."""
+    return bool(one_of(False, True)(name, value)) if value is not None else False
 
 
 def read_seed(value: Any) -> Any:

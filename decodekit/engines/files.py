@@ -15,7 +15,7 @@ _TOO_DEEP = f"The settings are nested too deeply; the limit is {limits.SETTINGS_
 
 def is_text(source: str) -> bool:
     """Whether a string holds settings, and not the name of their file."""
-    return "\n" in source or bool(re.match(r"\s*($|\{|\w+: |(?i:PARAMETER|FROM) )", source))
+    return bool(re.search(r"[\r\n]|^\s*($|\{|\w+: |(?i:PARAMETER|FROM) )", source))
 
 
 def read_file(path: str | PathLike[str]) -> bytes:
@@ -36,10 +36,12 @@ def parse(content: str | bytes) -> tuple[Any, str | None]:
         text = content if isinstance(content, str) else content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"The settings are not UTF-8 text, at byte {error.start}.") from None
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    if fenced := re.fullmatch(r"```\w*\n(.*)```", text.strip(), re.DOTALL):  # from a model's card
+        text = fenced[1]
     if not text.strip():
         raise ValueError("The settings are empty.")
-    if text.lstrip()[0] in "{[":
+    if text.lstrip().startswith(("{", "[", "//")):
         return _json(text), None
     if ollama.is_modelfile(text):
         return ollama.read_modelfile(text), ollama.OLLAMA.name

@@ -20,6 +20,7 @@ from decodekit.engines.base import (
     read_only_ids,
     read_seed,
     read_stops,
+    read_switch,
     same,
 )
 from decodekit.engines.call import CodeCall, Expression, inline, lines
@@ -136,7 +137,9 @@ _KEYS = {
     "max_completion_tokens": alias("max_new_tokens", read_length),
     "max_tokens": alias("max_new_tokens", read_length),
     "stop": EngineKey("stop_strings", read_stops),
-    "ignore_eos": EngineKey("min_length", lambda on: ENDLESS * bool(on), lambda n, _: n > 0),
+    "ignore_eos": EngineKey(
+        "min_length", lambda on: ENDLESS * read_switch("it", on), lambda n, _: n > 0
+    ),
     "samplers": EngineKey("order", _read_samplers, _write_samplers),
     **same("temperature top_k top_p min_p typical_p"),
     "top_n_sigma": EngineKey("top_n_sigma", lambda n: max(n, 0)),

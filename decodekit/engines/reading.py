@@ -99,9 +99,13 @@ def _best_fits(data: Mapping[str, Any], likely: str | None) -> list[Engine]:
 def _read(source: Mapping[str, Any], engine: Engine) -> ImportedSettings:
     data = {str(key): plain(value) for key, value in engine.flatten(source).items()}
     draft = SettingsDraft(data, implied=dict(engine.defaults))
+    refused: dict[str, ValueError] = {}
     for name, key in engine.keys.items():
         if data.get(name) is not None and key.setting not in draft.values:
-            _take(draft, engine, name)
+            try:
+                _take(draft, engine, name)
+            except ValueError as error:
+                refused[key.setting] = error
     engine.finish(draft)
     for name, value in data.items():
         if name not in engine.keys and (reason := _lost(engine, name, value)):
@@ -110,10 +114,12 @@ def _read(source: Mapping[str, Any], engine: Engine) -> ImportedSettings:
         if not PRESETS[engine.preset].allows(setting, draft.values.get(setting)):
             draft.left_out[name] = f"the {engine.preset} preset has no {setting}"
             del draft.values[setting], draft.taken[name]
+    settings = _settings(draft, engine)
+    for setting, problem in refused.items():
+        if not waits(settings, setting):  # presets put anything in the fields of an unused stage
+            raise problem
     ignored = tuple(name for name in data if name not in draft.taken and name not in draft.left_out)
-    return ImportedSettings(
-        _settings(draft, engine), engine.name, draft.taken, draft.left_out, ignored
-    )
+    return ImportedSettings(settings, engine.name, draft.taken, draft.left_out, ignored)
 
 
 def _take(draft: SettingsDraft, engine: Engine, name: str) -> None:

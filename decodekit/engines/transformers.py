@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from decodekit.checks import limits
 from decodekit.config.no_effect import NOT_MODELLED
 from decodekit.engines.base import Engine, EngineKey, Unmodelled, names, off_when_empty, same
 from decodekit.engines.call import CodeCall, Expression, inline, lines
@@ -57,7 +58,7 @@ TRANSFORMERS = Engine(
     "transformers",
     "transformers",
     same(
-        "do_sample num_return_sequences num_beams length_penalty early_stopping max_new_tokens "
+        "do_sample num_return_sequences num_beams length_penalty early_stopping "
         "max_length min_new_tokens min_length temperature top_k top_p min_p typical_p "
         "epsilon_cutoff eta_cutoff top_h repetition_penalty no_repeat_ngram_size"
     )
@@ -69,6 +70,7 @@ TRANSFORMERS = Engine(
         )
     }
     | {
+        "max_new_tokens": EngineKey("max_new_tokens", lambda count: min(count, limits.STEPS)),
         "forced_bos_token_id": EngineKey(
             "forced_bos_token_id", write=lambda ids, _: ids[0] if ids else None
         ),

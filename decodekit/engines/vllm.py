@@ -19,6 +19,7 @@ from decodekit.engines.base import (
     read_length,
     read_seed,
     read_stops,
+    read_switch,
     same,
 )
 from decodekit.engines.call import CodeCall, inline, lines, literal
@@ -68,7 +69,7 @@ def _read_words(words: Any) -> None:
 def _finish(draft: SettingsDraft) -> None:
     take_tools(draft)
     stop_ids = draft.values.pop("eos_token_id", [])
-    if draft.data.get("ignore_eos"):
+    if read_switch("ignore_eos", draft.data.get("ignore_eos")):
         draft.values["eos_token_id"], draft.taken["ignore_eos"] = stop_ids, "eos_token_id"
     elif stop_ids:
         draft.implied["eos_token_id"] = stop_ids  # a run adds the model's own

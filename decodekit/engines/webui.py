@@ -15,6 +15,7 @@ from decodekit.engines.base import (
     read_length,
     read_mirostat,
     read_seed,
+    read_switch,
     same,
 )
 from decodekit.engines.transformers import TRANSFORMERS
@@ -50,7 +51,7 @@ def _priority(value: Any) -> list[str]:
 
 def _finish(draft: SettingsDraft) -> None:
     draft.implied["dry_penalty_last_n"] = draft.get("repeat_last_n")
-    if draft.data.get("temperature_last"):
+    if read_switch("temperature_last", draft.data.get("temperature_last")):
         draft.taken["temperature_last"] = "order"
         draft.values["order"] = sorted(draft.get("order"), key="temperature".__eq__)
 
@@ -59,13 +60,17 @@ WEBUI = Engine(
     "text-generation-webui",
     None,
     same(
-        "do_sample temperature top_k top_p min_p typical_p top_n_sigma xtc_probability "
+        "do_sample temperature top_p min_p typical_p top_n_sigma xtc_probability "
         "xtc_threshold mirostat_tau mirostat_eta repetition_penalty frequency_penalty "
-        "presence_penalty dry_multiplier dry_base dry_allowed_length dry_sequence_breakers "
+        "presence_penalty dry_multiplier dry_base dry_allowed_length "
         "no_repeat_ngram_size num_beams length_penalty early_stopping"
     )
     | {
-        "ban_eos_token": EngineKey("min_length", lambda on: ENDLESS if on else None),
+        "top_k": EngineKey("top_k", lambda k: 0 if k == -1 else k),
+        "dry_sequence_breakers": EngineKey("dry_sequence_breakers", lambda listed: listed or []),
+        "ban_eos_token": EngineKey(
+            "min_length", lambda on: ENDLESS if read_switch("it", on) else None
+        ),
         "min_length": EngineKey("min_length"),
         "max_new_tokens": EngineKey("max_new_tokens", read_length),
         "epsilon_cutoff": EngineKey("epsilon_cutoff", _ten_thousandths),

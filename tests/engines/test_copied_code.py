@@ -146,6 +146,22 @@ def test_an_engine_that_cannot_run_an_encoder_decoder_says_only_that(engine):
     assert f"{engine} cannot run this encoder-decoder" in code
 
 
+def test_a_logged_chat_is_copied_as_messages_and_its_made_up_ids_are_not():
+    entries = [{"token": token, "logprob": -0.1, "top_logprobs": []} for token in ("Hi", "")]
+    choice = {"index": 0, "message": {"content": "Hi"}, "finish_reason": "stop"}
+    reply = {"model": "big", "choices": [choice | {"logprobs": {"content": entries}}]}
+    chat = [{"role": "user", "content": "Hello"}]
+    trace = dk.from_response(reply, {"messages": chat, "max_tokens": 5, "top_p": 0.5})
+    assert body(trace)["messages"] == chat
+    code = snippet(trace, "vllm")
+    assert arguments(code, "SamplingParams") == {"top_p": 0.5, "max_tokens": 5}
+    assert "'big' is the server's name" in code
+    for engine in ("decodekit", "transformers", "vllm", "ctranslate2"):
+        assert repr(chat) in snippet(trace, engine)
+        assert "end_token" not in snippet(trace, engine)
+    assert all("tokens are unknown" in snippet(dk.from_response(reply), e) for e in ENGINES)
+
+
 def test_imported_settings_are_written_out_for_decodekit():
     settings = read_settings(
         "temperature_last: true\ntemperature: 3\nmin_p: 0.2\nfrequency_penalty: 1"

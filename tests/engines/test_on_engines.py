@@ -21,6 +21,7 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }} {% if m.content is string %}{{ m.content }}"
     "{% elif m.content %}{{ m.content[0].text }}{% endif %}"
     "{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}</s>{% endfor %}"
+    "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}"
     "{% if enable_thinking is false %}no{% endif %}{% if add_generation_prompt %}a{% endif %}"
 )
 CHAT = [

@@ -42,7 +42,8 @@ def test_a_source_is_recognised_in_every_form_and_runs_quietly(name, engine, tmp
     text, found = path.read_text("utf-8"), import_settings(path.read_bytes())
     assert (found.engine, found.left_out) == (engine, {})
     from_windows = text.replace("\n", "\r\n").encode("utf-8-sig")
-    for form in (path, str(path), text, from_windows, memoryview(from_windows)):
+    pasted = (f"```json\n{text}```\n", text.replace("\n", "\r"))
+    for form in (path, str(path), text, from_windows, memoryview(from_windows), *pasted):
         assert read_settings(form) == found.settings
     assert pickle.loads(pickle.dumps(found.settings)) == found.settings
     trace = dk.generate(toy(size=50), [1], found.settings, max_new_tokens=3)
@@ -196,6 +197,11 @@ def test_a_key_that_changes_the_text_and_is_not_carried_over_is_named(source, ke
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_the_fields_of_an_unused_stage_may_hold_anything():
+    source = {"temp": 1, "top_k": -1, "dry_multiplier": 0, "dry_base": 0, "dry_allowed_length": 0}
+    assert stages(read_settings(source)) == []
+
+
 def test_the_report_says_what_was_taken_and_what_was_not():
     found = import_settings('{"temp": 0.5, "top_a": 0.2, "tfs": 1, "banned_tokens": "[4]\\nno"}')
     assert found.taken == {"temp": "temperature", "banned_tokens": "suppress_tokens"}
@@ -247,6 +253,9 @@ def test_keys_that_fit_several_engines_ask_for_one(source):
         ("PARAMETER temperature 0,7", "temperature must be a number.*'0,7'"),
         ({"temp": -1}, "read temp.*at least 0"),
         ('{"temp": NaN}', "read temp"),
+        ('// mine\n{"temp": 1}', "not valid JSON.*line 1"),
+        ({"temp": 1, "temperature_last": "false"}, "temperature_last must be False or True"),
+        ({"temp": 1, "dry_multiplier": 1, "dry_base": 0}, "read dry_base"),
         ({"n_predict": 1, "logit_bias": [3]}, "read logit_bias"),
         ({"n_predict": 1, "samplers": [3]}, "read samplers"),
         ({"max_tokens": 1, "extra_body": 3}, "extra_body"),
