@@ -158,7 +158,7 @@ def _lost(engine: Engine, name: str, value: Any) -> str | None:
     if engine.is_quiet(name) or value is False or value in (None, "", [], {}):
         return None
     if name in engine.lacks:
-        return None if value in engine.lacks[name] else "decodekit does not model it"
+        return None if value in engine.lacks[name] else "no setting here means exactly the same"
     if name in OPTIONS and value == OPTIONS[name].default:
         return None
     hint = f". Its key for that is {engine.spellings[name]}" if name in engine.spellings else ""
