@@ -13,12 +13,12 @@ from decodekit.checks.values import Number, expect
 from decodekit.checks.wording import percent
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, font, legible, write
-from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, PALE_BLUE, RED, Figure
+from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, PALE_BLUE, RED, SERIES, Figure
 
 _WIDTH, _LETTER = 9.0, 0.066  # inches
 _LOOKS: dict[str, dict[str, Any]] = {
-    "open": {"fc": PALE_BLUE, "ec": "white", "label": "goes on"},
-    "finished": {"fc": "#fdf0d5", "ec": "white", "label": "finished"},
+    "open": {"fc": (BLUE, 0.22), "ec": "white", "label": "goes on"},
+    "finished": {"fc": (BLUE, 0.5), "ec": "white", "label": "finished"},
     "narrow": {"fc": FAINT, "ec": "white", "label": "too thin to draw"},
     "unexplored": {"fc": "white", "ec": GREY, "hatch": "////", "lw": 0, "label": "unexplored"},
 }
@@ -35,7 +35,11 @@ def futures(tree: Futures, rows: int = 8) -> Figure:
         page, grid = style.panels(_WIDTH, 0.9 + 0.42 * depth, 1, 1)
         axes = grid[0, 0]
         for slab in slabs:
-            axes.add_patch(Rectangle((slab.left, slab.row), slab.width, 0.94, **_LOOKS[slab.kind]))
+            look = _LOOKS[slab.kind]
+            colour = GREY if slab.family is None else SERIES[slab.family % (len(SERIES) - 1)]
+            if slab.run:
+                look = look | {"fc": (colour, 0.5 if slab.kind == "finished" else 0.22)}
+            axes.add_patch(Rectangle((slab.left, slab.row), slab.width, 0.94, **look))
             room = int(slab.width * (_WIDTH - 0.4) / _LETTER) - 1
             if slab.run and room >= 2:
                 ids = (node.branch.prefix.token_id for node in slab.run)

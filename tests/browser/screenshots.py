@@ -7,6 +7,15 @@ from tempfile import TemporaryDirectory
 from lab import Notebook, chromium, serve
 from playwright.sync_api import expect
 
+CHAT = """
+from decodekit_widgets import explore
+
+chat = [{"role": "user", "content": "Which is the largest planet?"}]
+settings = {"temperature": 0.8, "top_p": 0.9, "max_new_tokens": 12, "stop_strings": ".", "seed": 0}
+explorer = explore("HuggingFaceTB/SmolLM2-135M-Instruct", chat, **settings)
+explorer
+"""
+
 
 def capture(lab, path):
     lab.execute("explorer.wait(bands=True)")
@@ -47,6 +56,14 @@ def main(folder, width="1400"):
         lab.page.keyboard.press("Enter")
         expect(lab.view.locator(".dk-follow .dk-badge")).to_be_visible()
         capture(lab, folder / "beams.png")
+
+        lab = Notebook(
+            browser, server, "chat.ipynb", [CHAT], width=int(width), device_scale_factor=1.5
+        )
+        lab.page.evaluate("jupyterapp.shell.collapseLeft()")
+        lab.run_all().tab("Futures")
+        expect(lab.view.locator(".dk-icicle")).to_be_visible()
+        capture(lab, folder / "futures.png")
 
 
 if __name__ == "__main__":

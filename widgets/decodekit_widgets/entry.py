@@ -6,7 +6,10 @@ from os import PathLike, fspath
 from typing import Any, Unpack
 from warnings import warn
 
+import pandas as pd
+
 from decodekit.analysis.compare import Comparison
+from decodekit.analysis.futures.tree import Futures
 from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
@@ -68,9 +71,12 @@ def explore(
     return explorer
 
 
-def show(trace: Trace | Comparison) -> Viewer:
-    """Inspect a trace or a comparison step by step. No model is needed."""
-    shown = Shown(scene_of(trace))
+def show(trace: Trace | Comparison | Futures, *, pivots: pd.DataFrame | None = None) -> Viewer:
+    """Inspect a trace, a comparison or a tree of futures. A trace needs no model.
+
+    `pivots`, from `dk.pivots`, shades each token by how much it changed the outcome.
+    """
+    shown = Shown(scene_of(trace, pivots))
     viewer = Viewer(shown, Inspector(shown), _has_threads())
     shown.report(Status())
     viewer.close_earlier_runs()

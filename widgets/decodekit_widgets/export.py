@@ -4,18 +4,21 @@ from os import PathLike
 from pathlib import Path
 
 from decodekit.analysis.compare import Comparison
+from decodekit.analysis.futures.tree import Futures
 from decodekit.checks import limits
 from decodekit.results.step import Step
 from decodekit.storage.files import replacing
 from decodekit.trace import Trace
+from decodekit_widgets.session.actions import read_ids
 from decodekit_widgets.views import page
+from decodekit_widgets.views.futures import tiles
 from decodekit_widgets.views.markup import render
 from decodekit_widgets.views.scene import Focus, Selection, Status, scene_of
 
 EXPORT_TABLES = 10_000
 
 
-def export_html(trace: Trace | Comparison, path: str | PathLike[str]) -> Path:
+def export_html(trace: Trace | Comparison | Futures, path: str | PathLike[str]) -> Path:
     """Write the page, and return its path."""
     steps = trace.a.steps if isinstance(trace, Comparison) else getattr(trace, "steps", ())
     limits.check("Steps × rows in an export", sum(len(s.prefixes) for s in steps), EXPORT_TABLES)
@@ -27,6 +30,11 @@ def export_html(trace: Trace | Comparison, path: str | PathLike[str]) -> Path:
         for step in steps
         for row, sample in enumerate(step.samples)
     }
+    if tree := scene.tree:
+        keys = ["", *(tile.key for tile in tiles(tree, tree.nodes[0]))]
+        views = {f"zoom:{key}": Focus(zoom=read_ids(key)) for key in keys}
+        views["0:0"] = Focus()
+        details = {key: page.detail(scene, at, scene.locate(at)) for key, at in views.items()}
     html = render(
         "export",
         title=f"decodekit: {scene.trace.model_name}",

@@ -7,9 +7,10 @@ from typing import Any
 import ipywidgets as w
 
 from decodekit_widgets.panel import Panel, set_class, styled
+from decodekit_widgets.session.actions import read_ids
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.views import page
-from decodekit_widgets.views.chips import SHADES
+from decodekit_widgets.views.chips import PIVOT, SHADES
 from decodekit_widgets.views.lattice import page_of
 from decodekit_widgets.views.scene import Scene, Selection
 from decodekit_widgets.views.table import DRAWS
@@ -34,6 +35,9 @@ class Inspector:
             description=f"Draw {DRAWS:,} times",
             tooltip="Draws from the final distribution, and marks the counts on its bars.",
         )
+        if shown.scene and shown.scene.pivots:
+            self.shade.options = [("change in the outcome", PIVOT), *self.shade.options]
+            self.shade.value, shown.focus = PIVOT, replace(shown.focus, shade=PIVOT)
         for name in ("shade", "find", "draws"):
             getattr(self, name).observe(lambda c, name=name: shown.look(**{name: c.new}), "value")
         for panel in (self.status, self.overview, self.detail):
@@ -50,8 +54,11 @@ class Inspector:
         if "pick" in message:
             step, sample, token_id = map(int, message["pick"].split(":"))
             self._shown.look(step=step, sample=sample, token_id=token_id)
+            return
+        action, _, argument = message["act"].partition(":")
+        if action == "zoom":
+            self._shown.look(zoom=read_ids(argument))
         elif self._on_action:
-            action, _, argument = message["act"].partition(":")
             self._on_action(action, argument)
 
     def _draw(self) -> None:
@@ -67,9 +74,11 @@ class Inspector:
 
     def _draw_scene(self, scene: Scene, source: Scene, selection: Selection) -> None:
         focus = self._shown.focus
-        set_class(self.shade, "dk-hidden", scene.beams or bool(scene.comparison))
+        set_class(self.shade, "dk-hidden", scene.beams or bool(scene.comparison or scene.tree))
         set_class(self.draws, "dk-hidden", bool(scene.comparison))
-        view = page_of(scene.trace, focus) if scene.beams else (focus.sample, focus.shade)
+        view = (
+            page_of(scene.trace, focus) if scene.beams else (focus.sample, focus.shade, focus.zoom)
+        )
         with self.overview.hold_sync():
             self._paint(self.overview, (scene, view), lambda: page.overview(scene, focus))
             self.overview.selected = selection.key

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import count, groupby
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from decodekit.analysis.score import _tosses
@@ -21,8 +20,8 @@ from decodekit.results.logits import Row
 from decodekit.results.step import evaluate
 from decodekit.search.base import Branch, Pick
 from decodekit.search.sampling import Sampling
+from decodekit.stages.base import REMOVED
 from decodekit.stages.filters import Xtc
-from decodekit.stages.ranking import top
 from decodekit.tokens.prefix import Prefix, Prompt
 
 _BATCH = 16  # prefixes taken at a time
@@ -138,43 +137,46 @@ class Growth:
             heapq.heappush(self._queue, (-logprob, next(self._order), children, place))
 
     def _expand(self, node: Future, logits: Row) -> None:
-        probs, forced = self._probs(node.branch.prefix, logits)  # NaN where unknown
-        rest, probs = 1 - float(probs.nansum()), probs.nan_to_num(0.0)
+        ids, probs, forced = self._probs(node.branch.prefix, logits)
+        unknown = 1 - probs.sum()  # only a partial row leaves any
         if isinstance(allowed := self.guide and self.guide(node.branch), list):
-            kept = torch.zeros_like(probs).index_fill_(0, torch.tensor(allowed), 1) * probs
-            self.excluded += node.prob * float(probs.sum() - kept.sum())
-            probs = kept
+            kept = np.isin(ids, allowed)
+            self.excluded += node.prob * probs[~kept].sum()
+            ids, probs = ids[kept], probs[kept]
         # An ending needs no model call, so each is a result at once.
-        ends = np.array([i for i in set(self.plan.settings.eos_token_id) if probs[i]], int)
-        for place in range(len(ends)):
-            self._add(self._child(_Children(node, ends, probs.numpy()[ends], forced), place))
-        probs[ends] = 0.0
-        alive = probs.numpy().nonzero()[0]
-        if len(alive) > self.width:
-            alive = top(probs[None], self.width + 1).ids[0].numpy()
-        ids = alive[np.lexsort((alive, -probs.numpy()[alive]))]
-        values = probs.numpy()[ids]
-        if (dropped := max([rest * (rest > 1e-6), *values[self.width :]])) > 0:
+        ends = np.isin(ids, self.plan.settings.eos_token_id)
+        for place in np.flatnonzero(ends):
+            self._add(self._child(_Children(node, ids, probs, forced), int(place)))
+        ids, probs = ids[~ends], probs[~ends]
+        best = np.arange(len(ids))
+        if len(ids) > self.width:
+            best = np.argpartition(-probs, self.width)[: self.width + 1]
+        best = best[np.lexsort((ids[best], -probs[best]))]
+        if dropped := max([unknown * (unknown > 1e-6), *probs[best[self.width :]]]):
             self._unlisted = max(self._unlisted, node.logprob + math.log(dropped))
-        self._enqueue(_Children(node, ids[: self.width], values[: self.width], forced), 0)
+        best = best[: self.width]
+        self._enqueue(_Children(node, ids[best], probs[best], forced), 0)
         self.expanded.add(node.branch.prefix)
 
-    def _probs(self, prefix: Prefix, logits: Row) -> tuple[Tensor, float | None]:
-        """The next token's final probabilities in float64, over both sides of XTC's coin."""
-        mixed, plan = torch.zeros(self.plan.vocabulary.size, dtype=torch.float64), self.plan
-        forced = plan.settings.forced_token_ids[prefix.position : prefix.position + 1]
-        for tossed, chance in _tosses(plan):
+    def _probs(self, prefix: Prefix, logits: Row) -> tuple[np.ndarray, np.ndarray, float | None]:
+        """The ids that can follow, and their probabilities over both sides of XTC's coin."""
+        sides = []
+        for tossed, chance in _tosses(self.plan):
             d = evaluate(tossed, prefix, logits, {})
-            if isinstance(logits, Tensor):
+            if whole := isinstance(logits, Tensor):
                 scores = [result.scores[None] for result in (d.raw, *d.stages)]
                 check_scores(tossed.stages, scores, prefix.position)
-                mixed += chance * d.final.scores.cpu().double().softmax(-1)
-            else:
-                mixed += chance * d.probs
-        if not forced:
-            return mixed, None
-        own = float((d.final if d.final.keep[forced[0]] else d.raw).probs[forced[0]])
-        return mixed.zero_().index_fill_(0, torch.tensor(forced), 1.0), math.log(own or 1)
+            ids = np.flatnonzero(d.final.scores.cpu().numpy() > REMOVED)
+            own = d.final.scores[ids].cpu().double().softmax(0) if whole else d.probs[ids].double()
+            sides.append((ids, chance * own.nan_to_num(0.0).numpy()))
+        if forced := self.plan.settings.forced_token_ids[prefix.position : prefix.position + 1]:
+            cost = float((d.final if d.final.keep[forced[0]] else d.raw).probs[forced[0]])
+            return np.array(forced), np.ones(1), math.log(cost or 1)
+        ids, probs = map(np.concatenate, zip(*sides, strict=True))
+        if len(sides) > 1:
+            ids, places = np.unique(ids, return_inverse=True)
+            probs = np.bincount(places, probs)
+        return ids[probs > 0], probs[probs > 0], None
 
     def _logits(self, batch: list[Future]) -> list[Row]:
         prefixes = [node.branch.prefix for node in batch]

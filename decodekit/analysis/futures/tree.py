@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 import pandas as pd
 
-from decodekit.analysis.futures.growth import Future, Growth
+from decodekit.analysis.futures.growth import Future, Growth, stepwise_logits
 from decodekit.analysis.futures.samples import sample
 from decodekit.analysis.intervals import wilson
 from decodekit.checks import limits
@@ -18,6 +18,7 @@ from decodekit.checks.wording import percent, plural
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
+from decodekit.results.step import Step
 from decodekit.tokens.prefix import Prefix
 
 _TOO_WIDE = 0.1  # unexplored mass from which bounds say too little
@@ -60,6 +61,16 @@ class Futures:
     def proven(self) -> int:
         """How many of the first rows are sure to be the likeliest outputs."""
         return sum(row.logprob >= self.bound for row in self.rows)
+
+    def path(self, token_ids: Iterable[int]) -> list[Future]:
+        """The nodes along some tokens, as far as the tree has them."""
+        known = {node.branch.prefix: node for node in self.nodes}
+        wanted = self.nodes[0].branch.prefix.extend_by(token_ids).path()
+        return [known[prefix] for prefix in wanted if prefix in known]
+
+    def step(self, prefix: Prefix) -> Step:
+        """The choice after a prefix, from logits that are usually still cached."""
+        return Step(self.plan, (prefix,), (0,), (stepwise_logits(self.model, prefix),), {}, (), {})
 
     def to_frame(self) -> pd.DataFrame:
         columns = ["text", "token_ids", "prob", "finish_reason", "logprob", "proven"]

@@ -8,7 +8,7 @@ from decodekit_widgets.session.shown import Shown
 
 
 def changes_for(shown: Shown, request: Request, action: str, argument: str) -> Mapping[str, Any]:
-    """The argument is a token's id, a branch's place or a finding's kind."""
+    """The argument is token ids, a branch's place or a finding's kind."""
     origin = shown.table_request if action == "fork" else shown.request
     if not (origin and origin.same_start(request)):
         raise ValueError(
@@ -18,9 +18,15 @@ def changes_for(shown: Shown, request: Request, action: str, argument: str) -> M
     if selection and action == "fork":
         before = selection.step.prefixes[selection.row].output()
         return {"forced_token_ids": (*before, int(argument))}
+    if action == "sample":
+        return {"forced_token_ids": read_ids(argument)}
     if scene and action == "branch" and int(argument) < len(scene.branches):
         return {"forced_token_ids": list(scene.branches)[int(argument)]}
     if scene and action == "try":
         findings = scene.findings(shown.focus) or ()
         return next((finding.suggestion for finding in findings if finding.kind == argument), {})
     return {}
+
+
+def read_ids(text: str) -> tuple[int, ...]:
+    return tuple(map(int, filter(None, text.split(","))))

@@ -18,10 +18,11 @@ from decodekit.tokens.prefix import Prompt
 from decodekit_widgets.session.models import ModelSource
 from decodekit_widgets.session.prompt import PromptForm
 
-SAMPLING, BEAMS, COMPARE = "Sampling", "Beams", "Compare"
+SAMPLING, BEAMS, FUTURES, COMPARE = "Sampling", "Beams", "Futures", "Compare"
 TABS = {
     SAMPLING: "Why this token?",
     BEAMS: "Why this beam?",
+    FUTURES: "What else could it have said?",
     COMPARE: "What would another setting do?",
 }
 SAME, LOW_PRECISION = "same as A", "A in bfloat16"
@@ -63,7 +64,8 @@ class Request:
     prompt: Any
     settings: Settings
     parked: Mapping[str, Any] | None = None  # the other kind of search's settings
-    lens: str | None = None  # a tab that has no search of its own, and looks at Sampling's run
+    lens: str | None = None  # a tab that has no search of its own, and uses Sampling's settings
+    budget: int = 200  # the prefixes that the Futures tab explores
     follow: str = ""
     follow_ends: bool = False
     side_b: SideB = field(default_factory=SideB)
@@ -76,8 +78,10 @@ class Request:
         return (self.source.name, self.prompt) == (other.source.name, other.prompt) and all(alike)
 
     def same_run(self, other: Request) -> bool:
-        mine = (self.source, self.prompt, self.settings)
-        return mine == (other.source, other.prompt, other.settings)
+        mine, theirs = (
+            (r.source, r.prompt, r.settings, r.lens == FUTURES and r.budget) for r in (self, other)
+        )
+        return mine == theirs
 
     def with_settings(self, changes: Mapping[str, Any], unset: Iterable[str] = ()) -> Request:
         old, gone = self.settings, set(unset)

@@ -34,7 +34,7 @@ class Results:
             if result.request.same_run(request):
                 scene = result.scene
                 plain = replace(scene, comparison=None, followed=None, unfollowed="")
-                branches = self._branches(request, scene.trace)
+                branches = {} if scene.tree else self._branches(request, scene.trace)
                 scene = replace(plain, branches=branches, editable=True)
                 return replace(result, request=request, scene=scene)
         return None
@@ -50,7 +50,12 @@ class Results:
         """A new trace, beside the text and the branches that came before it."""
         last, previous = self.last, []
         same_model = last and last.request.source.name == request.source.name
-        if last and same_model and last.scene.beams == trace.settings.has_beams:
+        if (
+            last
+            and same_model
+            and not last.scene.tree
+            and last.scene.beams == trace.settings.has_beams
+        ):
             previous = [sequence.prefix for sequence in last.scene.trace.sequences]
         return Scene(
             trace,

@@ -10,7 +10,8 @@ from decodekit.loop import Run, drive
 from decodekit.models.base import Model
 from decodekit.trace import Trace
 from decodekit_widgets.session.comparing import compared
-from decodekit_widgets.session.request import COMPARE, SAMPLING, Request
+from decodekit_widgets.session.growing import grow
+from decodekit_widgets.session.request import COMPARE, FUTURES, SAMPLING, Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.supplier import Supplier
 from decodekit_widgets.views.scene import Focus, Scene
@@ -19,7 +20,7 @@ _INTERVAL = 0.05  # seconds between snapshots, at least
 _DRAWING_SHARE = 0.25  # of the time, at most, however large the views grow
 
 # What each tab that looks at Sampling's run adds to its scene.
-LENSES = {COMPARE: compared}
+LENSES: dict[str | None, Callable[..., Generator[None, None, Scene]]] = {COMPARE: compared}
 
 
 def generate(
@@ -27,8 +28,12 @@ def generate(
     model: Model,
     notes: tuple[str, ...],
     results: Results,
+    shown: Scene | None,
     publish: Callable[[Result], None],
 ) -> Generator[None, None, Result]:
+    if request.lens == FUTURES:
+        return (yield from grow(request, model, notes, shown.tree if shown else None, publish))
+
     def scene(trace: Trace) -> Scene:
         return results.scene(request, replace(trace, notes=notes))
 
@@ -43,7 +48,7 @@ def generate(
 
 def explain_run(scene: Scene, request: Request, supplier: Supplier) -> Generator[None, None, Scene]:
     """Add what needs the whole run: a tab's own view of it, or greedy's and the followed text."""
-    if request.lens:
+    if request.lens in LENSES:
         return (yield from LENSES[request.lens](scene, request, supplier))
     trace = scene.trace
     if scene.beams and trace.model and not scene.greedy and not trace.model_mismatch():
@@ -88,7 +93,7 @@ def band(trace: Trace, name: str, values: list[float]) -> Generator[None, None, 
 
 def warm(scene: Scene, focus: Focus) -> Iterator[None]:
     """Work out the ribbon's figures and the findings ahead, so that drawing holds up no slider."""
-    if not scene.beams:
+    if not (scene.beams or scene.tree):
         for step, row, token_id in scene.trace.route(scene.sample(focus)):
             step.summary(row, token_id)
             yield

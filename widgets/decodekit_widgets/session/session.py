@@ -6,6 +6,7 @@ from functools import partial
 from threading import Event
 from typing import Any
 
+from decodekit.analysis.futures.search import BUDGET
 from decodekit.analysis.stable import Span
 from decodekit.models.base import Model
 from decodekit.tokens.prefix import Prefix
@@ -15,7 +16,7 @@ from decodekit_widgets.session.actions import changes_for
 from decodekit_widgets.session.form import Draft, Form
 from decodekit_widgets.session.models import LoadedModels, ModelSource
 from decodekit_widgets.session.prompt import PromptForm
-from decodekit_widgets.session.request import Request
+from decodekit_widgets.session.request import FUTURES, Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.session.supplier import Supplier
@@ -106,12 +107,19 @@ class Session:
         with self.lock:
             if action == "resume":
                 return self.submit(self.form.request, resume=True)
+            request = self.form.request
+            if action == "more":
+                return self.submit(
+                    replace(request, budget=min(2 * request.budget, int(BUDGET.high)))
+                )
             try:
                 changes = changes_for(self.shown, self.form.request, action, argument)
             except ValueError as error:
                 return self._refuse(explain(error))
             if changes:
-                self.set(changes)
+                # A fork is one text, which the Sampling tab shows.
+                request = replace(request, lens=None) if request.lens == FUTURES else request
+                self.change(lambda _: request.with_settings(changes))
                 self._point_at(changes)
         return None
 
@@ -153,7 +161,9 @@ class Session:
                         self._fit(request)
                         self.shown.report(replace(self.shown.status, message="", progress=None))
                 notes, publish = supplier.notes(request.source, model), partial(self._publish, turn)
-                result = yield from runner.generate(request, model, notes, self._results, publish)
+                result = yield from runner.generate(
+                    request, model, notes, self._results, self.shown.scene, publish
+                )
             result = replace(result, scene=replace(result.scene, ended=True))
             yield from runner.warm(result.scene, self.shown.focus)
             with self.lock:
@@ -174,7 +184,7 @@ class Session:
         return None
 
     def _find_bands(self, result: Result, turn: int) -> Iterator[None]:
-        names = knobs.banded(self.form.knobs, self.form.unfolded)
+        names = [] if result.scene.tree else knobs.banded(self.form.knobs, self.form.unfolded)
         # While the text is the same, an old band stays until its successor is known.
         bands = {name: span for name, span in self.bands.items() if name in names}
         for name in names:
@@ -193,7 +203,7 @@ class Session:
                 self._present(part, self._status(busy=True, refusal=self.shown.status.refusal))
 
     def _present(self, result: Result, status: Status) -> None:
-        if _ends(result.scene) != _ends(self.shown.scene):
+        if result.scene.tree or _ends(result.scene) != _ends(self.shown.scene):
             self._set_bands({})
         self.shown.present(result.scene, result.request, status)
 

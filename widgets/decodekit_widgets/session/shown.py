@@ -40,8 +40,10 @@ class Shown:
             if (lost := scene.lost) and self.request and self.request.follow != request.follow:
                 step, token_id = lost.step.index, lost.token_id
                 self.focus = replace(self.focus, step=step, sample=lost.row, token_id=token_id)
+            if self.request and not self.request.same_start(request):
+                self.focus = replace(self.focus, zoom=())
             self.scene, self.request = scene, request
-            reached = len(scene.trace.steps) > self.focus.step
+            reached = scene.tree or len(scene.trace.steps) > self.focus.step
             if self.table_scene is None or reached or not status.busy:
                 self._catch_up()
             self.report(status)
@@ -57,7 +59,7 @@ class Shown:
     def look(self, **changes: Any) -> None:
         with self.lock:
             self.focus = replace(self.focus, **changes)
-            if "step" in changes and self.table_scene is not self.scene:
+            if not {"step", "zoom"}.isdisjoint(changes) and self.table_scene is not self.scene:
                 self._catch_up()
             self.report(self.status)
 

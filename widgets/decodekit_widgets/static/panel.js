@@ -8,6 +8,7 @@
 //   data-page   which part of a long view this is     data-turn  goes to the next or last part
 //   data-hold   keeps its height while it is empty    data-streaming  text is being added
 //   data-sample belongs to one sample, in an exported page
+//   data-tiles  a chart of buttons, among which arrow keys move the focus
 
 /** @typedef {{ pick: (key: string) => void, act: (action: string) => void }} Listener */
 
@@ -77,6 +78,22 @@ function neighbour(box, from, key) {
 
 /** @type {(picks: HTMLElement[], from: HTMLElement, shift: number) => (p: HTMLElement) => boolean} */
 const beside = (picks, from, shift) => (p) => p === picks[picks.indexOf(from) + shift];
+
+/**
+ * The tile beside, above or below another.
+ * @type {(from: HTMLElement, key: string) => HTMLElement | undefined}
+ */
+function nextTile(from, key) {
+  const tiles = all(from.parentElement ?? from, "button");
+  const shift = key === "ArrowLeft" || key === "ArrowUp" ? -1 : 1;
+  if (key === "ArrowLeft" || key === "ArrowRight") return tiles[tiles.indexOf(from) + shift];
+  const [x, y] = [from.offsetLeft + 1, from.offsetTop + from.offsetHeight * (0.5 + shift)];
+  const covers = (/** @type {HTMLElement} */ tile) =>
+    tile.offsetLeft <= x &&
+    x < tile.offsetLeft + tile.offsetWidth &&
+    Math.abs(tile.offsetTop + tile.offsetHeight / 2 - y) < 2;
+  return tiles.filter(covers).at(-1);
+}
 
 /** @type {(box: Element) => HTMLElement | undefined} */
 const newest = (box) => all(box, ".dk-chip").at(-1);
@@ -179,10 +196,11 @@ export function mount(root, listener) {
   });
   root.addEventListener("pointerleave", () => light(root, undefined, "dk-lit"));
   root.addEventListener("keydown", (event) => {
-    const box = hit(event, "[data-keys]");
+    const box = hit(event, "[data-keys], [data-tiles]");
     if (!box || !/^(Arrow|Home|End)/.test(event.key)) return;
     event.preventDefault();
     event.stopPropagation();
+    if ("tiles" in box.dataset) return nextTile(hit(event, "button") ?? box, event.key)?.focus();
     const from = current(box);
     const to = from ? neighbour(box, from, event.key) : all(box, "[data-pick]")[0];
     if (to) return pick(to.dataset.pick ?? "", to);
@@ -204,7 +222,11 @@ export function browse(page, first) {
     detail.innerHTML = page.getElementById(`${step}:${sample}`)?.innerHTML ?? "";
     for (const part of all(overview, "[data-sample]")) part.hidden = part.dataset.sample !== sample;
   };
-  mount(overview, { pick, act: () => {} }).select(first);
+  /** @type {(action: string) => void} */
+  const act = (action) => {
+    detail.innerHTML = page.getElementById(action)?.innerHTML ?? detail.innerHTML;
+  };
+  mount(overview, { pick, act }).select(first);
   pick(first);
 }
 

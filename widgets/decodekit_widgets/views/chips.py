@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from decodekit.results.step import TokenSummary
 from decodekit.tokens.vocabulary import Vocabulary, visible
 
+PIVOT = "pivot"  # a shade that only a scene with pivots has
 SHADES = {
     "raw_prob": "raw probability",
     "prob": "final probability",

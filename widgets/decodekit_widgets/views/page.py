@@ -8,6 +8,7 @@ from markupsafe import Markup
 from decodekit.trace import Trace
 from decodekit_widgets.views.beams import beams
 from decodekit_widgets.views.cuts import cuts
+from decodekit_widgets.views.futures import futures
 from decodekit_widgets.views.markup import render
 from decodekit_widgets.views.ribbon import openness, prompt_text, ribbon
 from decodekit_widgets.views.scene import Focus, Scene, Selection, Status, key_of
@@ -29,6 +30,7 @@ def status_line(scene: Scene | None, focus: Focus, status: Status) -> Markup:
     return render(
         "status",
         trace=scene and scene.trace,
+        tree=scene and scene.tree,
         ending=ending,
         editable=not scene or scene.editable,
         status=status,
@@ -37,6 +39,8 @@ def status_line(scene: Scene | None, focus: Focus, status: Status) -> Markup:
 
 def overview(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
     """The run at a glance. `whole` leaves out nothing, for a page with no kernel to ask."""
+    if scene.tree:
+        return futures(scene, focus)
     if scene.comparison:
         return versus(scene.comparison, scene.editable)
     if scene.beams:

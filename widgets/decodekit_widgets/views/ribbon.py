@@ -8,7 +8,7 @@ from decodekit.analysis.replay import is_foreign_draw
 from decodekit.checks.wording import figure
 from decodekit.results.step import TokenSummary
 from decodekit.trace import Trace
-from decodekit_widgets.views.chips import Chip, heat, spell
+from decodekit_widgets.views.chips import PIVOT, Chip, heat, spell
 from decodekit_widgets.views.markup import largest, number, percent, render
 from decodekit_widgets.views.scene import Focus, Scene, key_of
 from decodekit_widgets.views.strip import Series, strip
@@ -28,7 +28,7 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
         {
             "sequence": sequence,
             "key": key_of(trace, sequence.prefix.path()[0]),
-            "chips": (every_sample or i == sample) and _chips(trace, i, focus.shade, change),
+            "chips": (every_sample or i == sample) and _chips(scene, i, focus.shade, change),
         }
         for i, sequence in enumerate(trace.sequences[:listed])
     ]
@@ -66,16 +66,18 @@ def _relative(step: int, change: int | None) -> str:
     return "dk-shared" if change is None or step < change else "dk-change" * (step == change)
 
 
-def _chips(trace: Trace, sample: int, shade: str, change: int | None) -> list[Chip]:
+def _chips(scene: Scene, sample: int, shade: str, change: int | None) -> list[Chip]:
+    trace = scene.trace
     sequence, forced = trace.sequences[sample], len(trace.settings.forced_token_ids)
     spelled = spell(trace.vocabulary, sequence.token_ids)
+    shifts = scene.pivots.get(tuple(sequence.token_ids), [math.nan] * len(spelled))
     tokens = zip(sequence.prefix.path(), trace.summaries(sample), spelled, strict=True)
     return [
         Chip(
             text,
             key_of(trace, node),
-            heat(summary, shade),
-            _describe(t, summary),
+            abs(shifts[t]) if shade == PIVOT else heat(summary, shade),
+            _describe(t, summary) + f", outcome {number(shifts[t], sign='+')}" * (shade == PIVOT),
             "dk-change " * (t == change) + "dk-forced" * (t == forced - 1),
             part,
         )

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 from weakref import WeakKeyDictionary
+
+import pandas as pd
 
 from decodekit.analysis.compare import Comparison
 from decodekit.analysis.findings.base import Finding
 from decodekit.analysis.findings.diagnose import diagnose
+from decodekit.analysis.futures.tree import Futures
+from decodekit.checks.values import expect
 from decodekit.config.plan import Plan
+from decodekit.loop import Run
 from decodekit.results.step import Step
+from decodekit.search.base import Pick
 from decodekit.search.follow import Followed
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 
 _findings: WeakKeyDictionary[Trace, dict[int, list[Finding]]] = WeakKeyDictionary()  # by sample
+_steps: WeakKeyDictionary[Futures, dict[Prefix, Step]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +38,18 @@ class Scene:
     comparison: Comparison | None = None
     branches: Mapping[tuple[int, ...], str] = field(default_factory=dict)  # forced ids -> text
     editable: bool = False  # whether forks and suggestions can be acted on
+    tree: Futures | None = None
+    # For a sequence's ids, how much each token changed the probability of an outcome.
+    pivots: Mapping[tuple[int, ...], list[float]] = field(default_factory=dict)
+
+    @classmethod
+    def of_tree(cls, tree: Futures, **more: Any) -> Scene:
+        """A tree has no one text, so its trace holds just the likeliest first token."""
+        root, *others = tree.nodes
+        run, start = Run(tree.plan, root.branch.prefix.prompt), root.branch.prefix
+        best = [n.branch.prefix.output()[0] for n in sorted(others, key=lambda n: -n.logprob)[:1]]
+        run.advance(tree.model.logits([start]), [Pick(0, best[0])] if best else None)
+        return cls(Trace.of(run, tree.model), tree=tree, **more)
 
     @property
     def beams(self) -> bool:
@@ -56,7 +76,7 @@ class Scene:
         return 0 if first else min(focus.sample, len(self.trace.sequences) - 1)
 
     def findings(self, focus: Focus) -> list[Finding] | None:
-        if not self.ended:
+        if not self.ended or self.tree:
             return None
         trace, sample = self.trace, self.sample(focus)
         known = _findings.setdefault(trace, {})
@@ -66,6 +86,9 @@ class Scene:
         return [f for f in known[sample] if f.alarm or f.kind != "truncated"]
 
     def locate(self, focus: Focus, plan: Plan | None = None) -> Selection:
+        if self.tree and (path := self.tree.path(focus.zoom)):
+            chosen = path[-1].branch.prefix
+            return Selection(_step(self.tree, chosen.parent), 0, chosen.token_id, plan)
         lost = self.lost
         if lost and lost.key == f"{focus.step}:{focus.sample}:{focus.token_id}":
             return replace(lost, plan=plan)
@@ -97,6 +120,7 @@ class Focus:
     shade: str = "raw_prob"
     find: str = ""
     draws: bool = False
+    zoom: tuple[int, ...] = ()  # in a tree, the tokens up to the box that fills the chart
 
 
 @dataclass(frozen=True)
@@ -113,7 +137,7 @@ class Selection:
         return f"{self.step.index}:{self.step.samples[self.row]}:{self.token_id}"
 
 
-def checked(trace: Trace) -> Trace:
+def checked(trace: Any) -> Trace:
     if not isinstance(trace, Trace):
         hint = " Pick one, such as traces[0]." if isinstance(trace, list | tuple) else ""
         raise ValueError(f"Expected a Trace, not {type(trace).__name__}.{hint}")
@@ -122,8 +146,18 @@ def checked(trace: Trace) -> Trace:
     return trace
 
 
-def scene_of(subject: Trace | Comparison) -> Scene:
+def scene_of(subject: Trace | Comparison | Futures, pivots: Any = None) -> Scene:
     """A finished result, to look at and not to change."""
+    if pivots is not None:
+        expect(pivots, pd.DataFrame, "the DataFrame from dk.pivots")
+        ids, trace = list(pivots.get("token_id", ())), checked(subject)
+        if "change" not in pivots or ids not in (s.token_ids for s in trace.sequences):
+            raise ValueError("These pivots are not from dk.pivots on this trace.")
+        return Scene(trace, ended=True, pivots={tuple(ids): list(pivots["change"])})
+    if isinstance(subject, Futures):
+        if subject.target is not None:
+            raise ValueError("Spellings leave most outputs out, so they have no chart.")
+        return Scene.of_tree(subject, ended=True)
     if isinstance(subject, Comparison):
         return Scene(checked(subject.a), comparison=subject)
     return Scene(checked(subject), ended=True)
@@ -145,3 +179,12 @@ def locate(trace: Trace, focus: Focus, plan: Plan | None = None) -> Selection:
         step.candidates, key=lambda c: (c.parent == focus.sample, c.token_id == focus.token_id)
     )
     return Selection(step, best.parent, best.token_id, plan)
+
+
+def _step(tree: Futures, prefix: Prefix | None) -> Step:
+    """Kept, so that a redraw sees the same step and asks nothing of the model."""
+    assert prefix
+    if prefix not in (known := _steps.setdefault(tree, {})):
+        known.clear()
+        known[prefix] = tree.step(prefix)
+    return known[prefix]

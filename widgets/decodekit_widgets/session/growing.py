@@ -1,0 +1,43 @@
+"""The Futures tab's work: reshape the known tree at once, and then grow it."""
+
+from collections.abc import Callable, Generator
+from time import perf_counter
+
+from decodekit.analysis.futures.growth import Growth
+from decodekit.analysis.futures.search import until_proven
+from decodekit.analysis.futures.tree import Futures
+from decodekit.models.base import Model
+from decodekit_widgets.session.request import Request
+from decodekit_widgets.session.results import Result
+from decodekit_widgets.views.scene import Scene
+
+_INTERVAL = 0.15  # seconds between pictures
+
+
+def grow(
+    request: Request,
+    model: Model,
+    notes: tuple[str, ...],
+    known: Futures | None,
+    publish: Callable[[Result], None],
+) -> Generator[None, None, Result]:
+    """The result does not depend on `known`, which only gives an early picture."""
+    run, budget, started = request.start(model), request.budget, perf_counter()
+
+    def result(growth: Growth, whole: bool) -> Result:
+        scene = Scene.of_tree(Futures.of(growth), editable=True, notices=notes)
+        return Result(request, scene, f"{perf_counter() - started:.2f} s", whole)
+
+    shown, due = 0, 0.0
+    if known and known.model is model:
+        early = Growth(model, run.plan, run.prompt, budget)
+        yield from until_proven(early, budget, budget, only=known.expanded)
+        if shown := len(early.expanded):
+            publish(result(early, False))
+    growth = Growth(model, run.plan, run.prompt, budget)
+    for _ in until_proven(growth, budget, budget):
+        if len(growth.expanded) > shown and perf_counter() >= due:
+            publish(result(growth, False))
+            due = perf_counter() + _INTERVAL
+        yield
+    return result(growth, True)

@@ -1,0 +1,73 @@
+"""The icicle chart of what could be said, and its likeliest answers."""
+
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from decodekit.analysis.futures.growth import Future
+from decodekit.analysis.futures.icicle import Slab, icicle
+from decodekit.analysis.futures.tree import Futures, text_of
+from decodekit_widgets.views.chips import spell
+from decodekit_widgets.views.markup import percent, render
+from decodekit_widgets.views.ribbon import prompt_tail
+from decodekit_widgets.views.scene import Focus, Scene
+
+_ROWS, _THINNEST, _ANSWERS = 7, 0.004, 4
+_HUES, _PROMPT = 6, 44
+
+
+@dataclass(frozen=True)
+class Tile:
+    slab: Slab
+    label: str
+    title: str
+    key: str  # the ids up to its first token; empty for what is left of a parent
+    hue: str
+
+
+def futures(scene: Scene, focus: Focus) -> Markup:
+    tree = scene.tree
+    assert tree
+    path = tree.path(focus.zoom)
+    root = path[-1] if path else tree.nodes[0]
+    words = spell(tree.plan.vocabulary, root.branch.prefix.output())
+    masses: dict[str, float] = {}
+    start = root.branch.prefix.output()
+    for row in (r for r in tree.rows if r.branch.prefix.output()[: len(start)] == start):
+        masses[text_of(row)] = masses.get(text_of(row), 0.0) + row.prob
+    return render(
+        "futures",
+        prompt=text if len(text := prompt_tail(scene.trace)) <= _PROMPT else f"…{text[-_PROMPT:]}",
+        crumbs=[(text, key_of(node)) for (text, _), node in zip(words, path, strict=True)],
+        root=root,
+        tiles=tiles(tree, root),
+        rows=_ROWS,
+        answers=sorted(masses.items(), key=lambda item: -item[1])[:_ANSWERS],
+        tree=tree,
+        notes=scene.notices,
+        forced=len(tree.settings.forced_token_ids),
+        editable=scene.editable,
+    )
+
+
+def tiles(tree: Futures, root: Future) -> list[Tile]:
+    if root.branch.finish_reason:
+        return []
+    slabs = icicle(tree, root.branch.prefix, _ROWS, _THINNEST)
+    found = []
+    for slab in sorted(slabs, key=lambda slab: (slab.row, slab.left)):
+        hue = "" if slab.family is None else str(slab.family % _HUES)
+        if not slab.run:
+            what = "not explored" if slab.kind == "unexplored" else "too thin to draw here"
+            found.append(Tile(slab, "", f"{percent(slab.prob)} {what}", "", hue))
+            continue
+        ids = slab.run[-1].branch.prefix.output()
+        label = "".join(text for text, _ in spell(tree.plan.vocabulary, ids)[-len(slab.run) :])
+        title = f"{percent(slab.prob)} of outputs start “{text_of(slab.run[-1])}”"
+        title += " and end there" * (slab.kind == "finished")
+        found.append(Tile(slab, label, title, key_of(slab.run[0]), hue))
+    return found
+
+
+def key_of(node: Future) -> str:
+    return ",".join(map(str, node.branch.prefix.output()))
