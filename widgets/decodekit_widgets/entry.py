@@ -50,7 +50,7 @@ def explore(
     elif isinstance(model, Model):
         own, request = model, Request(ModelSource.of(model), DEFAULT_PROMPT, Settings())
     elif isinstance(model, str | PathLike):
-        request = Request(ModelSource(fspath(model)), DEFAULT_PROMPT, Settings())
+        request = Request(ModelSource.named(fspath(model)), DEFAULT_PROMPT, Settings())
     else:
         raise ValueError(
             f"explore takes a model, its name or a Trace, not {type(model).__name__}. "

@@ -13,6 +13,7 @@ from decodekit_widgets.session.actions import read_ids
 from decodekit_widgets.views import page
 from decodekit_widgets.views.futures import tiles
 from decodekit_widgets.views.markup import render
+from decodekit_widgets.views.prompt import prompt_tokens
 from decodekit_widgets.views.scene import Focus, Selection, Status, scene_of
 
 EXPORT_TABLES = 10_000
@@ -41,7 +42,7 @@ def export_html(trace: Trace | Comparison | Futures, path: str | PathLike[str]) 
         css=page.asset("views.css"),
         script=page.asset("panel.js"),
         summary=page.status_line(scene, Focus(), Status()),
-        prompt=page.whole_prompt(scene.trace, unfolded=True),
+        prompt=page.whole_prompt(scene.trace, unfolded=True) + prompt_tokens(scene, Focus()),
         overview=page.overview(scene, Focus(), whole=True),
         origins=page.origins(scene.trace),
         details=details,

@@ -12,6 +12,7 @@ from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.views import page
 from decodekit_widgets.views.chips import PIVOT, SHADES
 from decodekit_widgets.views.lattice import page_of
+from decodekit_widgets.views.prompt import prompt_tokens
 from decodekit_widgets.views.scene import Scene, Selection
 from decodekit_widgets.views.table import DRAWS
 
@@ -21,6 +22,7 @@ class Inspector:
         self._shown, self._on_action = shown, on_action
         self._drawn: dict[Panel, tuple[Any, ...]] = {}  # what each panel's HTML was made from
         self.status, self.overview, self.detail, self.origins = (Panel() for _ in range(4))
+        self.tokens = Panel()
         self.shade = w.Dropdown(
             description="shade",
             options=[(label, name) for name, label in SHADES.items()],
@@ -40,11 +42,11 @@ class Inspector:
             self.shade.value, shown.focus = PIVOT, replace(shown.focus, shade=PIVOT)
         for name in ("shade", "find", "draws"):
             getattr(self, name).observe(lambda c, name=name: shown.look(**{name: c.new}), "value")
-        for panel in (self.status, self.overview, self.detail):
+        for panel in (self.tokens, self.status, self.overview, self.detail):
             panel.on_msg(lambda _, message, __: self._receive(message))
         tools = styled(w.HBox([styled(self.find, "dk-grow"), self.draws, self.shade]), "dk-row")
         parts = [self.status.view, self.overview.view, self.detail.view, tools, self.origins.view]
-        self.box = styled(w.VBox(parts), "dk-main")
+        self.box = styled(w.VBox([self.tokens.view, *parts]), "dk-main")
         shown.listeners.append(self._draw)
 
     def forget(self) -> None:
@@ -85,6 +87,9 @@ class Inspector:
         place = (selection.step, selection.row, selection.token_id, selection.plan)
         table = (*place, source.comparison, source.followed, focus.find, focus.draws)
         self._paint(self.detail, table, lambda: page.detail(source, focus, selection))
+        faults = [f.prompt_positions for f in scene.findings(focus) or () if f.prompt_positions]
+        prompt = (scene.trace.model_name, scene.trace.prompt, faults, scene.restorable)
+        self._paint(self.tokens, prompt, lambda: prompt_tokens(scene, focus))
         self._paint(self.origins, (scene,), lambda: page.origins(scene.trace))
 
     def _paint(self, panel: Panel, inputs: tuple[Any, ...], draw: Callable[[], str]) -> None:

@@ -1,23 +1,10 @@
 """Settings as the text of keyword arguments, and back. Nothing is ever evaluated."""
 
 import ast
-import math
 from collections.abc import Mapping
 from typing import Any
 
-
-def literal(value: Any) -> str:
-    """Python source for a plain value."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(literal, value))}]"
-    return "-1e999" if value == -math.inf else repr(value)
-
-
-def as_written(name: str, value: Any) -> Any:
-    """A stored setting, in the form in which users pass it."""
-    return dict(value) if name == "logit_bias" else value
+from decodekit.engines.call import as_written, literal
 
 
 def write_keywords(values: Mapping[str, Any]) -> str:

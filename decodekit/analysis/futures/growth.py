@@ -13,6 +13,7 @@ from torch import Tensor
 
 from decodekit.analysis.score import _tosses
 from decodekit.config.plan import Plan
+from decodekit.loop import sufficient_row
 from decodekit.models.base import Model
 from decodekit.models.cache import Passes
 from decodekit.results.distributions import check_scores
@@ -180,17 +181,18 @@ class Growth:
 
     def _logits(self, batch: list[Future]) -> list[Row]:
         prefixes = [node.branch.prefix for node in batch]
-        if self.model.precise:
-            return list(self.model.logits(prefixes))
-        return [stepwise_logits(self.model, prefix) for prefix in prefixes]
+        if not self.model.precise:
+            return [stepwise_logits(self.model, self.plan, prefix) for prefix in prefixes]
+        rows = zip(prefixes, self.model.rows(prefixes), strict=True)
+        return [sufficient_row(self.model, self.plan, *pair) for pair in rows]
 
 
-def stepwise_logits(model: Model, prefix: Prefix) -> Row:
+def stepwise_logits(model: Model, plan: Plan, prefix: Prefix) -> Row:
     """The logits after a prefix, as a run of one sequence would reach them."""
-    passes, path = Passes(), [Prefix.root(prefix.prompt), *prefix.path()]
-    for earlier in path[:-1]:
+    passes = Passes()
+    for earlier in [Prefix.root(prefix.prompt), *prefix.path()][:-1]:
         passes.add([earlier])
-    return model.logits(path[-1:], passes)[0]
+    return sufficient_row(model, plan, prefix, model.rows([prefix], passes)[0])
 
 
 def _position(node: Future) -> int:

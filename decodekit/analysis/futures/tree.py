@@ -70,7 +70,8 @@ class Futures:
 
     def step(self, prefix: Prefix) -> Step:
         """The choice after a prefix, from logits that are usually still cached."""
-        return Step(self.plan, (prefix,), (0,), (stepwise_logits(self.model, prefix),), {}, (), {})
+        logits = stepwise_logits(self.model, self.plan, prefix)
+        return Step(self.plan, (prefix,), (0,), (logits,), {}, (), {})
 
     def to_frame(self) -> pd.DataFrame:
         columns = ["text", "token_ids", "prob", "finish_reason", "logprob", "proven"]

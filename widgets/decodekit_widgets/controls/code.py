@@ -5,10 +5,10 @@ from typing import Any
 import ipywidgets as w
 
 from decodekit.checks.wording import plural
+from decodekit.engines.snippets import CAVEAT, ENGINES, snippet
 from decodekit_widgets.controls.group import Group
 from decodekit_widgets.panel import Panel, styled
 from decodekit_widgets.session.session import Session
-from decodekit_widgets.snippets import CAVEAT, ENGINES, snippet
 from decodekit_widgets.views.markup import render
 
 

@@ -9,6 +9,7 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.presets import PRESETS
 from decodekit.models.loading import BACKENDS, DEFAULT_MODEL
 from decodekit_widgets.controls.group import Group
+from decodekit_widgets.controls.importer import Importer
 from decodekit_widgets.controls.prompt import PromptBox
 from decodekit_widgets.panel import set_class, styled
 from decodekit_widgets.session.form import Form
@@ -31,7 +32,8 @@ class Header(Group):
     def __init__(self, session: Session, live: bool) -> None:
         super().__init__(session)
         self._prompt = PromptBox(session, live)
-        self.widgets |= self._prompt.widgets
+        self._importer = Importer(session)
+        self.widgets |= self._prompt.widgets | self._importer.widgets
 
         def menu(name: str, options: Any, tip: str, handler: Callable[[str], None]) -> w.Dropdown:
             return self.add(
@@ -42,8 +44,8 @@ class Header(Group):
             return self.add(name, w.Button(description=label, tooltip=tip), lambda _: handler())
 
         other = w.Text(
-            placeholder="hub name or folder, then Enter",
-            tooltip="Any text generator on the Hugging Face Hub, or in a folder.",
+            placeholder="hub name, folder or URL, then Enter",
+            tooltip="Any text generator on the Hugging Face Hub, in a folder or on a llama-server.",
             continuous_update=False,
         )
         tabs = w.ToggleButtons(options=list(TABS), tooltips=list(TABS.values()))
@@ -62,6 +64,7 @@ class Header(Group):
                 self._backend,
             ),
             menu("preset", PRESET_OPTIONS, "An engine's defaults, order and rules.", self._preset),
+            self._importer.toggle,
             styled(w.HBox(seeding), "dk-row dk-push"),
         ]
         last = [
@@ -71,17 +74,19 @@ class Header(Group):
             ),
         ]
         top, bottom = styled(w.HBox(first), "dk-row"), styled(w.HBox(last), "dk-row dk-tab-row")
-        self.box = w.VBox([top, *self._prompt.rows, bottom])
+        self.box = w.VBox([top, self._importer.box, *self._prompt.rows, bottom])
 
     def show(self, form: Form) -> None:
         request, source, ui = form.request, form.request.source, self.widgets
         self._prompt.show(form.prompt)
+        self._importer.show(form)
         with self.showing():
             for name, value in (("model", source.name), ("backend", source.backend)):
                 if value not in ui[name].options:
                     ui[name].options = (value, *ui[name].options)
                 ui[name].value = value
             set_class(ui["other_model"], "dk-hidden", True)
+            ui["backend"].disabled = source.backend == "server"
             ui["preset"].value = request.settings.preset or ""
             ui["seed"].value = request.settings.seed
             ui["tab"].value = form.tab
@@ -92,8 +97,9 @@ class Header(Group):
                 self.widgets["other_model"].value = ""
             set_class(self.widgets["other_model"], "dk-hidden", False)
         elif name := name.strip():
-            source = self.session.source_named(name)
-            self.session.change(lambda request: request.with_model(source))
+            with self.showing():  # the notebook saves this box, even while it is hidden
+                self.widgets["other_model"].value = ""
+            self.session.change(lambda request: request.with_model(self.session.source_named(name)))
 
     def _backend(self, backend: str) -> None:
         source = ModelSource(self.session.form.request.source.name, backend)

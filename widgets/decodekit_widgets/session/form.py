@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from decodekit.config.plan import Plan, inherit
 from decodekit.config.settings import Settings
+from decodekit.engines.reading import ImportedSettings
 from decodekit.models.base import Model
 from decodekit.tokens.vocabulary import Vocabulary
 from decodekit_widgets.keywords import read_keywords, write_keywords
@@ -32,6 +33,7 @@ class Form:
     drafts: Mapping[str, Draft] = field(default_factory=dict)  # by the name of their box
     unfolded: bool = False  # whether "More settings" is open
     marked: tuple[str, ...] = ()  # the controls that were just changed from elsewhere
+    imported: ImportedSettings | str | None = None  # the last import, or why it failed
 
     @cached_property
     def knobs(self) -> dict[str, k.Knob]:
@@ -58,7 +60,7 @@ class Form:
                 settings = inherit(settings, model.generation_config)
                 plan = request.start(model).plan
         prompt = request.form or PromptForm.of(request.prompt, model.vocabulary if model else known)
-        new = Form(request, settings, plan, prompt, unfolded=self.unfolded)
+        new = Form(request, settings, plan, prompt, unfolded=self.unfolded, imported=self.imported)
         drafts = {b: d for b, d in self.drafts.items() if new._in_force(b) == self._in_force(b)}
         return replace(new, drafts=drafts)
 

@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 from decodekit.models.base import Model
 from decodekit.models.checkpoint import Progress
 from decodekit.models.loading import load
+from decodekit.models.server.connecting import is_url
 
 _POLL_SECONDS = 0.05
 
@@ -16,6 +17,15 @@ _POLL_SECONDS = 0.05
 class ModelSource:
     name: str
     backend: str = "torch"
+
+    @classmethod
+    def named(cls, name: str) -> "ModelSource":
+        if is_url(name) and any(mark in name for mark in "@?"):
+            raise ValueError(
+                "The notebook would save a key that is part of a URL. Use "
+                "explore(dk.connect(url, api_key=...))."
+            )
+        return cls(name, "server" if is_url(name) else "torch")
 
     @classmethod
     def of(cls, model: Model) -> "ModelSource":

@@ -15,7 +15,9 @@ class PromptForm:
     chat: bool = False
     system: str = ""
     turns: tuple[dict[str, Any], ...] = ()  # the messages in between, which have no box
-    role: str = "user"  # of the last message
+    # The first and last messages as given. The boxes hold their text, but not parts or tool calls.
+    opening: dict[str, Any] | None = None
+    last: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, prompt: Any, vocabulary: Vocabulary | None) -> PromptForm | None:
@@ -25,8 +27,8 @@ class PromptForm:
             return cls(given)
         if given and isinstance(given[0], dict):
             *turns, last = given
-            system = turns.pop(0)["content"] if turns and turns[0]["role"] == "system" else ""
-            return cls(str(last["content"]), True, str(system), tuple(turns), last["role"])
+            opening = turns.pop(0) if turns and turns[0]["role"] == "system" else None
+            return cls(_text(last), True, _text(opening), tuple(turns), opening, last)
         if vocabulary is None:
             return None
         ids = (prompt.source or prompt.ids) if isinstance(prompt, Prompt) else given
@@ -36,5 +38,18 @@ class PromptForm:
     def prompt(self) -> Any:
         if not self.chat:
             return self.text
-        opening = [{"role": "system", "content": self.system}] if self.system else []
-        return [*opening, *self.turns, {"role": self.role, "content": self.text}]
+        opening = [_edited(self.opening, "system", self.system)] if self.system else []
+        return [*opening, *self.turns, _edited(self.last, "user", self.text)]
+
+
+def _text(message: dict[str, Any] | None) -> str:
+    content = (message or {}).get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+
+
+def _edited(message: dict[str, Any] | None, role: str, text: str) -> dict[str, Any]:
+    if message and _text(message) == text:
+        return message
+    return {"role": role, **(message or {}), "content": text}

@@ -71,6 +71,7 @@ class Request:
     side_b: SideB = field(default_factory=SideB)
     form: PromptForm | None = None  # the prompt as it was typed, if it was
     left: tuple[LeftPrompt, ...] = ()
+    before_try: Request | None = None  # its prompt is the one that a suggestion replaced
 
     def same_start(self, other: Request) -> bool:
         """Whether both runs put the same tokens to the same model."""
@@ -100,7 +101,26 @@ class Request:
         """As for `trace.rerun`: settings, and perhaps a prompt."""
         settings = dict(changes)
         prompt = settings.pop("prompt", None)
-        return (self if prompt is None else self.with_prompt(prompt)).with_settings(settings)
+        if prompt is None:
+            return self.with_settings(settings)
+        mended = replace(self.with_prompt(prompt), before_try=self.before_try or self)
+        return mended.with_settings(settings)
+
+    def restored(self) -> Request:
+        old = self.before_try or self
+        request = self._forked(old.settings.forced_token_ids)
+        return replace(request, prompt=old.prompt, form=old.form, before_try=None)
+
+    def with_imported(self, settings: Settings) -> Request:
+        """The seed and the length stay unless it sets them: many engines have no limit."""
+        old = self.settings
+        if settings.max_new_tokens is None and settings.max_length is None:
+            steps = max(old.max_new_tokens or NEW_TOKENS, settings.min_new_tokens)
+            settings = settings.replace(max_new_tokens=steps)
+        if settings.seed is None:
+            settings = settings.replace(seed=old.seed)
+        lens = None if settings.has_beams else self.lens
+        return replace(self, settings=settings, parked=None, lens=lens)
 
     def with_prompt(self, prompt: Any) -> Request:
         return replace(self._forked(), prompt=normalise_prompt(prompt), form=None)
@@ -125,7 +145,7 @@ class Request:
         # Ids mean something else to another model, so a recorded prompt goes back to its text.
         prompt = self.prompt.given if isinstance(self.prompt, Prompt) else self.prompt
         request = self._forked().with_settings({}, unset=["eos_token_id"])
-        return replace(request, source=source, prompt=prompt, form=None, left=())
+        return replace(request, source=source, prompt=prompt, form=None, left=(), before_try=None)
 
     def with_preset(self, preset: str | None) -> Request:
         """The engine's own defaults, with the seed, length and beam width kept."""

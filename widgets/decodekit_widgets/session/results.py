@@ -35,7 +35,9 @@ class Results:
                 scene = result.scene
                 plain = replace(scene, comparison=None, followed=None, unfollowed="")
                 branches = {} if scene.tree else self._branches(request, scene.trace)
-                scene = replace(plain, branches=branches, editable=True)
+                scene = replace(
+                    plain, branches=branches, editable=True, restorable=bool(request.before_try)
+                )
                 return replace(result, request=request, scene=scene)
         return None
 
@@ -63,6 +65,7 @@ class Results:
             branches=self._branches(request, trace),
             notices=self._notices(request, trace),
             editable=True,
+            restorable=bool(request.before_try),
         )
 
     def _branches(self, request: Request, trace: Trace) -> Branches:

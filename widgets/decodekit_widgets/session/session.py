@@ -6,17 +6,17 @@ from functools import partial
 from threading import Event
 from typing import Any
 
-from decodekit.analysis.futures.search import BUDGET
 from decodekit.analysis.stable import Span
+from decodekit.engines.reading import import_settings
 from decodekit.models.base import Model
 from decodekit.tokens.prefix import Prefix
 from decodekit_widgets.keywords import read_keywords
 from decodekit_widgets.session import knobs, runner
-from decodekit_widgets.session.actions import changes_for
+from decodekit_widgets.session.actions import after_click
 from decodekit_widgets.session.form import Draft, Form
 from decodekit_widgets.session.models import LoadedModels, ModelSource
 from decodekit_widgets.session.prompt import PromptForm
-from decodekit_widgets.session.request import FUTURES, Request
+from decodekit_widgets.session.request import Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.session.supplier import Supplier
@@ -54,7 +54,7 @@ class Session:
         return self.supplier.take_warnings()
 
     def source_named(self, name: str) -> ModelSource:
-        return self._sources.get(name, ModelSource(name))
+        return self._sources.get(name) or ModelSource.named(name)
 
     def submit(self, request: Request, resume: bool = False) -> None:
         """With `resume`, a stopped run is not taken for the answer."""
@@ -107,21 +107,29 @@ class Session:
         with self.lock:
             if action == "resume":
                 return self.submit(self.form.request, resume=True)
-            request = self.form.request
-            if action == "more":
-                return self.submit(
-                    replace(request, budget=min(2 * request.budget, int(BUDGET.high)))
-                )
             try:
-                changes = changes_for(self.shown, self.form.request, action, argument)
+                request, changed = after_click(self.shown, self.form.request, action, argument)
             except ValueError as error:
                 return self._refuse(explain(error))
-            if changes:
-                # A fork is one text, which the Sampling tab shows.
-                request = replace(request, lens=None) if request.lens == FUTURES else request
-                self.change(lambda _: request.with_settings(changes))
-                self._point_at(changes)
+            if request is not self.form.request:
+                self.submit(request)
+                self._point_at(changed)
         return None
+
+    def import_settings(self, content: str | bytes, engine: str | None) -> bool:
+        """False if they could not be read."""
+        with self.lock:
+            try:
+                found = import_settings(content, engine)
+                request = self.form.request.with_imported(found.settings)
+            except ValueError as error:
+                self.form = replace(self.form, imported=explain(error))
+                self.on_form()
+                return False
+            self.form = replace(self.form, imported=found)
+            self.submit(request)
+            self._point_at(found.taken.values())
+            return True
 
     def unfold(self, unfolded: bool) -> None:
         with self.lock:
@@ -136,6 +144,8 @@ class Session:
             if self.settled.is_set():
                 return
             latest, source = self._latest, self.form.request.source
+            if model := self.supplier.models.ready(source):
+                model.interrupt()  # a server may be slow to answer
             if latest and not latest.whole:
                 latest = replace(latest, scene=latest.scene.cancelled())
             if not latest and self._give_up_model():

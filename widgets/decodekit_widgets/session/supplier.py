@@ -24,6 +24,9 @@ class Supplier:
         self._warnings: list[str] = []
 
     def side_a(self, request: Request) -> Generator[None, None, Model]:
+        recorded = self._recorded
+        if recorded and recorded.scene.trace.unrepeatable and recorded.request.same_start(request):
+            recorded.scene.trace.require_model("Generating again")
         return self.models.fetch(request.source, partial(self._progress, request.source))
 
     def side_b(self, source: ModelSource) -> Generator[None, None, Model]:

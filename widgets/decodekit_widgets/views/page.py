@@ -10,6 +10,7 @@ from decodekit_widgets.views.beams import beams
 from decodekit_widgets.views.cuts import cuts
 from decodekit_widgets.views.futures import futures
 from decodekit_widgets.views.markup import render
+from decodekit_widgets.views.prompt import prompt_tokens
 from decodekit_widgets.views.ribbon import openness, prompt_text, ribbon
 from decodekit_widgets.views.scene import Focus, Scene, Selection, Status, key_of
 from decodekit_widgets.views.table import table
@@ -96,6 +97,7 @@ def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status) -> Mar
     if scene:
         scene = scene.read_only()
         parts = [
+            prompt_tokens(scene, focus),
             status_line(scene, focus, Status()),
             overview(scene, focus),
             detail(scene, focus, scene.locate(focus)),

@@ -38,6 +38,7 @@ class Scene:
     comparison: Comparison | None = None
     branches: Mapping[tuple[int, ...], str] = field(default_factory=dict)  # forced ids -> text
     editable: bool = False  # whether forks and suggestions can be acted on
+    restorable: bool = False  # whether a suggestion has replaced the prompt
     tree: Futures | None = None
     # For a sequence's ids, how much each token changed the probability of an outcome.
     pivots: Mapping[tuple[int, ...], list[float]] = field(default_factory=dict)
@@ -48,7 +49,7 @@ class Scene:
         root, *others = tree.nodes
         run, start = Run(tree.plan, root.branch.prefix.prompt), root.branch.prefix
         best = [n.branch.prefix.output()[0] for n in sorted(others, key=lambda n: -n.logprob)[:1]]
-        run.advance(tree.model.logits([start]), [Pick(0, best[0])] if best else None)
+        run.advance(tree.step(start).stored, [Pick(0, best[0])] if best else None)
         return cls(Trace.of(run, tree.model), tree=tree, **more)
 
     @property
@@ -68,7 +69,7 @@ class Scene:
         return replace(self, trace=self.trace.cancelled(), ended=True)
 
     def read_only(self) -> Scene:
-        return replace(self, editable=False, branches={})
+        return replace(self, editable=False, restorable=False, branches={})
 
     def sample(self, focus: Focus) -> int:
         """The sequence that is being looked at. Beams and comparisons are about the first."""

@@ -63,6 +63,8 @@ def versus(comparison: Comparison, editable: bool) -> Markup:
         raw_known=not any(map(math.isnan, raw)),
         label=label,
         notes=comparison.notes,
+        cause=comparison.cause,
+        evidence=comparison.evidence,
         editable=editable,
         strip=strip(
             keys,
