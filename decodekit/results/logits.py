@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from decodekit.stages.base import REMOVED
-from decodekit.stages.ranking import entropy
 
 TOP_ENTRIES = 128
 MOST_ENTRIES = 512  # a row with no more survivors than this lists them all
@@ -140,7 +139,7 @@ class PartialRow:
         flat = torch.full((count,), self.tail - math.log(count))
         flat[-1] -= _AGREED  # or a filter that keeps ties would seem sure to keep them all
         array = rows.numpy()  # its indexing is several times faster than torch's
-        array[0, last], array[1, last], array[2, first] = flat, steep, steep
+        array[0][last], array[1][last], array[2][first] = flat.numpy(), steep.numpy(), steep.numpy()
         array[2, marked], array[3] = self.ceiling, array[0]
         return rows
 
@@ -156,11 +155,11 @@ class PartialRow:
         counts += (values[:, ~same] > REMOVED).sum(-1).numpy()
         tail = ceiling = REMOVED
         if counts.any():
-            tails, ceiling = others.logsumexp(-1), float(others.max())
+            tails, ceiling = _log_sums(others), float(others.max())
             totals = tails.logaddexp(values[0, same].logsumexp(0))
             tail = float(tails[0]) if _one_value(totals) else math.nan
         known = not math.isnan(tail)
-        entropies = entropy(extremes if counts.any() and known else values)
+        entropies = _entropies(extremes if counts.any() and known else values)
         counted = counts.min() == counts.max() and (self.alive is not None or not counts.any())
         return replace(
             PartialRow.listing(self.size, ids[same], values[0, same], tail, ceiling),
@@ -175,6 +174,16 @@ Row = Tensor | PartialRow  # a tensor is [vocabulary], shared with the cache and
 def dense(row: Row) -> Tensor:
     """[vocabulary], with NaN where it is unknown. Do not write to it."""
     return row.dense() if isinstance(row, PartialRow) else row
+
+
+# `exp`, and so `logsumexp`, is several times slower than `softmax` on scores that underflow.
+def _log_sums(scores: Tensor) -> Tensor:
+    best = scores.amax(-1)
+    return (best - scores.log_softmax(-1).amax(-1)).where(best.isfinite(), best)
+
+
+def _entropies(scores: Tensor) -> Tensor:
+    return -(scores.softmax(-1) * scores.log_softmax(-1)).nansum(-1)
 
 
 def _one_value(values: Tensor) -> bool:
