@@ -20,7 +20,7 @@ from decodekit.results.bounds import offset_reader
 from decodekit.results.budget import TraceBudget
 from decodekit.results.distributions import check_scores, run_stages
 from decodekit.results.logits import PartialRow, Row, dense
-from decodekit.results.step import Step
+from decodekit.results.step import Step, TokenSummary
 from decodekit.search.base import Outcome, Pick, Search
 from decodekit.search.beams import BeamSearch
 from decodekit.search.partial import PartialStep
@@ -119,6 +119,10 @@ class Run:
             held |= {i: tuple(scores[i + 1]) for i in self._custom}
         fields: dict[str, Any] = vars(outcome) | {"texts": MappingProxyType(outcome.texts)}
         step = Step(self.plan, prefixes, samples, stored, MappingProxyType(held), **fields)
+        if picks and step.approximate and ready:  # a long reply would be worked through twice
+            step.summaries.update(
+                ((row, i), TokenSummary.of(ready.known[row], i)) for row, i, *_ in picks
+            )
         kept = self._observer(step, scores)
         self.search = search
         self.steps += [kept] if kept else []

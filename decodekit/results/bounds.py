@@ -84,6 +84,8 @@ def _bounded(stage: Stage, row: PartialRow, history: History, raised: bool) -> b
         return False
     if getattr(stage, "penalize_prompt", False) and not history.prompt_length:
         return False  # a logged reply need not say what its prompt was
+    if not (row.others or isinstance(stage, Custom)):
+        return True
     if isinstance(stage, Filter):
         by_mass = isinstance(stage, Epsilon | Mirostat | Xtc) and not math.isnan(row.tail)
         return row.alive == 0 or ((stage.keeps_cuts or by_mass) and not raised)

@@ -26,6 +26,7 @@ def test_it_has_the_servers_tokens_context_and_defaults(served, real):
         own.pieces,
         own.special_ids,
     )
+    assert served.vocabulary.conventions({}).chat == own.conventions({}).chat
     assert served.context_length == CONTEXT - 1
     settings = dk.generate(served, PROMPT, preset="llama.cpp", max_new_tokens=1).settings
     assert (settings.temperature, settings.origin("temperature")) == (0.8, "model config")

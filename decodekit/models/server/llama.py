@@ -41,6 +41,7 @@ class LlamaModel(ServerModel):
         # request makes it draw one of these.
         self._letters = [own.encode(letter, special_tokens=False)[-1] for letter in "abc"]
         ends = self._read_tokens(own)
+        own.learn(ends)
         bos, eos = (own.named(props.get(key)) for key in ("bos_token", "eos_token"))
         config |= {"bos_token_id": bos, "eos_token_id": sorted(ends, key=lambda i: i != eos)}
         vocabulary = own if tokenizer is None else server_vocabulary(tokenizer, size)

@@ -1,13 +1,17 @@
 """Tokens as a server makes them: by its own tokenizer and chat template."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from decodekit.checks import values
 from decodekit.checks.values import check_ids
+from decodekit.models.chat import chat_format
 from decodekit.models.server.client import Client, ServerError
 from decodekit.models.tokenizer import TokenizerVocabulary
+from decodekit.tokens.conventions import Conventions
 from decodekit.tokens.vocabulary import Vocabulary
 
 _REMEMBERED = 256  # texts and chats
@@ -62,6 +66,25 @@ class LlamaVocabulary(Vocabulary):
             pieces[token_id] = name.encode()
         self._table, self.special_ids = pieces, frozenset(special)
 
+    def learn(self, ends: Sequence[int]) -> None:
+        """Ask now what `diagnose` needs, so that a trace can be made when the server is gone."""
+
+        def joins(text: str) -> bool:
+            return all(self.piece(i).strip() for i in self.encode(text, False)[1:])
+
+        template = _Template(self, [self.piece(i).decode(errors="replace") for i in ends])
+        self._conventions = Conventions(
+            tokenizer_size=self.size,
+            space_joins_words=joins("a the"),
+            space_joins_digits=joins("a 1"),
+            has_template=self.has_chat_template,
+            chat=chat_format(template, self.special_ids) if self.has_chat_template else None,
+        )
+
+    def conventions(self, generation_config: Mapping[str, Any]) -> Conventions:
+        model = super().conventions(generation_config)
+        return replace(self._conventions, model_eos_ids=model.model_eos_ids, bos_id=model.bos_id)
+
     def named(self, name: Any) -> int | None:
         return next((i for i in self.special_ids if self.piece(i) == str(name).encode()), None)
 
@@ -82,11 +105,36 @@ class LlamaVocabulary(Vocabulary):
                 "llama-server uses the chat template that it was started with, and continues a "
                 "last assistant message by itself."
             )
-        text = self._ask.chat("/apply-template", "prompt", str, **_chat(messages, options))
-        return self.encode(text)  # as the server does: its templates leave out a BOS that it adds
+        # As the server does: its templates leave out a BOS that its tokenizer adds.
+        return self.encode(self.render(messages, options))
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None
+    ) -> str:
+        return str(self._ask.chat("/apply-template", "prompt", str, **_chat(messages, options)))
 
     def _spell(self, ids: list[int]) -> str:
         return str(self._ask("/detokenize", "content", str, tokens=ids))
+
+
+class _Template:
+    """As much of a transformers tokenizer as `chat_format` calls."""
+
+    def __init__(self, vocabulary: LlamaVocabulary, ends: Sequence[str]) -> None:
+        self.vocabulary, self.ends = vocabulary, "|".join(map(re.escape, ends))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self.vocabulary.encode(text, add_special_tokens)
+
+    def apply_chat_template(self, chat: list[Any], add_generation_prompt: bool, **_: Any) -> str:
+        options, last = {"add_generation_prompt": add_generation_prompt}, chat[-1]
+        if last["role"] != "assistant":
+            return self.vocabulary.render(chat, options)
+        # The server would leave this turn open, so its end is read from a longer chat.
+        text = self.vocabulary.render([*chat, chat[0]], options)
+        return str(
+            re.findall(rf"(?s)^.*{re.escape(last['content'])}.*?(?:{self.ends})\s*", text)[0]
+        )
 
 
 class VllmVocabulary(TokenizerVocabulary):

@@ -68,4 +68,4 @@ def _template_settings(request: Mapping[str, Any]) -> Settings:
     if not isinstance(arguments, Mapping):
         raise ValueError("chat_template_kwargs in the request must be a mapping.")
     arguments = {**arguments, **({"tools": request["tools"]} if request.get("tools") else {})}
-    return Settings.merge(None, {"chat_template_kwargs": arguments} if arguments else {})
+    return Settings(chat_template_kwargs=arguments or None)
