@@ -31,6 +31,7 @@ _MANY = 2  # the largest of many rounding errors, against the usual one
 _SAME = 1e-4  # total variation
 _IDLE = ("seed", "max_trace_bytes", "num_return_sequences", "do_sample", "chat_template_kwargs")
 _ENDING = ("max_new_tokens", "max_length", "eos_token_id", "stop_strings")
+_ENDINGS = {"length": _ENDING[:2], "eos": ("eos_token_id",), "stop": ("stop_strings",)}
 _SEARCH = ("num_beams", "length_penalty", "early_stopping", "stochastic_beams", "forced_token_ids")
 
 
@@ -135,10 +136,8 @@ class Inquiry:
 
     def _settings(self, t: int, other_id: int | None) -> str | None:
         own, other = self.a.settings, self.side.plan.settings
-        if other_id is None and (changes := list(_changes(own, other, _ENDING))):
-            return f"one run ends at step {t}: {listing(changes)}"
-        if other_id is None and t >= len(self.places):
-            return f"one run ends at step {t}, where the other goes on"
+        if other_id is None and (ending := self._ending(t)):
+            return ending
         changes = list(_changes(own, other, [n for n in OPTIONS if n not in (*_IDLE, *_ENDING)]))
         if own.sampling != other.sampling:
             changes.insert(
@@ -166,6 +165,16 @@ class Inquiry:
         return (
             unstated and f"{unstated}, yet it wrote that: its server applied a setting of its own"
         )
+
+    def _ending(self, t: int) -> str | None:
+        """The rule that ends one run at step `t`. A reply that just stops has drawn its EOS."""
+        shorter = self.a if len(self.a.token_ids) == t else self.side.trace
+        reason = shorter.finish_reason if shorter else None
+        names = _ENDINGS.get(reason or "", _ENDING)
+        changes = list(_changes(self.a.settings, self.side.plan.settings, names))
+        if changes or reason in ("length", "context"):
+            return f"one run ends at step {t}: {listing(changes) or 'it has reached its limit'}"
+        return None
 
     def _acts(self, step: Step, row: int, record: Step) -> bool:
         """Whether the two plans could make different things of the same logits."""

@@ -27,7 +27,7 @@ def run(source=OWN, prompt=" w1 w2", **settings):
     return dk.generate(source, prompt, **GREEDY | settings)
 
 
-def logged(trace, **request):
+def logged(trace, reason="length", **request):
     """The run as a hosted API would report it, opened with the usual model and prompt."""
 
     def entry(d, i):
@@ -37,7 +37,7 @@ def logged(trace, **request):
     content = [
         entry(d, i) | {"top_logprobs": [entry(d, j) for j in d.raw.best(8)]} for d, i in rows
     ]
-    choice = {"text": trace.text, "logprobs": {"content": content}, "finish_reason": "length"}
+    choice = {"text": trace.text, "logprobs": {"content": content}, "finish_reason": reason}
     reply = {"choices": [choice], "usage": {"prompt_tokens": len(trace.prompt_ids)}}
     return dk.from_response(reply, {"prompt": " w1 w2", "temperature": 0} | request, OWN)
 
@@ -104,6 +104,13 @@ def test_a_setting_that_only_the_server_knows_is_found():
 def test_lengths_and_searches_are_settings(changes):
     comparison = dk.compare(run(), run(**changes))
     assert comparison.cause == "settings" and next(iter(changes)) in comparison.evidence[0]
+
+
+def test_a_reply_that_stops_with_no_entry_for_its_eos_is_not_blamed_on_its_limit():
+    b = run(do_sample=True, seed=1)
+    reply = logged(b.rerun(max_new_tokens=3), "stop", temperature=1, max_tokens=50)
+    comparison = dk.compare(reply, b)
+    assert (comparison.parts_at, comparison.cause) == (3, "noise")
 
 
 def test_a_difference_that_changes_no_token_is_only_mentioned():

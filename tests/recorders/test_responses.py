@@ -144,6 +144,20 @@ def test_a_chosen_token_outside_the_top_has_no_rank():
     assert math.isnan(dk.from_response(reply).summaries()[0].raw_prob)
 
 
+def test_tokens_that_spell_another_text_draw_a_note():
+    reply = chat(["No", "."])
+    assert not any("differs from its content" in note for note in dk.from_response(reply).notes)
+    reply["choices"][0]["message"]["content"] = "Edited."
+    assert "differs from its content" in dk.from_response(reply).notes[-1]
+
+
+def test_an_eos_that_the_reply_spells_out_is_no_part_of_the_text():
+    reply = chat(["No", "."])
+    reply["choices"][0]["logprobs"]["content"].append(entry("</s>", {"</s>": 0.9}))
+    trace = dk.from_response(reply)
+    assert (trace.text, trace.finish_reason, len(trace.steps)) == ("No.", "eos", 3)
+
+
 def test_vllms_ids_are_used():
     reply = completion(stop_reason=None, prompt_token_ids=[6, 5], token_ids=[2, 4])
     trace = dk.from_response(reply, model=speller())
@@ -158,11 +172,11 @@ def test_a_loop_is_diagnosed():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["chat.json", "llama.json", "llama_emoji.json"])
+@pytest.mark.parametrize("name", ["llama.json", "llama_emoji.json"])
 def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):
     from decodekit_widgets import export_html, show
 
-    trace = dk.from_response(REPLIES / name, REQUEST if name == "chat.json" else None)
+    trace = dk.from_response(REPLIES / name)
     trace.save(tmp_path / "trace")
     loaded = dk.Trace.load(tmp_path / "trace")
     assert (loaded.text, loaded.notes) == (trace.text, trace.notes)

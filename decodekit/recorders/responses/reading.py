@@ -48,15 +48,17 @@ def from_response(response: Any, request: Any = None, model: Model | None = None
     plan = make_plan(settings, table.vocabulary(ends), len(prompt.ids))
     run = Run(plan, prompt, observer=lambda step, scores: step)
     _feed(run, routes, _unknowable(plan, table, notes))
-    sequences = (
+    sequences = tuple(
         replace(sequence, finish_reason=_reason(choice, sequence.token_ids[-1] in ends))
         for sequence, choice in zip(run.search.sequences(), choices, strict=True)
     )
+    if any(c.text.strip() != s.text.strip() for c, s in zip(choices, sequences, strict=True)):
+        notes.append("The text is that of the reply's tokens, which differs from its content.")
     if gaps := sum(not logged.row.entries for route in routes for logged in route):
         notes.append(f"The reply has no probabilities for {plural(gaps, 'token')} of its text.")
     return replace(
         Trace.of(run, model) if model else Trace(plan, prompt, tuple(run.steps), (), ""),
-        sequences=tuple(sequences),
+        sequences=sequences,
         model_name=reply.model_name + LOGGED,
         engine=reply.engine,
         notes=(*caveats, *notes),
@@ -92,12 +94,13 @@ def _choices(reply: Reply, settings: Settings, notes: list[str]) -> list[Choice]
 
 def _wrote_eos(choice: Choice, settings: Settings) -> bool:
     """Whether its last token ended the text, and is no part of it or of a stop string."""
-    *before, last = (position.chosen.piece or b"" for position in choice.positions)
-    if choice.finish_reason not in ("stop", "eos") or b"".join(before) != choice.text.encode(
-        errors="replace"
-    ):
-        return choice.finish_reason == "eos" and not last
-    return not any(stop.encode() in last for stop in settings.stop_strings)
+    *before, last = (position.chosen.piece for position in choice.positions)
+    if choice.finish_reason not in ("stop", "eos"):
+        return False
+    if not last:
+        return last is not None
+    unwritten = b"".join(filter(None, before)) == choice.text.encode(errors="replace")
+    return unwritten and not any(stop.encode() in last for stop in settings.stop_strings)
 
 
 def _fitted(
