@@ -189,7 +189,8 @@ def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):
         viewer.select(len(loaded.steps) - 1)
         viewer.close()
         export_html(shown, tmp_path / "page.html")
-        assert trace.text.split()[0] in (tmp_path / "page.html").read_text("utf-8")
+        last = trace.vocabulary.label(trace.token_ids[-1])
+        assert last in (tmp_path / "page.html").read_text("utf-8")
 
 
 def changed(change):
