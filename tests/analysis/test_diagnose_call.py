@@ -162,6 +162,39 @@ def test_a_chat_model_in_its_template_is_quiet(prompt):
     assert alarms(run(chat(), prompt)) == []
 
 
+def turns(user, assistant, opener, start=""):
+    """A template from the text around each role's message."""
+    user, assistant = (form.replace("%", "{{ m.content }}") for form in (user, assistant))
+    body = f"{{% if m.role == 'user' %}}{user}{{% else %}}{assistant}{{% endif %}}"
+    return (
+        f"{start}{{% for m in messages %}}{body}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{opener}{{% endif %}}"
+    )
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        turns("<s>[INST] % [/INST]", " % <|done|>", ""),
+        turns("<|turn|>me\n%", "<|turn|>you\n%<|done|>", "<|turn|>you\n<think>\n", "<s>"),
+        turns("USER: % ", "ASSISTANT: %<|done|>", "ASSISTANT:"),
+        turns("Q: %\n", "A: %\n", "A: "),
+    ],
+)
+def test_a_templates_markers_are_learnt_whatever_their_form(first, template):
+    model = chat(template)
+    for messages in (QUESTION, [*QUESTION, {"role": "assistant", "content": "Yes."}, *QUESTION]):
+        closed, opened = (
+            model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=o)
+            for o in (False, True)
+        )
+        assert alarms(run(model, opened)) == []
+        if closed != opened:
+            assert first(run(model, closed), "chat_template").suggestion == {"prompt": opened}
+    foreign = run(model, "<|im_start|>user\nIs the sea wide?<|im_end|>\n<|im_start|>assistant\n")
+    assert first(foreign, "chat_template").suggestion == {"prompt": QUESTION}
+
+
 @pytest.mark.parametrize("options", [{}, {"template": TEMPLATE, "eos_token": "<|done|>"}])
 def test_a_template_on_a_base_model_becomes_plain_text(first, options):
     trace = run(base(**options), RENDERED)
