@@ -153,14 +153,13 @@ class Inquiry:
         (step, row), record = self.places[t]
         a, b, token_id = step.distribution(row), record.distribution(), self.a.token_ids[t]
         ruled_out = self._ruled_out(b, "b", token_id, t)
-        if UNKNOWN_SETTINGS in self.a.notes:
-            return ruled_out
-        if self.side.trace and UNKNOWN_SETTINGS in self.side.trace.notes:
-            return self._ruled_out(a, "a", other_id, t)
-        if changes and self._acts(step, row, record):
-            return ". ".join(filter(None, (listing(changes), ruled_out)))
-        if self._is_tie(a, b, token_id, other_id):
+        unknown = [x and UNKNOWN_SETTINGS in x.notes for x in (self.a, self.side.trace)]
+        if changes and not any(unknown) and self._acts(step, row, record):
+            return "; ".join(filter(None, (listing(changes), ruled_out)))
+        if other_id is not None and _is_tie(a, b, token_id, other_id):
             return None
+        if any(unknown):
+            return ruled_out if unknown[0] else self._ruled_out(a, "a", other_id, t)
         unstated = self._ruled_out(a, "a", token_id, t) or self._ruled_out(b, "b", other_id, t)
         return (
             unstated and f"{unstated}, yet it wrote that: its server applied a setting of its own"
@@ -191,22 +190,24 @@ class Inquiry:
             return None
         return f"{name}'s {stage} rules out “{self.a.vocabulary.label(token_id)}” at step {t}"
 
-    def _is_tie(self, a: Distribution, b: Distribution, own_id: int, other_id: int | None) -> bool:
-        leads = [
-            float(d.unfiltered.scores[own_id] - d.unfiltered.scores[other_id or 0]) for d in (a, b)
-        ]
-        return any(abs(lead) <= rounding(0.0) for lead in leads)
-
     def _noise(self, t: int, other_id: int | None) -> str:
         b, gap = self.side.trace, max((d.gap for d in self.drifts), default=0.0)
         agree = f"the log-probabilities agree to {gap:.1g}" if gap else "the logits are the same"
         if replay.is_foreign_draw(self.a) or (b and replay.is_foreign_draw(b)):
             unknown = any(UNKNOWN_SETTINGS in trace.notes for trace in (self.a, b or self.a))
-            how = "one side's settings are unknown" if unknown else "the settings act alike"
+            how = "one side's settings are unknown" if unknown else "the stated settings act alike"
             return f"{agree} and {how}; each engine draws with its own random numbers"
         if b and b.settings.sampling and b.settings.seed != self.a.settings.seed:
             return f"{agree}, but the seeds are {self.a.settings.seed} and {b.settings.seed}"
         return f"{agree}, and step {t} is so close that rounding decides it"
+
+
+def _is_tie(a: Distribution, b: Distribution, own_id: int, other_id: int) -> bool:
+    """Whether the sides rank the two tokens differently, or cannot tell them apart."""
+    own, other = (
+        float(d.unfiltered.scores[own_id] - d.unfiltered.scores[other_id]) for d in (a, b)
+    )
+    return min(abs(own), abs(other)) <= rounding(0.0) or other < 0 < own
 
 
 def _changes(a: Settings, b: Settings, names: Sequence[str]) -> Iterator[str]:

@@ -27,7 +27,7 @@ def run(source=OWN, prompt=" w1 w2", **settings):
     return dk.generate(source, prompt, **GREEDY | settings)
 
 
-def logged(trace, reason="length", **request):
+def logged(trace, reason="length", with_request=True, **request):
     """The run as a hosted API would report it, opened with the usual model and prompt."""
 
     def entry(d, i):
@@ -39,7 +39,8 @@ def logged(trace, reason="length", **request):
     ]
     choice = {"text": trace.text, "logprobs": {"content": content}, "finish_reason": reason}
     reply = {"choices": [choice], "usage": {"prompt_tokens": len(trace.prompt_ids)}}
-    return dk.from_response(reply, {"prompt": " w1 w2", "temperature": 0} | request, OWN)
+    request = {"prompt": " w1 w2", "temperature": 0} | request
+    return dk.from_response(reply, request if with_request else None, OWN)
 
 
 def test_equal_runs_have_no_cause():
@@ -98,6 +99,18 @@ def test_a_setting_that_only_the_server_knows_is_found():
     comparison = dk.compare(logged(run(presence_penalty=-9.0)), run())
     assert comparison.cause == "settings"
     assert "its server applied a setting of its own" in comparison.evidence[0]
+
+
+def test_with_no_request_only_a_token_that_b_rules_out_is_blamed_on_settings():
+    def alone(trace):
+        return logged(trace, with_request=False)
+
+    sampled = run(do_sample=True, seed=1)
+    assert dk.compare(alone(sampled), run()).cause == "settings"
+    assert dk.compare(alone(sampled), sampled.rerun(seed=2)).cause == "noise"
+    assert dk.compare(alone(run(prompt=" w7 w1 w2")), run()).cause == "prompt"
+    with pytest.raises(ValueError, match="prompt is unknown"):
+        dk.compare(alone(sampled), OWN)
 
 
 @pytest.mark.parametrize("changes", [{"max_new_tokens": 3}, {"num_beams": 30}])

@@ -72,6 +72,7 @@ class LlamaVocabulary(Vocabulary):
         def joins(text: str) -> bool:
             return all(self.piece(i).strip() for i in self.encode(text, False)[1:])
 
+        self.special_ids |= set(ends)  # started with --special, it spells them like any other
         template = _Template(self, [self.piece(i).decode(errors="replace") for i in ends])
         self._conventions = Conventions(
             tokenizer_size=self.size,
