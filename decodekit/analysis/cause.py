@@ -203,11 +203,10 @@ class Inquiry:
 
 
 def _is_tie(a: Distribution, b: Distribution, own_id: int, other_id: int) -> bool:
-    """Whether the sides rank the two tokens differently, or cannot tell them apart."""
-    own, other = (
-        float(d.unfiltered.scores[own_id] - d.unfiltered.scores[other_id]) for d in (a, b)
-    )
-    return min(abs(own), abs(other)) <= rounding(0.0) or other < 0 < own
+    """Whether the sides' logits rank the two tokens differently, or hardly tell them apart."""
+    results = a.raw, b.raw, a.unfiltered, b.unfiltered
+    own, other, *adjusted = (float(r.scores[own_id] - r.scores[other_id]) for r in results)
+    return other < 0 < own or any(abs(lead) <= rounding(0.0) for lead in adjusted)
 
 
 def _changes(a: Settings, b: Settings, names: Sequence[str]) -> Iterator[str]:

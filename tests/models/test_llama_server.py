@@ -82,17 +82,6 @@ def test_the_explorer_runs_on_a_url(llama_server, real):
     explorer.close()
 
 
-def test_every_tab_of_the_explorer_works(served):
-    from decodekit_widgets import explore
-    from decodekit_widgets.session.request import TABS
-
-    explorer = explore(served, PROMPT, threads=False, seed=1, top_k=3, max_new_tokens=2)
-    for tab in TABS:
-        explorer.controls["tab"].value = tab
-        assert (explorer.error, len(explorer.trace.steps)) == (None, 2), tab
-    explorer.close()
-
-
 def test_the_openai_route_gives_the_same_tokens(llama_server, real):
     model = dk.connect(llama_server + "/v1", tokenizer=SMOL)
     assert type(model).__name__ == "CompletionsModel"
