@@ -26,7 +26,6 @@ from decodekit.search.beams import BeamSearch
 from decodekit.search.partial import PartialStep
 from decodekit.search.sampling import Sampling
 from decodekit.search.stochastic import StochasticBeamSearch
-from decodekit.stages.base import Custom
 from decodekit.tokens.prefix import Prefix, Prompt
 
 BATCH_ROWS = 32  # runs are batched up to this many rows
@@ -62,7 +61,7 @@ class Run:
         self.steps: list[Step] = []
         self.weights: tuple[str | None, str | None] | None = None  # dtype and fingerprint
         self._observer = observer or TraceBudget(plan)
-        self._custom = [i for i, stage in enumerate(plan.stages) if isinstance(stage, Custom)]
+        self._custom = [i for i, stage in enumerate(plan.stages) if stage.keeps_effect]
         self._partial: PartialStep | None = None  # the next step, as `complete` left it
         self.entries = 0  # how many a partial row will probably need
 

@@ -79,7 +79,7 @@ def replay(trace: TraceData, plan: Plan) -> Search | None:
             return None
         held = [step.effects_under(plan, row) for step, row in found]
         # Another engine's scores for a built-in stage are not what running it again would give.
-        custom = (place for place in held[0] if isinstance(plan.stages[place], Custom))
+        custom = (place for place in held[0] if plan.stages[place].keeps_effect)
         effects = {place: torch.stack([dense(row[place]) for row in held]) for place in custom}
         try:
             run.advance([step.stored[row] for step, row in found], effects=effects)

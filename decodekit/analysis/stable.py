@@ -26,7 +26,6 @@ from decodekit.results.distributions import run_stages
 from decodekit.results.logits import dense
 from decodekit.results.trace_data import TraceData
 from decodekit.stages import STAGES
-from decodekit.stages.base import Custom
 from decodekit.stages.filters import Filter, Mirostat
 
 Span = tuple[float, float]
@@ -134,7 +133,9 @@ class _Direction:
         by_itself = trace.finish_reason in ("eos", "stop") or not is_finished(trace)
         return (
             not (plan.settings.has_beams or trace.settings.has_beams)
-            and not any(isinstance(s, Mirostat | Custom) for s in (*plan.stages, *trace.stages))
+            and not any(
+                isinstance(s, Mirostat) or s.keeps_effect for s in plan.stages + trace.stages
+            )
             and (plan.max_steps == trace.plan.max_steps or by_itself)
             and plan.max_steps >= len(self.route)
         )

@@ -8,6 +8,7 @@ RUN_TOKENS = 2**23  # rows × steps in one run
 PROMPT_TOKENS = 2**20
 PROMPT_CHARACTERS = 2**23
 LIST_ITEMS = 2**21  # entries in one setting, such as suppress_tokens
+GRAMMAR_CHARACTERS = 2**20
 DRAWS = 2**28
 SWEEP_ROWS = 1_000_000
 SAVED_VOCABULARY = 2**24

@@ -142,6 +142,32 @@ def bounded(name: str, value: Any) -> Any:
     return value
 
 
+def schema(name: str, value: Any) -> str:
+    """A JSON schema as text, from that, a mapping or a pydantic model."""
+    value = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+    try:
+        source = value if isinstance(value, str) else json.dumps(value, allow_nan=False)
+        parsed = json.loads(source) if len(source) <= limits.GRAMMAR_CHARACTERS else {}
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not JSON: {error}.") from None
+    limits.check(f"The length of {name}", len(source), limits.GRAMMAR_CHARACTERS)
+    if not isinstance(parsed, dict):
+        raise _refuse(name, "a JSON object", value)
+    return text(name, json.dumps(parsed, ensure_ascii=False))
+
+
+def pattern(name: str, value: Any) -> str:
+    if isinstance(value, re.Pattern) and value.flags != re.UNICODE:
+        raise ValueError(
+            f"The flags of {name} would be lost. Write them in the pattern, as in (?i)."
+        )
+    source = text(name, getattr(value, "pattern", value))
+    limits.check(f"The length of {name}", len(source), limits.GRAMMAR_CHARACTERS)
+    if not source:
+        raise _refuse(name, "a pattern that is not empty", value)
+    return source
+
+
 def biases(name: str, value: Any) -> tuple[tuple[int, float], ...]:
     entries = value if hasattr(value, "keys") or isinstance(value, bytes) else several(name, value)
     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
+from re import Pattern
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 
 from decodekit.checks import limits, values
@@ -157,6 +158,10 @@ class Options:
         "The id that follows a one-token decoder prompt.")
     forced_eos_token_id = Option[Ids]((), token_ids, "The id that is forced at the length limit.")
 
+    # Constraints
+    json_schema = Option[str | None](None, values.schema, "The text must be JSON of this schema.")
+    regex = Option[str | None](None, values.pattern, "The whole text must match this pattern.")
+
     # The pipeline and the trace
     stages = Option[tuple[Callable[..., Any], ...]]((), values.callables,
         "Your own stages, which run just before temperature.")
@@ -220,6 +225,8 @@ class _Keywords(TypedDict, total=False):
     bad_words_ids: Iterable[int | Iterable[int]] | None
     forced_bos_token_id: int | Iterable[int] | None
     forced_eos_token_id: int | Iterable[int] | None
+    json_schema: Mapping[str, Any] | str | type | None
+    regex: str | Pattern[str] | None
     stages: Callable[..., Any] | Iterable[Callable[..., Any]] | None
     order: str | Iterable[str] | None
     max_trace_bytes: int | None

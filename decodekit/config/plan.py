@@ -134,6 +134,8 @@ def _check(settings: Settings, vocab_size: int, wanted: int, steps: int) -> None
         raise ValueError(
             "stochastic_beams samples, which do_sample=False or temperature=0 forbids."
         )
+    if settings.json_schema and settings.regex:
+        raise ValueError("json_schema and regex each describe the whole text. Give only one.")
     if settings.mirostat and settings.has_beams:
         raise ValueError("mirostat steers one sequence, so it cannot be used with num_beams.")
     if settings.min_new_tokens > wanted:
@@ -150,13 +152,16 @@ def _check(settings: Settings, vocab_size: int, wanted: int, steps: int) -> None
 def _stages(settings: Settings, vocabulary: Vocabulary, last_step: int) -> tuple[Stage, ...]:
     filtering = settings.sampling or settings.engine.filters_when_greedy
     facts = {name: getattr(settings, name) for name in OPTIONS}
-    facts |= {"last_step": last_step, "min_keep": _min_keep(settings)}
+    facts |= {"last_step": last_step, "min_keep": _min_keep(settings), "vocabulary": vocabulary}
     if settings.dry_multiplier:
         found = map(vocabulary.containing, settings.dry_sequence_breakers)
         facts["breaker_ids"] = frozenset().union(*found)
 
     stages: list[Stage] = []
-    for name in stage_order(settings):
+    order = stage_order(settings)
+    # Constraints come first under every preset, so that filters choose among what they allow.
+    first = order[:1] == ("log_softmax",)
+    for name in dict.fromkeys((*order[:first], "json_schema", "regex", *order[first:])):
         if name == "stages":
             stages += map(Custom.wrap, settings.stages)
             continue

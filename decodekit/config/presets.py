@@ -81,7 +81,8 @@ def _names(text: str) -> tuple[str, ...]:
 # These describe the run or the debugging of it, whatever the engine.
 _EVERYWHERE = _names(
     "do_sample seed num_return_sequences forced_token_ids max_new_tokens eos_token_id "
-    "stop_strings max_input_length stages order max_trace_bytes chat_template_kwargs"
+    "stop_strings max_input_length stages order max_trace_bytes chat_template_kwargs "
+    "json_schema regex"
 )
 _PLAIN = _names(
     "logit_bias repetition_penalty frequency_penalty presence_penalty dry_multiplier "

@@ -101,14 +101,7 @@ def _unpadded(encoding: Mapping[str, Any]) -> list[list[int]]:
 
 def _tokens_after(vocabulary: Vocabulary, prompt: Prompt, text: str) -> list[int]:
     limits.check("The number of characters in the text", len(text), limits.PROMPT_CHARACTERS)
-    alone = vocabulary.encode(text, special_tokens=False)
-    if not prompt.source and vocabulary.spell(alone) != text.encode():
-        # On its own, SentencePiece would treat the text as the start of a document.
-        anchor = vocabulary.encode("\n", special_tokens=False)
-        joint = vocabulary.encode("\n" + text, special_tokens=False)
-        if anchor and joint[: len(anchor)] == anchor:
-            return joint[len(anchor) :]
-    return alone
+    return vocabulary.encode(text, False) if prompt.source else vocabulary.encode_inside(text)
 
 
 def normalise_prompt(prompt: Any) -> Any:

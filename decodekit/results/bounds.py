@@ -89,7 +89,7 @@ def _bounded(stage: Stage, row: PartialRow, history: History, raised: bool) -> b
     if isinstance(stage, Filter):
         by_mass = isinstance(stage, Epsilon | Mirostat | Xtc) and not math.isnan(row.tail)
         return row.alive == 0 or ((stage.keeps_cuts or by_mass) and not raised)
-    return not isinstance(stage, Custom)
+    return not stage.keeps_effect
 
 
 def _touched(stages: Sequence[Stage], history: History) -> set[int]:

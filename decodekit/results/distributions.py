@@ -1,5 +1,7 @@
 """Run stages over logits, and look at what each one did."""
 
+import math
+from decodekit.checks.values import unknown
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, takewhile
 
@@ -109,6 +111,16 @@ class Distribution:
         else:
             suspects = ["model"] if self.raw.scores[token_id] == REMOVED else suspects
         return " or ".join(suspects) or None
+
+    def removed_mass(self, name: str) -> float:
+        """How much of the probability that it was given a filter, ban or constraint removed."""
+        for before, after in pairwise((self.raw, *self.stages)):
+            if after.name == name:
+                # A token that it left as it was shows by how much the rest was scaled up.
+                best = after.best(1)
+                share = float((before.probs[best] / after.probs[best]).nansum()) if best else math.nan
+                return min(max(1 - share, 0.0), 1.0)
+        raise unknown("stage", name, (result.name for result in self.stages))
 
     def to_frame(self, top: int = 10) -> pd.DataFrame:
         """The most likely tokens, with a column of probabilities for each stage."""

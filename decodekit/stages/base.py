@@ -75,6 +75,7 @@ class Stage:
     # only shrink, along the ranking; a "shift" moves scores in proportion; a "switch" is on or off.
     value_acts_as: ClassVar[Literal["cut", "shift", "switch"] | None] = None
     keeps_cuts: ClassVar[bool] = False  # whether a cut before it is still one after it
+    keeps_effect: ClassVar[bool] = False  # a replay may not repeat it, so steps keep its output
     from_step: int = field(default=0, kw_only=True, repr=False)
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
@@ -96,6 +97,7 @@ class Custom(Stage):
     It takes `(scores, history)`, just `(scores)`, or transformers' `(input_ids, scores)`.
     """
 
+    keeps_effect = True
     name: str = field()  # type: ignore[misc]  # field() hides any inherited default
     function: Callable[..., Tensor] | None = None  # None once loaded from a file
 

@@ -15,6 +15,7 @@ from decodekit.config.presets import PRESETS, BeamRules, Preset, SavedPreset
 from decodekit.config.settings import ARGUMENT, DEFAULT, PRESET, Settings
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, Stage
+from decodekit.stages.constraints import Constraint
 from decodekit.storage.schema import CHAT_FORMAT, SETTING, STAGE, TWINS, check_shape, require
 from decodekit.tokens.conventions import ChatFormat, Conventions, Twins
 from decodekit.tokens.prefix import Prompt
@@ -37,7 +38,7 @@ def read_plan(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tup
     vocabulary, name, notes = _vocabulary(document, tensors), document["preset"], []
     require(document["max_steps"], "max_steps is 0")
     limits.check("max_steps", document["max_steps"], limits.STEPS)
-    stages = tuple(_stage(stored, vocabulary.size) for stored in document["stages"])
+    stages = tuple(_stage(stored, vocabulary) for stored in document["stages"])
     values = {}
     for setting, entry in document["settings"].items():
         check_shape(entry, SETTING, f"the setting {setting}")
@@ -147,7 +148,7 @@ def _custom(stored: Mapping[str, Any]) -> Custom:
     return Custom(stored["name"], from_step=from_step)
 
 
-def _stage(stored: Mapping[str, Any], vocab_size: int) -> Stage:
+def _stage(stored: Mapping[str, Any], vocabulary: Vocabulary) -> Stage:
     name = stored["name"]
     if stored["custom"]:
         return _custom(stored)
@@ -156,7 +157,9 @@ def _stage(stored: Mapping[str, Any], vocab_size: int) -> Stage:
     for key, value in stored["parameters"].items():
         require(key in _PARAMETERS or key in OPTIONS, f"{name} has no parameter {key!r:.40}")
         parameters[key] = (_PARAMETERS.get(key) or OPTIONS[key].check)(key, value)
-    check_setting_ids(parameters, vocab_size)
+    check_setting_ids(parameters, vocabulary.size)
+    if issubclass(STAGES[name], Constraint):
+        parameters["vocabulary"] = vocabulary
     try:
         return STAGES[name](**parameters)
     except TypeError as error:

@@ -14,7 +14,6 @@ from decodekit.config.plan import Plan
 from decodekit.results.logits import PartialRow, Row
 from decodekit.results.step import Candidate, Sequence, Step, TokenSummary
 from decodekit.results.trace_data import TraceData
-from decodekit.stages.base import Custom
 from decodekit.storage.migration import from_version_1
 from decodekit.storage.plans import read_conventions, read_plan, read_prompt
 from decodekit.storage.schema import DOCUMENT, check_shape, require
@@ -122,7 +121,7 @@ def _step(
         return _select(table, indices, "row of logits")
 
     effects = {effect["stage"]: rows(effect["scores"]) for effect in stored["effects"]}
-    custom = {place for place, stage in enumerate(plan.stages) if isinstance(stage, Custom)}
+    custom = {place for place, stage in enumerate(plan.stages) if stage.keeps_effect}
     matched = custom <= set(effects) <= set(range(len(plan.stages)))
     require(matched, f"the effects at step {t} do not match the stages")
     pool, evicted = (_select(outcomes, stored[key], "sequence") for key in ("pool", "evicted"))

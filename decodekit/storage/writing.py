@@ -92,7 +92,7 @@ def _settings(settings: Settings) -> dict[str, Any]:
 
 def _stage(stage: Stage) -> dict[str, Any]:
     custom = isinstance(stage, Custom)
-    names = ["from_step"] if custom else [f.name for f in fields(stage)]
+    names = ["from_step"] if custom else [f.name for f in fields(stage) if f.compare]
     values = {name: getattr(stage, name) for name in names}
     parameters = {name: sorted(v) if isinstance(v, frozenset) else v for name, v in values.items()}
     return {"name": stage.name, "custom": custom, "parameters": parameters}

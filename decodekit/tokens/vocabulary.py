@@ -54,6 +54,17 @@ class Vocabulary:
             start += len(piece)
         return ids
 
+    def encode_inside(self, text: str) -> list[int]:
+        """The tokens of text that follows other text."""
+        alone = self.encode(text, special_tokens=False)
+        if self.spell(alone) != text.encode():
+            # On its own, SentencePiece would treat the text as the start of a document.
+            anchor = self.encode("\n", special_tokens=False)
+            joint = self.encode("\n" + text, special_tokens=False)
+            if anchor and joint[: len(anchor)] == anchor:
+                return joint[len(anchor) :]
+        return alone
+
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
     ) -> list[int]:

@@ -1,0 +1,48 @@
+"""Findings about a schema or pattern: it forced an unlikely token, or the text ended inside it."""
+
+import math
+
+from decodekit.analysis.findings.base import Changes, Evidence, Finding
+from decodekit.checks import limits
+from decodekit.checks.wording import percent
+from decodekit.stages.constraints import Constraint
+
+_ALLOWED = 0.01  # the model's mass on all that the constraint allows, under which it is forced
+
+
+def constraint_forced(facts: Evidence) -> Finding | None:
+    if not (name := _constraint(facts)):
+        return None
+    unlikely = (t for t in facts.free if facts.logprobs[t] < math.log(_ALLOWED))
+    masses = {t: 1 - facts.distribution(t).removed_mass(name) for t in unlikely}
+    steps = [t for t, mass in masses.items() if mass < _ALLOWED]
+    if not steps:
+        return None
+    t = min(steps, key=facts.logprobs.__getitem__)
+    wanted = "".join(f"; it wanted {facts.token(i)}" for i in facts.favourites(t, 1))
+    message = (
+        f"At step {t}, {name} forced {facts.token(facts.ids[t])}, to which the model gave "
+        f"{percent(math.exp(facts.logprobs[t]))}{wanted}."
+    )
+    message += f" That happened at {len(steps)} steps." * (len(steps) > 1)
+    message += " What follows rests on text that it would not write: show the format in the prompt."
+    # An opening brace or an early EOS is what constraints are for.
+    inside = [t for t in steps if t and facts.ids[t] not in facts.settings.eos_token_id]
+    return Finding("constraint_forced", message, tuple(steps), {}, bool(inside))
+
+
+def constraint_unfinished(facts: Evidence) -> Finding | None:
+    name, count = _constraint(facts), len(facts.ids)
+    if not name or facts.sequence.finish_reason not in ("length", "context"):
+        return None
+    message = (
+        f"The length ran out after {count} tokens, before the text had ended under {name}, so it "
+        "is probably incomplete."
+    )
+    more = min(max(4 * count, 256), limits.STEPS, limits.RUN_TOKENS // facts.settings.max_rows)
+    changes: Changes = {"max_new_tokens": more} if facts.sequence.finish_reason == "length" else {}
+    return Finding("constraint_unfinished", message, (count - 1,), changes)
+
+
+def _constraint(facts: Evidence) -> str | None:
+    return next((s.name for s in facts.trace.stages if isinstance(s, Constraint)), None)

@@ -1,0 +1,97 @@
+"""Which tokens a JSON schema or a regular expression allows after a prefix."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from threading import Lock
+from typing import Any
+from weakref import WeakKeyDictionary, proxy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decodekit.checks import extras
+from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.vocabulary import Vocabulary
+
+Rule = tuple[str, str, tuple[int, ...]]  # the setting's name, its value, and the EOS ids
+
+# Left free, a weak model can fill its whole length with whitespace.
+_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_MATCHERS = 2_048  # kept for each vocabulary
+_lock = Lock()
+
+
+class _Matchers:
+    """llguidance's view of one vocabulary, and its states after the latest prefixes."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary, self.bos_token_id, self.eos_token_id = proxy(vocabulary), None, 0
+        blank = {i for i, piece in enumerate(vocabulary.pieces) if not piece}
+        self.special_token_ids = sorted(blank | vocabulary.special_ids)
+        self.tokens = [piece or b"<none>" for piece in vocabulary.pieces]
+        self.tokenizers: dict[tuple[int, ...], Any] = {}
+        self.states: OrderedDict[tuple[Rule, bytes], Any] = OrderedDict()
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The usual tokens for text that the rule forces. llguidance allows no others there."""
+        with suppress(ValueError):
+            ids = self.vocabulary.encode_inside(data.decode())
+            if b"".join(self.tokens[i] for i in ids) == data:
+                return ids
+        # Left to itself, it would skip text that has no tokens. EOS is ruled out below.
+        return [self.eos_token_id] if self.tokenizers else []
+
+    def after(self, rule: Rule, prefix: Prefix) -> Any:
+        path, node = [], prefix
+        while node.parent and (rule, node.key) not in self.states:
+            path.append(node.token_id)
+            node = node.parent
+        state = self.states.get((rule, node.key)) or self._start(rule)
+        if path:
+            state = state.deep_copy()
+            state.consume_tokens(path[::-1])
+        self.states[rule, prefix.key] = state
+        self.states.move_to_end((rule, prefix.key))
+        if len(self.states) > _MATCHERS:
+            self.states.popitem(last=False)
+        return state
+
+    def _start(self, rule: Rule) -> Any:
+        import llguidance as llg
+
+        name, source, eos = rule
+        if not eos:
+            raise ValueError(f"{name} needs an eos_token_id, to end the text where it is complete.")
+        if eos not in self.tokenizers:
+            self.eos_token_id = eos[0]
+            self.tokenizers[eos] = llg.LLTokenizer(llg.TokenizerWrapper(self), eos_token=list(eos))
+        if name == "regex":
+            grammar = llg.LLMatcher.grammar_from_regex(source)
+        else:
+            grammar = llg.LLMatcher.grammar_from_json_schema(source, defaults=_JSON)  # type: ignore[arg-type]
+        state = llg.LLMatcher(self.tokenizers[eos], grammar, log_level=0)
+        if state.is_error():
+            reason = " ".join(state.get_error().split())
+            raise ValueError(f"{name} is invalid or not supported: {reason:.300}")
+        return state
+
+
+_held: WeakKeyDictionary[Vocabulary, _Matchers] = WeakKeyDictionary()
+
+
+def allowed_tokens(vocabulary: Vocabulary, rule: Rule, prefixes: Sequence[Prefix]) -> Tensor:
+    """A mask [rows, vocabulary]. Nothing is allowed after a token that broke the rule."""
+    with _lock:
+        if vocabulary not in _held:
+            extras.require("constraints", "llguidance")
+            _held[vocabulary] = _Matchers(vocabulary)
+        masks = np.zeros((len(prefixes), vocabulary.size), bool)
+        for mask, prefix in zip(masks, prefixes, strict=True):
+            state = _held[vocabulary].after(rule, prefix)
+            bits = np.frombuffer(state.compute_bitmask(), np.uint8)
+            if not state.is_error():
+                mask[:] = np.unpackbits(bits, bitorder="little")[: len(mask)]
+                mask[list(rule[2])] &= state.is_accepting()
+    return torch.from_numpy(masks)

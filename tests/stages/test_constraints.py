@@ -1,0 +1,123 @@
+"""json_schema and regex, against llguidance itself and against brute force."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+from helpers import SMOL, constant, toy
+
+import decodekit as dk
+
+llguidance = pytest.importorskip("llguidance")
+
+WORDS = ["a", "b", "<eos>", "ab", " "]
+PIECES = ["{", "}", "<eos>", '"', "n", ":", " ", "\n", "1", "2", ",", "x"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"n": {"type": "integer", "minimum": 1, "maximum": 12}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
+SEARCHES = [{}, {"top_k": 1}, {"num_beams": 3}, {"num_beams": 2, "stochastic_beams": True}]
+PRESETS = [{"preset": name} for name in ("transformers", "vllm", "llama.cpp", "ctranslate2")]
+
+
+@pytest.mark.parametrize("search", SEARCHES + PRESETS, ids=str)
+def test_every_search_and_preset_keeps_to_the_rule(search):
+    for seed in range(4):
+        trace = dk.generate(toy(tokens=PIECES, salt=seed), [1], json_schema=SCHEMA, seed=seed, **search)
+        assert trace.finish_reason == "eos"
+        assert json.loads(trace.text)["n"] in (1, 2, 11, 12)
+        trace = dk.generate(toy(5, tokens=WORDS), [1], regex="[ab]{2} [ab]", seed=seed, **search)
+        assert re.fullmatch("[ab]{2} [ab]", trace.text)
+
+
+def test_futures_under_a_pattern_are_as_worked_out_by_hand():
+    model = constant([0.0] * 5, 2, tokens=WORDS)
+    found = dk.futures(model, [0], top=99, regex=re.compile("[ab]{1,2}")).group(str)
+    wanted = {"ab": 1 / 3 + 1 / 9} | dict.fromkeys(["a", "b", "aa", "ba", "bb"], 1 / 9)
+    assert found.prob.to_dict() == pytest.approx(wanted)
+
+
+def test_it_is_named_as_the_cause_with_the_mass_that_it_removed():
+    d = dk.generate(constant([0.0] * 5, 2, tokens=WORDS), [0], regex="[ab]+").steps[0].distribution()
+    assert [d.removed_by(i) for i in range(5)] == [None, None, "regex", None, "regex"]
+    assert d.removed_mass("regex") == pytest.approx(0.4)
+
+
+def test_whitespace_is_bounded_unless_the_schema_frees_it():
+    spacey = constant([9.0 * piece.isspace() for piece in PIECES], 2, tokens=PIECES)
+    trace = dk.generate(spacey, [0], json_schema=SCHEMA, do_sample=False)
+    assert (trace.text, trace.finish_reason) == ('{"n": 1}', "eos")
+    free = trace.rerun(json_schema=SCHEMA | {"x-guidance": {"whitespace_flexible": True}})
+    assert free.finish_reason == "length"
+    assert dk.diagnose(free)[0].kind == "constraint_unfinished"
+
+
+def test_a_saved_trace_replays_with_no_llguidance_and_reruns_with_it(tmp_path, monkeypatch):
+    model = toy(tokens=PIECES)
+    trace = dk.generate(model, [1], json_schema=json.dumps(SCHEMA, indent=2), top_p=0.9, seed=0)
+    trace.save(tmp_path / "trace")
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "llguidance", None)
+        loaded = dk.Trace.load(tmp_path / "trace")
+        assert loaded.to_frame().equals(trace.to_frame())
+        assert dk.diagnose(loaded) == dk.diagnose(trace)
+        grid = [0.5, 0.8, 1.0]
+        assert dk.stable_range(loaded, "top_p", grid) == dk.stable_range(trace, "top_p", grid)
+    assert json.loads(loaded.settings.json_schema) == SCHEMA
+    assert loaded.with_model(model).rerun().token_ids == trace.token_ids
+
+
+def test_a_forced_token_and_a_cut_off_structure_are_found_and_a_willing_model_is_not():
+    def kinds(logits, **settings):
+        trace = dk.generate(constant(logits, 2, tokens=WORDS), [0], seed=0, **settings)
+        return {f.kind: f for f in dk.diagnose(trace) if f.kind.startswith("constraint")}
+
+    forced = kinds([9.0, 0, 9.0, 0, 0], regex="a b")["constraint_forced"]
+    assert (forced.steps, forced.alarm) == ((1, 2), True)
+    assert "regex forced “·”, to which the model gave under 0.01%" in forced.message
+    assert kinds([0.0] * 5, regex="a b") == {}
+    cut = kinds([0.0] * 5, regex="a{6}", max_new_tokens=3)["constraint_unfinished"]
+    assert kinds([0.0] * 5, regex="a{6}", **cut.suggestion) == {}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"json_schema": "{"}, "json_schema is not JSON"),
+        ({"json_schema": [1]}, "must be a JSON object"),
+        ({"json_schema": "[" * 100_000}, "not JSON"),
+        ({"json_schema": {"type": "strin"}}, "Invalid type: strin"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "not supported: .*uniqueItems"),
+        ({"regex": "(?=a)b"}, "look-around"),
+        ({"regex": re.compile("a", re.I)}, "flags"),
+        ({"regex": "a" * 2**21}, "the limit is"),
+        ({"regex": "a", "json_schema": SCHEMA}, "Give only one"),
+        ({"regex": "a", "eos_token_id": None}, "needs an eos_token_id"),
+        ({"regex": "abc"}, "No token is left at step 0: regex"),
+        ({"regex": "a+", "forced_token_ids": [1]}, "No token is left at step 1: regex"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_rule_is_refused_with_its_cause(settings, message):
+    with pytest.raises(ValueError, match=message):
+        dk.generate(toy(5, tokens=WORDS), [1], **settings)
+
+
+def test_the_masks_are_those_of_llguidance_on_a_real_tokenizer(real):
+    from llguidance.hf import from_tokenizer
+    from llguidance.torch import allocate_token_bitmask, fill_next_token_bitmask
+
+    model, pattern = real(SMOL), r"The planet [A-Z][a-zé]{3,8} has \d{1,2} moons\."
+    trace = dk.generate(model, "Tell me about a planet.", regex=pattern, seed=0)
+    assert re.fullmatch(pattern, trace.text)
+    grammar = llguidance.LLMatcher.grammar_from_regex(pattern)
+    matcher = llguidance.LLMatcher(from_tokenizer(model.tokenizer), grammar)
+    for step in trace.steps:
+        fill_next_token_bitmask(matcher, bits := allocate_token_bitmask(1, model.vocab_size))
+        allowed = (bits[0, :, None] >> torch.arange(32) & 1).flatten().bool()
+        assert torch.equal(step.distribution().final.keep, allowed)
+        matcher.consume_token(step.token_id)
