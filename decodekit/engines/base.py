@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -131,6 +132,9 @@ def read_mirostat(value: Any) -> Any:
     if value == 1:
         raise Unmodelled("only version 2 of Mirostat is modelled")
     return value
+
+
+SCHEMA = EngineKey("json_schema", write=lambda schema, _: json.loads(schema))
 
 
 def read_only_ids(entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

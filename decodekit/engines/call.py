@@ -1,5 +1,6 @@
 """A run on its way to becoming code. Text only ever enters that code as a literal."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ def literal(value: Any) -> str:
 
 def as_written(name: str, value: Any) -> Any:
     """A stored setting, in the form in which users pass it."""
+    if name == "json_schema" and value:
+        return json.loads(value)
     return dict(value) if name == "logit_bias" else value
 
 

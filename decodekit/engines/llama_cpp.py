@@ -8,6 +8,7 @@ from decodekit.checks.values import strings
 from decodekit.config.options import OPTIONS
 from decodekit.config.presets import ENDLESS, PRESETS
 from decodekit.engines.base import (
+    SCHEMA,
     Engine,
     EngineKey,
     SettingsDraft,
@@ -157,6 +158,7 @@ _KEYS = {
     "mirostat": EngineKey("mirostat", read_mirostat),
     **same("mirostat_tau mirostat_eta"),
     "logit_bias": EngineKey("logit_bias", _read_bias, _write_bias),
+    "json_schema": SCHEMA,
     "n_cmpl": alias("num_return_sequences"),
     "n": alias("num_return_sequences"),
     "chat_template_kwargs": alias("chat_template_kwargs"),
@@ -171,7 +173,7 @@ LLAMA_CPP = Engine(
     lacks=OPENAI_LACKS
     | {"tfs_z": (1,), "adaptive_target": (-1,), "t_max_predict_ms": (0, -1)}
     | dict.fromkeys(names("dynatemp_range n_indent"), (0,))
-    | off_when_empty("grammar json_schema lora"),
+    | off_when_empty("grammar lora"),
     quiet=(
         *OPENAI_QUIET,
         *names(
@@ -188,5 +190,5 @@ LLAMA_CPP = Engine(
     write=_write,
     adapt=_adapt,
     greedy={"temperature": 0},
-    spells_out=tuple(key.setting for key in _KEYS.values() if key.write),
+    spells_out=tuple(key.setting for key in _KEYS.values() if key.write and key is not SCHEMA),
 )

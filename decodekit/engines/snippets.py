@@ -34,7 +34,7 @@ _NOT_PASSED = (
 )
 _BANS = (
     *("allowed_token_ids", "bad_words_ids", "no_repeat_ngram_size", "suppress_tokens"),
-    *("min_length", "min_new_tokens"),
+    *("min_length", "min_new_tokens", "json_schema", "regex"),
 )
 
 
@@ -181,6 +181,9 @@ def _differences(call: CodeCall, engine: Engine) -> Iterator[str]:
             yield f"in {name}, {stage} does not see the prompt's first token."
         if call.fork and not there and not call.fork_is_output:
             yield f"in {name}, {stage} does not see the fork, which is part of the prompt there."
+    if settings.json_schema or settings.regex:
+        yield f"{name} has its own rules for a constraint's whitespace and tokens."
+        yield from [f"{name} starts the constraint anew after the fork."] * bool(call.fork)
     waiting = settings.stop_strings and settings.min_new_tokens
     if waiting and rules.stops_wait != trace.settings.engine.stops_wait:
         when = "only after" if rules.stops_wait else "even before"

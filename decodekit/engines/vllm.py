@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from decodekit.checks import limits
 from decodekit.checks.values import biases
 from decodekit.engines.base import (
     NEEDS_IDS,
+    SCHEMA,
     Engine,
     EngineKey,
     SettingsDraft,
@@ -22,11 +24,12 @@ from decodekit.engines.base import (
     read_switch,
     same,
 )
-from decodekit.engines.call import CodeCall, inline, lines, literal
+from decodekit.engines.call import CodeCall, Expression, inline, lines, literal
 from decodekit.engines.weights import Location
 
 _BIAS = 100.0  # it clamps a bias to this size
 _MOST = {"stop_strings": 4, "allowed_token_ids": 1024, "logit_bias": 1024}
+_RULES = ("json", "regex")  # of structured_outputs; older versions call them guided_json and so on
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the limits that it can be given
 # What any server with OpenAI's routes accepts, besides settings.
 OPENAI_QUIET = names(
@@ -46,7 +49,20 @@ def with_extra_body(data: Mapping[str, Any]) -> Mapping[str, Any]:
     extra = data.get("extra_body") or {}
     if not isinstance(extra, Mapping):
         raise ValueError(f"extra_body must be a mapping, not {type(extra).__name__}.")
-    return {**data, **extra}
+    flat = {**data, **extra}
+    # A schema in OpenAI's wrapping goes by the name of the setting.
+    with suppress(LookupError, TypeError):
+        flat["json_schema"] = flat["response_format"]["json_schema"]["schema"]
+        del flat["response_format"]
+    return flat
+
+
+def _flatten(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    flat = dict(with_extra_body(data))
+    if isinstance(given := flat.get("structured_outputs"), Mapping):
+        flat |= {f"guided_{kind}": given[kind] for kind in _RULES if kind in given}
+        flat["structured_outputs"] = {k: v for k, v in given.items() if k not in _RULES}
+    return flat
 
 
 def take_tools(draft: SettingsDraft) -> None:
@@ -132,9 +148,13 @@ def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
     run = f"generate({prompt}, params{request})"
     if call.unencoded_chat:
         run = f"chat(\n{lines(call.chat_arguments)}    sampling_params=params,\n)"
-    lora = "from vllm.lora.request import LoRARequest\n" * bool(request)
+    imports = "from vllm.lora.request import LoRARequest\n" * bool(request)
+    for kind in (kind for kind in _RULES if f"guided_{kind}" in arguments):
+        rule = literal(arguments.pop(f"guided_{kind}"))
+        arguments["structured_outputs"] = Expression(f"StructuredOutputsParams({kind}={rule})")
+        imports += "from vllm.sampling_params import StructuredOutputsParams\n"
     return (
-        f"from vllm import LLM, SamplingParams\n{lora}\nllm = LLM({model})\n"
+        f"from vllm import LLM, SamplingParams\n{imports}\nllm = LLM({model})\n"
         f"params = SamplingParams(\n{lines(arguments)})\n{call.chat_comment}"
         f"results = llm.{run}\n"
         f"print({call.fork_text}results[0].outputs[0].text)\n"
@@ -159,12 +179,15 @@ VLLM = Engine(
         "bad_words": EngineKey("bad_words_ids", _read_words, _write_words),
         "truncate_prompt_tokens": alias("max_input_length", lambda k: None if k == -1 else k),
         "chat_template_kwargs": alias("chat_template_kwargs"),
+        "guided_json": SCHEMA,
+        "guided_regex": EngineKey("regex"),
+        "json_schema": alias("json_schema"),
         "seed": alias("seed", read_seed),
     },
     lacks=OPENAI_LACKS
     | {"best_of": (1,), "length_penalty": (1,)}
     | off_when_empty(
-        "use_beam_search structured_outputs guided_json guided_regex guided_choice guided_grammar "
+        "use_beam_search structured_outputs guided_choice guided_grammar "
         "logits_processors include_stop_str_in_output chat_template documents"
     ),
     quiet=(
@@ -176,7 +199,7 @@ VLLM = Engine(
         ),
     ),
     borrowed=("length_penalty",),
-    flatten=with_extra_body,
+    flatten=_flatten,
     finish=_finish,
     write=_write,
     adapt=_adapt,

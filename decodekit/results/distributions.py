@@ -1,7 +1,6 @@
 """Run stages over logits, and look at what each one did."""
 
 import math
-from decodekit.checks.values import unknown
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, takewhile
 
@@ -9,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from decodekit.checks.values import COUNT, Number, check_ids
+from decodekit.checks.values import COUNT, Number, check_ids, unknown
 from decodekit.checks.wording import figure
 from decodekit.results.logits import Row
 from decodekit.results.stage_result import StageResult
@@ -118,7 +117,9 @@ class Distribution:
             if after.name == name:
                 # A token that it left as it was shows by how much the rest was scaled up.
                 best = after.best(1)
-                share = float((before.probs[best] / after.probs[best]).nansum()) if best else math.nan
+                share = (
+                    float((before.probs[best] / after.probs[best]).nansum()) if best else math.nan
+                )
                 return min(max(1 - share, 0.0), 1.0)
         raise unknown("stage", name, (result.name for result in self.stages))
 

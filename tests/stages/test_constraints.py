@@ -3,12 +3,15 @@
 import json
 import re
 import sys
+import warnings
 
 import pytest
 import torch
 from helpers import SMOL, constant, toy
 
 import decodekit as dk
+from decodekit.engines.snippets import snippet
+from decodekit_widgets import show
 
 llguidance = pytest.importorskip("llguidance")
 
@@ -27,7 +30,9 @@ PRESETS = [{"preset": name} for name in ("transformers", "vllm", "llama.cpp", "c
 @pytest.mark.parametrize("search", SEARCHES + PRESETS, ids=str)
 def test_every_search_and_preset_keeps_to_the_rule(search):
     for seed in range(4):
-        trace = dk.generate(toy(tokens=PIECES, salt=seed), [1], json_schema=SCHEMA, seed=seed, **search)
+        trace = dk.generate(
+            toy(tokens=PIECES, salt=seed), [1], json_schema=SCHEMA, seed=seed, **search
+        )
         assert trace.finish_reason == "eos"
         assert json.loads(trace.text)["n"] in (1, 2, 11, 12)
         trace = dk.generate(toy(5, tokens=WORDS), [1], regex="[ab]{2} [ab]", seed=seed, **search)
@@ -42,7 +47,11 @@ def test_futures_under_a_pattern_are_as_worked_out_by_hand():
 
 
 def test_it_is_named_as_the_cause_with_the_mass_that_it_removed():
-    d = dk.generate(constant([0.0] * 5, 2, tokens=WORDS), [0], regex="[ab]+").steps[0].distribution()
+    d = (
+        dk.generate(constant([0.0] * 5, 2, tokens=WORDS), [0], regex="[ab]+")
+        .steps[0]
+        .distribution()
+    )
     assert [d.removed_by(i) for i in range(5)] == [None, None, "regex", None, "regex"]
     assert d.removed_mass("regex") == pytest.approx(0.4)
 
@@ -105,6 +114,25 @@ def test_a_forced_token_and_a_cut_off_structure_are_found_and_a_willing_model_is
 def test_a_bad_rule_is_refused_with_its_cause(settings, message):
     with pytest.raises(ValueError, match=message):
         dk.generate(toy(5, tokens=WORDS), [1], **settings)
+
+
+def test_copied_code_and_the_table_carry_the_rule():
+    trace = dk.generate(toy(tokens=PIECES), [1], json_schema=SCHEMA, seed=0)
+    assert f"json_schema={SCHEMA}," in snippet(trace)
+    assert f"'json_schema': {SCHEMA}," in snippet(trace, "llama.cpp")
+    assert f"structured_outputs=StructuredOutputsParams(json={SCHEMA})," in snippet(trace, "vllm")
+    assert "is left out" in snippet(trace, "transformers")
+    assert "json_schema" not in snippet(trace.rerun(json_schema=None), "llama.cpp")
+    wrapped = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
+    for request, engine in [
+        ({"json_schema": SCHEMA}, "llama.cpp"),
+        ({"response_format": wrapped}, "openai"),
+        ({"extra_body": {"structured_outputs": {"json": SCHEMA}}}, "vllm"),
+    ]:
+        with warnings.catch_warnings(action="error"):
+            assert dk.read_settings(request, engine).json_schema == trace.settings.json_schema
+    share = 1 - trace.steps[0].distribution().raw.probs[0]
+    assert f"json_schema removed {share:.1%} of the model" in show(trace)._inspector.detail.html
 
 
 def test_the_masks_are_those_of_llguidance_on_a_real_tokenizer(real):

@@ -83,7 +83,7 @@ class Evidence:
 
     def assignment(self, name: str) -> str:
         value = getattr(self.settings, name)
-        return name if isinstance(value, tuple) else f"{name}={value}"
+        return name if isinstance(value, tuple | str) else f"{name}={value}"
 
     def setting(self, name: str) -> str:
         """A setting with its value and, unless it was passed, its origin."""

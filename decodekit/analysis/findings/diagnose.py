@@ -8,6 +8,7 @@ from decodekit.analysis.findings import (
     bans,
     choices,
     configuration,
+    constraints,
     endings,
     loops,
     model,
@@ -21,6 +22,8 @@ from decodekit.results.trace_data import TraceData
 _PROMPT = (prompt.padding, prompt.double_bos, template.chat_template, prompt.trailing_space)
 # A cause comes before its symptoms.
 _SETTINGS = (
+    constraints.constraint_unfinished,
+    constraints.constraint_forced,
     configuration.no_variation,
     bans.ban_evaded,
     endings.eos_suppressed,

@@ -89,7 +89,8 @@ def _demoted_end(facts: Evidence) -> Finding | None:
         f"{facts.cause(stage)} {effect}{why}.{more}"
     )
     asked = all(
-        stage.name in ("min_new_tokens", "min_length") and settings.origin(stage.name) == ARGUMENT
+        stage.name in ("min_new_tokens", "min_length", "json_schema", "regex")
+        and settings.origin(stage.name) == ARGUMENT
         for stage in blamed.values()
     )
     return Finding(
@@ -137,6 +138,8 @@ def truncated(facts: Evidence) -> Finding | None:
     forced = forcing and count == trace.plan.max_steps and facts.summaries[-1].rank != 1
     if facts.sequence.finish_reason not in ("length", "context") and not forced:
         return None
+    if settings.json_schema or settings.regex:
+        return None  # constraint_unfinished says it
     if not settings.eos_token_id and not settings.stop_strings:
         return None  # nothing else could have ended it
     prompt_length = len(trace.prompt.ids)

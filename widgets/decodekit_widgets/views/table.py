@@ -13,8 +13,9 @@ from decodekit.results.distributions import UNKNOWN, Distribution, StageResult
 from decodekit.search.sampling import draw
 from decodekit.stages import stage_label
 from decodekit.stages.base import REMOVED
+from decodekit.stages.constraints import Constraint
 from decodekit_widgets.views.find import find_tokens
-from decodekit_widgets.views.markup import digits, largest, number, render
+from decodekit_widgets.views.markup import digits, largest, number, percent, render
 from decodekit_widgets.views.scene import Focus, Selection
 
 ROWS = 10
@@ -39,6 +40,8 @@ def table(selection: Selection, d: Distribution, focus: Focus, editable: bool) -
     ids = _listed(d, [*notes, *found])
     probs = torch.stack([result.probs[ids] for result in results], 1)  # [tokens, columns]
     gone = torch.stack([~(r.keep[ids] | r.unknown[ids]) for r in results], 1).tolist()
+    for name in (result.name for result in results if isinstance(result.stage, Constraint)):
+        remarks.append(f"{name} removed {percent(d.removed_mass(name))} of the model's mass here.")
     drawable = not d.probs.isnan().any()
     if focus.draws and not drawable:
         remarks.append("Some final probabilities are unknown, so nothing can be drawn.")
