@@ -22,9 +22,10 @@ from decodekit.stages.temperature import Greedy, LogSoftmax, Temperature
 def offset_reader(stages: Sequence[Stage]) -> Stage | None:
     """The first stage that would act otherwise if all logits were raised by the same amount."""
     early = takewhile(lambda stage: not isinstance(stage, LogSoftmax), stages)
-    return next(
-        (s for s in early if isinstance(s, RepetitionPenalty | LengthScaling | Custom)), None
+    readers = (
+        s for s in early if s.keeps_effect or isinstance(s, RepetitionPenalty | LengthScaling)
     )
+    return next(readers, None)
 
 
 def run_partial(

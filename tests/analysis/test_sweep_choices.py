@@ -31,6 +31,14 @@ def test_a_rate_of_none_in_sixteen_has_a_wilson_interval():
     assert (row.wrong, row.wrong_low, row.wrong_high) == (0, 0, pytest.approx(0.19361, abs=1e-5))
 
 
+def test_the_repeated_rows_of_a_greedy_or_beam_cell_count_once():
+    grid = [{"temperature": 0}, {"num_beams": 2}, {"do_sample": False}, {"top_k": 3}]
+    rows = dk.sweep(
+        toy(), [[1], [3]], grid, 8, metrics={"wrong": lambda text: False}, progress=False
+    )
+    assert list(dk.summarize(rows).wrong_high.round(3)) == [0.658, 0.658, 0.658, 0.194]
+
+
 def test_differences_are_paired_by_prompt_and_seed():
     rows = dk.sweep(toy(), [[1], [3]], {"temperature": [1.0, 1.1]}, 12, progress=False)
     rows["noisy"] = rows.seed % 1000 + 2.0 * (rows.temperature > 1)

@@ -164,7 +164,7 @@ def test_an_unknown_preset_gets_a_suggestion():
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_nonsense_is_refused_with_the_settings_name(name):
-    mapping = {"a": 1j} if name == "chat_template_kwargs" else {"a": "b"}  # which it can hold
+    mapping = {"a": 1j} if name in ("chat_template_kwargs", "json_schema") else {"a": "b"}
     for value in (math.nan, math.inf, object(), pd.NA, [None], mapping, b"ab", 1j, -1e30):
         with pytest.raises(ValueError, match=name):
             dk.Settings(**{name: value})

@@ -66,7 +66,7 @@ def summarize(
         means = estimate(own.values, own.pairs.get_level_values(0), lambda ratios: ratios)
         figures = dict(zip(own.names, means, strict=True))
         for name in rates:
-            hits, count = own.values[:, own.names.index(name)].sum(0)
+            hits, count = own.values[:, own.names.index(name)].sum(0) / _repeats(groups[labels])
             figures[name] = figures[name][0], *wilson(hits, count, 1 - 2 * tail)
         if base and (shared := own.pairs.isin(base.pairs)).any():
             others = base.values[base.pairs.get_indexer(own.pairs[shared])]
@@ -107,6 +107,16 @@ def _find(baseline: Any, labels: list[Any], rows: pd.DataFrame) -> Any:
     if wanted not in labels:
         raise unknown("baseline", baseline, (", ".join(map(str, label)) for label in labels))
     return wanted
+
+
+def _repeats(rows: pd.DataFrame) -> float:
+    """How many rows each outcome fills: a greedy or beam cell has one for each prompt."""
+    first = rows.iloc[0]
+    sampling = first.get("do_sample")
+    sampling = not first.get("num_beams", 1) > 1 if pd.isna(sampling) else sampling
+    fixed = not sampling or first.get("temperature") == 0
+    outcomes = len({*zip(rows["prompt"].map(repr), rows["text"].fillna(""), strict=True)})
+    return len(rows) / outcomes if fixed and outcomes == rows["prompt"].map(repr).nunique() else 1
 
 
 def _first_less_second(ratios: Floats) -> Floats:
