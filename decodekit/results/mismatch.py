@@ -1,5 +1,7 @@
 """Whether a model is the one that made a trace."""
 
+import math
+
 import torch
 
 from decodekit.models.base import Model
@@ -25,8 +27,13 @@ def mismatch(trace: TraceData, model: Model) -> str | None:
         return None
     step = trace.steps[0]
     then, now = dense(step.stored[0]).cpu(), model.recompute(step.prefixes[0]).cpu()
-    ids = step.stored[0].ids if isinstance(step.stored[0], PartialRow) else slice(None)
-    then, now = then[ids], now[ids]
+    row = step.stored[0]
+    if isinstance(row, PartialRow):
+        if not row.entries:
+            return None
+        if row.lacks_offset:  # a reply has only log-probabilities
+            then = then + (now - then)[row.ids[row.values.argmax()]]
+        then, now = then[row.ids], now[row.ids]
     skipped = (then <= OVERWRITTEN) | (then == now) | (then.isnan() & now.isnan())
     gap = float((then - now).abs().nan_to_num(torch.inf, torch.inf).masked_fill(skipped, 0).max())
     size = float(now.nan_to_num(0, 0, 0).abs().masked_fill(now <= OVERWRITTEN, 0).max())
@@ -34,7 +41,9 @@ def mismatch(trace: TraceData, model: Model) -> str | None:
     # weights look the same. The largest error of many logits is a few times the usual one.
     alike = (trace.dtype, trace.fingerprint) == (model.dtype, model.fingerprint)
     noisy = alike and (not model.precise or model.dtype not in _EXACT)
-    if gap <= (8 * rounding(size, "bfloat16") if noisy else rounding(size)):
+    served = isinstance(row, PartialRow) and math.isnan(row.entropy)  # with a 16-bit KV cache
+    usual = 2 * rounding(size, "float16") if served else rounding(size)
+    if gap <= (8 * rounding(size, "bfloat16") if noisy else usual):
         return None
     cause = "other weights, another adapter or another precision"
     if trace.dtype and model.dtype and trace.dtype != model.dtype:

@@ -72,6 +72,7 @@ def _shown(trace: TraceData, rows: list[PartialRow]) -> list[int]:
     for word in banned_words(trace.settings, trace.vocabulary):
         if any(word in text for text in texts):
             ids.update(trace.vocabulary.overlapping(word))
+    ids.update(c.token_id for step in trace.steps for c in step.candidates)
     for row in rows:
         ids.update(row.ids.tolist())
     return sorted(i for i in ids if i < trace.vocabulary.size)

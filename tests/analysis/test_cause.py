@@ -49,6 +49,11 @@ def test_equal_runs_have_no_cause():
         assert (comparison.cause, comparison.parts_at, comparison.evidence) == (None, None, ())
 
 
+def test_a_reply_is_carried_on_by_the_model_that_gave_it():
+    assert logged(run()).model_mismatch() is None
+    assert "is not the model" in logged(run(model(1.0))).model_mismatch()
+
+
 PLANTED = {
     "prompt": ({"prompt": " w7 w1 w2"}, "a read 3 prompt tokens and b 2"),
     "weights": ({"source": model(1.0)}, "before any setting"),

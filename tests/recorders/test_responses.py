@@ -180,6 +180,7 @@ def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):
     trace.save(tmp_path / "trace")
     loaded = dk.Trace.load(tmp_path / "trace")
     assert (loaded.text, loaded.notes) == (trace.text, trace.notes)
+    assert loaded.vocabulary.decode(loaded.token_ids) == trace.text
     assert loaded.to_frame()["prob"].equals(trace.to_frame()["prob"])
     assert dk.diagnose(loaded) == dk.diagnose(trace)
     d = loaded.steps[0].distribution()
