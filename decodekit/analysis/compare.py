@@ -222,6 +222,7 @@ def _compared(
     """Where two unknown figures come from the same logits and stages, they are still equal."""
     (own, other), ((pick_a, known_a), (pick_b, known_b)) = sides, picks
     final, raw = total_variation(own.final, other.final), total_variation(own.raw, other.raw)
+    final = 1.0 if other.final.survivors == 0 else final  # nothing in common
     gaps = [0.0, 0.0]
     if pick_a != pick_b and pick_a is not None and pick_b is not None:
         gaps = [float(d.raw.scores[pick_a] - d.raw.scores[pick_b]) for d in sides]

@@ -82,7 +82,7 @@ def _check_knowable(trace: TraceData) -> None:
     if trace.approximate_steps and not is_reported(trace.model_name):
         raise ValueError(
             f"{len(trace.approximate_steps)} steps of this trace are approximate, so it cannot be "
-            "replayed exactly. Raise max_trace_bytes."
+            "replayed exactly. Raise max_trace_bytes, and save without compact=True."
         )
     if is_foreign_draw(trace):
         raise ValueError(

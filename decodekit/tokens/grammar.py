@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from threading import Lock
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
@@ -36,10 +37,12 @@ class _Matchers:
 
     def __call__(self, data: bytes) -> list[int]:
         """The usual tokens for text that the rule forces. llguidance allows no others there."""
-        with suppress(ValueError):
-            ids = self.vocabulary.encode_inside(data.decode())
-            if b"".join(self.tokens[i] for i in ids) == data:
-                return ids
+        # Some tokenizers start every text with a space, so the longest pieces are the next best.
+        for encode in (self.vocabulary.encode_inside, partial(Vocabulary.encode, self.vocabulary)):
+            with suppress(ValueError):
+                ids = encode(data.decode())
+                if b"".join(self.tokens[i] for i in ids) == data:
+                    return ids
         # Left to itself, it would skip text that has no tokens. EOS is ruled out below.
         return [self.eos_token_id] if self.tokenizers else []
 
@@ -67,15 +70,31 @@ class _Matchers:
         if eos not in self.tokenizers:
             self.eos_token_id = eos[0]
             self.tokenizers[eos] = llg.LLTokenizer(llg.TokenizerWrapper(self), eos_token=list(eos))
-        if name == "regex":
-            grammar = llg.LLMatcher.grammar_from_regex(source)
-        else:
-            grammar = llg.LLMatcher.grammar_from_json_schema(source, defaults=_JSON)  # type: ignore[arg-type]
-        state = llg.LLMatcher(self.tokenizers[eos], grammar, log_level=0)
-        if state.is_error():
-            reason = " ".join(state.get_error().split())
-            raise ValueError(f"{name} is invalid or not supported: {reason:.300}")
-        return state
+        return _matcher(self.tokenizers[eos], name, source)
+
+
+def _matcher(tokenizer: Any, name: str, source: str) -> Any:
+    import llguidance as llg
+
+    if name == "regex":
+        grammar = llg.LLMatcher.grammar_from_regex(source)
+    else:
+        grammar = llg.LLMatcher.grammar_from_json_schema(source, defaults=_JSON)  # type: ignore[arg-type]
+    state = llg.LLMatcher(tokenizer, grammar, log_level=0)
+    if state.is_error():
+        reason = " ".join(state.get_error().split())
+        raise ValueError(f"{name} is invalid or not supported: {reason:.300}")
+    return state
+
+
+def satisfies(name: str, source: str, text: str) -> bool | None:
+    """Whether a text is whole under a rule. None if llguidance is not installed."""
+    try:
+        import llguidance as llg
+    except ImportError:
+        return None
+    state = _matcher(llg.LLTokenizer("byte"), name, source)
+    return bool(state.consume_tokens(list(text.encode())) and state.is_accepting())
 
 
 _held: WeakKeyDictionary[Vocabulary, _Matchers] = WeakKeyDictionary()

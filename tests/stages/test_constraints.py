@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import SMOL, constant, toy
+from helpers import FLAN, SMOL, constant, toy
 
 import decodekit as dk
 from decodekit.engines.snippets import snippet
@@ -149,3 +149,37 @@ def test_the_masks_are_those_of_llguidance_on_a_real_tokenizer(real):
         allowed = (bits[0, :, None] >> torch.arange(32) & 1).flatten().bool()
         assert torch.equal(step.distribution().final.keep, allowed)
         matcher.consume_token(step.token_id)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"regex": "a{9}", "forced_eos_token_id": 2}, "the length ran out after 3 tokens."),
+        ({"regex": "aba", "stop_strings": "b"}, "a stop string ended it first."),
+        ({"regex": "aaa", "forced_token_ids": [0, 2]}, "a forced token broke it."),
+        ({"regex": "aaa"}, None),
+    ],
+)
+def test_a_text_is_unfinished_exactly_when_it_does_not_satisfy_its_rule(settings, cause):
+    model = constant([1.0, 0, 0], 2, tokens=["a", "b", "<e>"])
+    findings = dk.diagnose(dk.generate(model, [0], max_new_tokens=3, seed=0, **settings))
+    messages = [f.message for f in findings if f.kind == "constraint_unfinished"]
+    assert messages == ([f"The text does not satisfy regex: {cause}"] if cause else [])
+
+
+def test_a_side_with_no_token_left_has_nothing_in_common_with_the_other():
+    model = constant([1.0, 0, 0], 2, tokens=["a", "b", "<e>"])
+    trace = dk.generate(model, [0], do_sample=False, max_new_tokens=3)
+    assert [step.divergence for step in dk.compare(trace, {"regex": "b+"}).steps[1:]] == [1, 1]
+
+
+def test_a_pattern_that_looks_like_a_list_is_reopened_as_text():
+    model = constant([1.0, 0, 0], 2, tokens=["1", "2", "<e>"])
+    rows = dk.sweep(model, ["1"], {"regex": ["[12]"]}, samples=1, progress=False)
+    assert dk.reopen(model, rows.iloc[0]).settings.regex == "[12]"
+
+
+@pytest.mark.parametrize("rule", [{"regex": "yes|no"}, {"json_schema": {"type": "boolean"}}])
+def test_a_tokenizer_that_starts_every_text_with_a_space_can_spell_forced_text(rule):
+    trace = dk.generate(dk.load(FLAN), "Is Paris in France?", seed=0, **rule)
+    assert trace.text in ("yes", "no", "true", "false")

@@ -4,8 +4,9 @@ import math
 
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.checks import limits
-from decodekit.checks.wording import percent
+from decodekit.checks.wording import percent, plural
 from decodekit.stages.constraints import Constraint
+from decodekit.tokens.grammar import satisfies
 
 _ALLOWED = 0.01  # the model's mass on all that the constraint allows, under which it is forced
 
@@ -32,15 +33,26 @@ def constraint_forced(facts: Evidence) -> Finding | None:
 
 
 def constraint_unfinished(facts: Evidence) -> Finding | None:
-    name, count = _constraint(facts), len(facts.ids)
-    if not name or facts.sequence.finish_reason not in ("length", "context"):
+    name, count, reason = _constraint(facts), len(facts.ids), facts.sequence.finish_reason
+    if not name or not count or reason in (None, "cancelled"):
         return None
-    message = (
-        f"The length ran out after {count} tokens, before the text had ended under {name}, so it "
-        "is probably incomplete."
+    whole = satisfies(name, getattr(facts.settings, name), facts.sequence.text)
+    ran_out = reason in ("length", "context") or (
+        reason == "eos" and count == facts.trace.plan.max_steps
     )
-    more = min(max(4 * count, 256), limits.STEPS, limits.RUN_TOKENS // facts.settings.max_rows)
-    changes: Changes = {"max_new_tokens": more} if facts.sequence.finish_reason == "length" else {}
+    if whole or (whole is None and reason == "eos"):
+        return None
+    message = f"The text {'does not' if whole is False else 'may not'} satisfy {name}"
+    changes: Changes = {}
+    if ran_out:
+        message += f": the length ran out after {plural(count, 'token')}."
+        more = min(max(4 * count, 256), limits.STEPS, limits.RUN_TOKENS // facts.settings.max_rows)
+        changes = {} if reason == "context" else {"max_new_tokens": more}
+    elif reason == "eos":
+        message += "." if not facts.settings.forced_token_ids else ": a forced token broke it."
+    else:
+        message += ": a stop string ended it first."
+        changes = {"stop_strings": ()}
     return Finding("constraint_unfinished", message, (count - 1,), changes)
 
 

@@ -145,7 +145,8 @@ def _short(name: str, value: Any) -> str:
         return "+".join(Custom.wrap(stage).name for stage in value) or "none"
     if isinstance(value, float):
         return f"{value:.6g}"
-    return value if name == "preset" and value else f"{value!r:.60}"
+    text = value if name == "preset" and value else repr(value)
+    return text if len(text) <= 60 else f"{text[:30]}…{text[-29:]}"
 
 
 def _length(prompt: Prompt) -> int:

@@ -106,6 +106,7 @@ def reopen(model: Model, row: Any) -> Trace:
             raise ValueError(f"The row has no {name!r}. Pass a whole row from dk.sweep.")
     # NaN marks a column from another sweep, or a None that has been through a file.
     given = {n: _parsed(fields[n]) for n in _SETTINGS if n in fields and not _is_nan(fields[n])}
+    given |= {n: _pattern(fields[n]) for n in ("regex", "json_schema") if given.get(n) is not None}
     ids, prompt = list(_parsed(fields["token_ids"])), fields["prompt"]
     blank = _is_nan(prompt)  # an empty prompt, or one such as "None" that pandas misread
     if not blank and isinstance(plain(prompt), int | float):
@@ -129,6 +130,15 @@ def _parsed(value: Any) -> Any:
         return literal_eval(value) if isinstance(value, str) else value
     except (ValueError, SyntaxError):
         return value  # a word, such as a preset's name
+
+
+def _pattern(value: Any) -> Any:
+    """A pattern such as "[1,2]" is no repr. pandas reads one such as "12" as a number."""
+    if isinstance(plain(value), int | float):
+        raise ValueError(
+            f"The row's regex is {value}, which is not text. Read with dtype={{'regex': str}}."
+        )
+    return value
 
 
 def _misread(prompt: Any) -> ValueError:
