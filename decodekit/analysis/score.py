@@ -122,7 +122,7 @@ def _advance(
     """The token's log-probability over all states and tosses, and the states that it leads to."""
     grown: dict[float, tuple[Prefix, float]] = {}
     for prefix, weight in states:
-        for tossed, chance in _tosses(plan):
+        for tossed, chance in tosses(plan):
             d = checked(evaluate(tossed, prefix, logits, {}), prefix.position)
             share = weight + math.log(chance) + _logprob(d.final.scores, token_id)
             after = extended(prefix, token_id, d)
@@ -137,7 +137,7 @@ def _advance(
     return d, min(logprob, 0.0), alive or [(after, 0.0)]
 
 
-def _tosses(plan: Plan) -> list[tuple[Plan, float]]:
+def tosses(plan: Plan) -> list[tuple[Plan, float]]:
     """The plan with XTC always and never acting, and the chance of each."""
     xtc = next((stage for stage in plan.stages if isinstance(stage, Xtc)), None)
     if xtc is None or xtc.xtc_probability == 1:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import tracemalloc
 from collections import Counter
 
@@ -196,3 +197,20 @@ def test_the_icicle_merges_sure_runs_and_its_widths_are_probabilities():
     assert "unexplored" in [text.get_text() for text in partial.legends[0].get_texts()]
     table = dk.pivots(dk.generate(model, [1], seed=0), lambda text: "2" in text, progress=False)
     assert list(plots.pivots(table).axes[0].lines[0].get_ydata()[1:]) == list(table.prob_after)
+
+
+@pytest.mark.parametrize("key", [lambda text: re.search("", text), lambda text: math.nan])
+def test_answers_that_equal_no_other_are_refused(key):
+    model, settings = constant([0.0, 0.0]), {"max_new_tokens": 2, "seed": 0}
+    with pytest.raises(ValueError, match=r"outcome returned .* equals no other answer"):
+        dk.pivots(dk.generate(model, [0], **settings), key, progress=False)
+    with pytest.raises(ValueError, match=r"key returned .* equals no other answer"):
+        dk.futures(model, [0], **settings).group(key)
+
+
+def test_a_random_stage_is_refused_by_name():
+    def jitter(scores):
+        return scores + torch.randn_like(scores)
+
+    with pytest.raises(ValueError, match="'jitter' cannot be enumerated"):
+        dk.futures(constant([0.0, 0.0]), [0], stages=[jitter], max_new_tokens=2)

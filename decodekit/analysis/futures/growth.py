@@ -11,17 +11,17 @@ from itertools import count, groupby
 import numpy as np
 from torch import Tensor
 
-from decodekit.analysis.score import _tosses
+from decodekit.analysis.score import tosses
 from decodekit.config.plan import Plan
 from decodekit.loop import sufficient_row
 from decodekit.models.base import Model
 from decodekit.models.cache import Passes
-from decodekit.results.distributions import check_scores
+from decodekit.results.distributions import Distribution, check_scores
 from decodekit.results.logits import Row
 from decodekit.results.step import evaluate
 from decodekit.search.base import Branch, Pick
 from decodekit.search.sampling import Sampling
-from decodekit.stages.base import REMOVED
+from decodekit.stages.base import REMOVED, Custom
 from decodekit.stages.filters import Xtc
 from decodekit.tokens.prefix import Prefix, Prompt
 
@@ -162,11 +162,12 @@ class Growth:
     def _probs(self, prefix: Prefix, logits: Row) -> tuple[np.ndarray, np.ndarray, float | None]:
         """The ids that can follow, and their probabilities over both sides of XTC's coin."""
         sides = []
-        for tossed, chance in _tosses(self.plan):
+        for tossed, chance in tosses(self.plan):
             d = evaluate(tossed, prefix, logits, {})
             if whole := isinstance(logits, Tensor):
                 scores = [result.scores[None] for result in (d.raw, *d.stages)]
                 check_scores(tossed.stages, scores, prefix.position)
+                _check_repeatable(tossed, prefix, logits, d)
             ids = np.flatnonzero(d.final.scores.cpu().numpy() > REMOVED)
             own = d.final.scores[ids].cpu().double().softmax(0) if whole else d.probs[ids].double()
             sides.append((ids, chance * own.nan_to_num(0.0).numpy()))
@@ -210,3 +211,14 @@ def _check_enumerable(plan: Plan) -> None:
         raise ValueError(
             "mirostat with xtc_probability cannot be enumerated: each toss leaves another state."
         )
+
+
+def _check_repeatable(plan: Plan, prefix: Prefix, logits: Row, first: Distribution) -> None:
+    if not any(isinstance(stage, Custom) for stage in plan.stages):
+        return
+    for once, again in zip(first.stages, evaluate(plan, prefix, logits, {}).stages, strict=True):
+        if not once.scores.equal(again.scores):
+            raise ValueError(
+                f"The stage {once.name!r} cannot be enumerated: it is random or keeps a state, and "
+                "gave other scores for the same input."
+            )

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from decodekit.analysis.futures.samples import sample
+from decodekit.analysis.futures.samples import answer, sample
 from decodekit.analysis.intervals import wilson
 from decodekit.checks import limits
 from decodekit.checks.values import Number, expect, flag
@@ -36,6 +37,7 @@ def pivots(
     route, quiet = trace.route(sequence), not flag("progress", progress)
     samples = Number(1, limits.SAMPLES, whole=True)("samples", samples)
     _check(trace, outcome)
+    outcome = partial(answer, "outcome", outcome)
     chances: list[Chance] = []
     try:
         for chance in tqdm(

@@ -1,6 +1,9 @@
 """Many samples with no trace kept."""
 
+import math
+import re
 from collections import deque
+from collections.abc import Callable, Hashable
 
 from decodekit.config.settings import Settings
 from decodekit.draw.noise import key
@@ -21,3 +24,14 @@ def sample(model: Model, prompt: Prompt, settings: Settings, count: int) -> list
         deque(drive(model, [run]), maxlen=0)
         outputs += run.search.sequences()
     return outputs
+
+
+def answer(name: str, function: Callable[[str], Hashable], text: str) -> Hashable:
+    """What a user's function makes of a text. Answers are counted, so like ones must be equal."""
+    value = function(text)
+    if isinstance(value, re.Match) or (isinstance(value, float) and math.isnan(value)):
+        raise ValueError(
+            f"{name} returned {value!r:.60}, which equals no other answer. Return True or False, "
+            "text, a number or None."
+        )
+    return value

@@ -6,11 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 import pandas as pd
 
 from decodekit.analysis.futures.growth import Future, Growth, stepwise_logits
-from decodekit.analysis.futures.samples import sample
+from decodekit.analysis.futures.samples import answer, sample
 from decodekit.analysis.intervals import wilson
 from decodekit.checks import limits
 from decodekit.checks.values import Number
@@ -95,17 +96,18 @@ class Futures:
         if (samples := Number(0, limits.SAMPLES, whole=True)("samples", samples)) and self.target:
             raise ValueError("Spellings are not whole outputs, so samples cannot estimate them.")
         masses: dict[Hashable, float] = {}
+        key = partial(answer, "key", key)
         for row in self.rows:
-            answer = key(text_of(row))
-            masses[answer] = masses.get(answer, 0.0) + row.prob
+            value = key(text_of(row))
+            masses[value] = masses.get(value, 0.0) + row.prob
         hits, rest = self._outside_rows(key, samples), self.unexplored
         records = []
-        for answer in dict.fromkeys([*masses, *hits]):
-            low = masses.get(answer, 0.0)
+        for value in dict.fromkeys([*masses, *hits]):
+            low = masses.get(value, 0.0)
             record = {"prob": low, "low": low, "high": min(low + rest, 1.0)}
             if samples:
-                share = hits[answer] / hits.total() if hits else math.nan
-                shares = share, *wilson(hits[answer], hits.total())
+                share = hits[value] / hits.total() if hits else math.nan
+                shares = share, *wilson(hits[value], hits.total())
                 names = "estimate", "estimate_low", "estimate_high"
                 record |= {name: low + rest * s for name, s in zip(names, shares, strict=True)}
             records.append(record)
