@@ -1,6 +1,7 @@
 """What people bring to the explorer: faulty prompts, tool calls, settings files and servers."""
 
 import json
+import pickle
 import re
 from datetime import UTC, datetime
 
@@ -107,3 +108,10 @@ def test_a_servers_url_alone_gives_sliders_and_every_tab(llama_server):
     assert "first flip" in text_of(explorer, "overview")
     assert len(move(explorer, tab="Beams").steps[-1].beams) == 8
     assert (explorer.error, f"dk.connect({llama_server!r}" in explorer.code()) == (None, True)
+
+
+def test_a_trace_cannot_make_the_explorer_call_a_url():
+    model = dk.FunctionModel(lambda ids: [0.0, 0.0], 2, name="http://127.0.0.1:1")
+    trace = pickle.loads(pickle.dumps(dk.generate(model, [0], max_new_tokens=1)))
+    with pytest.raises(ValueError, match="names a URL"):
+        explore(trace)

@@ -14,6 +14,7 @@ from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.models.loading import DEFAULT_MODEL
+from decodekit.models.server.connecting import is_url
 from decodekit.trace import Trace
 from decodekit_widgets.explorer import Explorer
 from decodekit_widgets.inspector import Inspector
@@ -44,6 +45,8 @@ def explore(
     recorded, own = None, None
     if isinstance(model, Trace):
         own = checked(model).model
+        if not own and is_url(model.model_name):  # a file must not choose whom we call
+            raise ValueError("This trace names a URL. Connect, and pass trace.with_model(model).")
         source = ModelSource.of(own) if own else ModelSource(model.model_name)
         request = Request(source, model.prompt, model.settings)
         recorded = Result(request, Scene(model))
