@@ -11,6 +11,10 @@ import pytest
 BROWSER_TESTS = Path(__file__).parent / "tests" / "browser"
 HUB_MODELS = {"DISTILGPT2", "GPT2", "SMOL", "NEO", "FLAN"}  # the constants of tests/helpers.py
 HUB_FIXTURES = {"real", "llama_server"}
+NOTEBOOK_NEEDS = {
+    "08-backends.ipynb": ["onnxscript", "ctranslate2"],
+    "10-what-could-it-have-said.ipynb": ["llguidance"],
+}
 LONG_TIMEOUT = 1800  # seconds; below faulthandler_timeout in pyproject.toml
 EXIT_TIMEOUT = 60
 WORKER_EXIT_TIMEOUT = 9  # after 10, xdist kills a worker without a word
@@ -25,7 +29,6 @@ def needs_download(item):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    has_backends = all(map(find_spec, ["onnxscript", "ctranslate2"]))
     for item in items:
         if needs_download(item):
             item.add_marker("download")
@@ -33,8 +36,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("browser")
         if item.get_closest_marker("download") or item.get_closest_marker("browser"):
             item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))
-        if item.path.name == "08-backends.ipynb" and not has_backends:
-            item.add_marker(pytest.mark.skip("It needs the onnx and ctranslate2 extras."))
+        if missing := [m for m in NOTEBOOK_NEEDS.get(item.path.name, ()) if not find_spec(m)]:
+            item.add_marker(pytest.mark.skip(f"It needs {' and '.join(missing)}."))
 
 
 def pytest_unconfigure(config):

@@ -118,8 +118,9 @@ def run_examples(page):
     """Run a Markdown page's Python blocks in order, in one namespace."""
     from decodekit_widgets import Viewer
 
-    if page.name == "backends.md" and not all(map(find_spec, ["onnxscript", "ctranslate2"])):
-        pytest.skip("It needs the onnx and ctranslate2 extras.")
+    needs = {"backends.md": ["onnxscript", "ctranslate2"], "constraints.md": ["llguidance"]}
+    if missing := [module for module in needs.get(page.name, ()) if not find_spec(module)]:
+        pytest.skip(f"It needs {' and '.join(missing)}.")
     names = {"__name__": "__main__"}
     for code in examples(page):
         exec(compile(code, page.name, "exec"), names)
