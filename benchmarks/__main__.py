@@ -18,6 +18,8 @@ SECTIONS = (
     "scaling",
     "memory",
     "futures",
+    "diagnosis",
+    "server",
     "latency",
     "kernel",
     "peer",

@@ -1,9 +1,11 @@
-"""The model work that `futures` and plain sampling need for one accuracy."""
+"""The model work that `futures` and sampling need for one accuracy, and the tab's delays."""
 
 import math
+from time import perf_counter
 
 import decodekit as dk
 from benchmarks import common as c
+from decodekit_widgets import explore
 
 QUESTION = [{"role": "user", "content": "Which is the largest planet? Answer in one sentence."}]
 SETTINGS = {"temperature": 0.7, "top_p": 0.9, "max_new_tokens": 12, "stop_strings": ".", "seed": 0}
@@ -14,6 +16,28 @@ def right(text: str) -> bool:
 
 
 def run() -> None:
+    _accuracy()
+    _tab()
+
+
+def _tab() -> None:
+    c.table("The Futures tab on distilgpt2, until its HTML is sent", "", "picture", "200 prefixes")
+    explorer = explore(c.ours(c.DISTILGPT2), c.PROMPT, seed=0, **c.SAMPLING)
+    explorer.wait(bands=True)
+    drawn: list[float] = []
+    explorer._inspector.overview.observe(
+        lambda change: "dk-icicle" in change.new and drawn.append(perf_counter()), "html"
+    )
+    for name, value in (("tab", "Futures"), ("temperature", 0.75), ("top_p", 0.85)):
+        drawn.clear()
+        start = perf_counter()
+        explorer.controls[name].value = value
+        explorer.wait()
+        c.row(f"{name} = {value}", c.ms(drawn[0] - start), c.ms(perf_counter() - start))
+    explorer.close()
+
+
+def _accuracy() -> None:
     model = c.ours(c.SMOL)
     # Samples share their starts through the cache, so only distinct prefixes count against them.
     trace = dk.generate(model, QUESTION, num_return_sequences=256, max_trace_bytes=0, **SETTINGS)
