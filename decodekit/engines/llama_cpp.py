@@ -26,20 +26,9 @@ from decodekit.engines.base import (
 )
 from decodekit.engines.call import CodeCall, Expression, inline, lines
 from decodekit.engines.vllm import OPENAI_LACKS, OPENAI_QUIET, take_tools, with_extra_body
+from decodekit.models.server.defaults import SAMPLERS
 from decodekit.models.server.llama import LlamaModel
 
-# Its name for a sampler -> the stages that it stands for, in its default order.
-SAMPLERS = {
-    "penalties": OPTIONS["repeat_last_n"].needs,
-    "dry": ("dry_multiplier",),
-    "top_n_sigma": ("top_n_sigma",),
-    "top_k": ("top_k",),
-    "typ_p": ("typical_p",),
-    "top_p": ("top_p",),
-    "min_p": ("min_p",),
-    "xtc": ("xtc_probability",),
-    "temperature": ("temperature",),
-}
 _LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
 _OPTIONAL = [stage for stages in SAMPLERS.values() for stage in stages]
 _NO_BREAKER = "<no breaker>"  # it refuses an empty list, so this stands in for one

@@ -8,8 +8,8 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.presets import PRESETS
 
 _RENAMED = {"repetition_penalty": "repeat_penalty"}
-_SAMPLERS = {  # in the server's usual order: its name for each, and the stages here
-    "penalties": ("repetition_penalty", "frequency_penalty", "presence_penalty"),
+SAMPLERS = {  # in the server's usual order: its name for each, and the stages here
+    "penalties": OPTIONS["repeat_last_n"].needs,
     "dry": ("dry_multiplier",),
     "top_n_sigma": ("top_n_sigma",),
     "top_k": ("top_k",),
@@ -24,10 +24,8 @@ _SAMPLERS = {  # in the server's usual order: its name for each, and the stages 
 def llama_defaults(params: Mapping[str, Any]) -> dict[str, Any]:
     """Neutral values are kept where they override the preset's. Idle ones are left out."""
     preset = PRESETS["llama.cpp"]
-    stages = [name for names in _SAMPLERS.values() for name in names]
-    running = [
-        n for sampler in params.get("samplers", _SAMPLERS) for n in _SAMPLERS.get(sampler, ())
-    ]
+    stages = [name for names in SAMPLERS.values() for name in names]
+    running = [n for sampler in params.get("samplers", SAMPLERS) for n in SAMPLERS.get(sampler, ())]
     config: dict[str, Any] = {}
     for name in (*stages, "mirostat", *sorted(preset.settings - {"mirostat"})):
         option, value = OPTIONS[name], params.get(_RENAMED.get(name, name))
