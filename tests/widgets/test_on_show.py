@@ -201,6 +201,8 @@ def test_a_comparison_gives_raw_probabilities_stage_orders_causes_and_the_gap():
     assert "stages of A temp 2 → top-k 2 stages of B top-k 1 → temp 2" in overview
     assert "The logit gap between them is −0.69." in overview
     assert "both sides have the same probabilities" in overview
+    assert "cause settings" in overview
+    assert overview.count("settings") == 1
     assert rows(detail)[1][:7] == ["b", "25.0%", "41.4%", "", "25.0%", "✕", "cut by top-k"]
     assert "Only A keeps 1 token cut by top-k in B: b" in words(detail)
 
