@@ -20,7 +20,9 @@ from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
 CACHE_BYTES = 384 * 2**20
-_PASS_LOGITS = 2**23  # the most that one pass along a text returns: 32 MiB of float32
+# The most that one pass along a text returns: 64 MiB of float32. glibc takes blocks under 32 MiB
+# from the heap, where cached rows would split each freed one, and the heap would grow at every pass.
+_PASS_LOGITS = 2**24
 
 
 class ModelUnavailable(ConnectionError):
