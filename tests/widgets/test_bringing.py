@@ -106,7 +106,8 @@ def test_a_servers_url_alone_gives_sliders_and_every_tab(llama_server):
     assert "0% of outputs are not followed" in text_of(explorer, "overview")
     move(explorer, tab="Compare", changes_b="top_k=1, repetition_penalty=1.5")
     assert "first flip" in text_of(explorer, "overview")
-    assert len(move(explorer, tab="Beams").steps[-1].beams) == 8
+    search = move(explorer, tab="Beams")  # 4 beams, and as many again for each ending token
+    assert (len(search.settings.eos_token_id), len(search.steps[-1].beams)) == (3, 16)
     assert (explorer.error, f"dk.connect({llama_server!r}" in explorer.code()) == (None, True)
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from decodekit.analysis.compare import Comparison
 from decodekit.analysis.futures.tree import Futures
+from decodekit.analysis.replay import is_reported
 from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
@@ -45,7 +46,8 @@ def explore(
     recorded, own = None, None
     if isinstance(model, Trace):
         own = checked(model).model
-        if not own and is_url(model.model_name):  # a file must not choose whom we call
+        # A file must not choose whom we call. A name that a server reported is never loaded.
+        if not own and is_url(model.model_name) and not is_reported(model.model_name):
             raise ValueError("This trace names a URL. Connect, and pass trace.with_model(model).")
         source = ModelSource.of(own) if own else ModelSource(model.model_name)
         request = Request(source, model.prompt, model.settings)
