@@ -21,7 +21,7 @@ from decodekit.tokens.vocabulary import Vocabulary
 
 CACHE_BYTES = 384 * 2**20
 # The most that one pass along a text returns: 64 MiB of float32. glibc takes blocks under 32 MiB
-# from the heap, where cached rows would split each freed one, and the heap would grow at every pass.
+# from the heap, where cached rows would split each freed one, and it would grow at every pass.
 _PASS_LOGITS = 2**24
 
 
