@@ -25,6 +25,7 @@ class TokenizerVocabulary(Vocabulary):
         self.has_chat_template = bool(tokenizer.chat_template)
         self.unknown_id = tokenizer.unk_token_id
         self._known = len(tokenizer)  # a model's output layer is often padded beyond this
+        self._seen: dict[int, bytes] = {}  # a view asks for the same few pieces at every redraw
 
     def decode(self, ids: Sequence[int]) -> str:
         check_ids("the text", ids, self.size)
@@ -78,8 +79,11 @@ class TokenizerVocabulary(Vocabulary):
 
     def piece(self, token_id: int) -> bytes:
         check_ids("the text", [token_id], self.size)
-        if token_id >= self._known:
-            return b""
+        if token_id not in self._seen:
+            self._seen[token_id] = self._piece(token_id) if token_id < self._known else b""
+        return self._seen[token_id]
+
+    def _piece(self, token_id: int) -> bytes:
         # Decoded after another token, because a leading space can be dropped at the start.
         anchor, anchor_text = self._anchor
         text = self._decode([*anchor, token_id]).removeprefix(anchor_text)
