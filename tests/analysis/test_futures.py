@@ -13,6 +13,9 @@ from scipy import stats
 
 import decodekit as dk
 from decodekit import plots
+from decodekit.analysis.futures.search import begin, finish, until_proven
+from decodekit.analysis.futures.tree import Futures
+from decodekit.stages.temperature import Temperature
 
 pytestmark = pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
 
@@ -214,3 +217,45 @@ def test_a_random_stage_is_refused_by_name():
 
     with pytest.raises(ValueError, match="'jitter' cannot be enumerated"):
         dk.futures(constant([0.0, 0.0]), [0], stages=[jitter], max_new_tokens=2)
+
+
+def stage_calls(monkeypatch):
+    """Collects how many rows each pass through the stages has."""
+    calls, divide = [], Temperature.__call__
+
+    def counting(self, scores, history):
+        calls.append(len(scores))
+        return divide(self, scores, history)
+
+    monkeypatch.setattr(Temperature, "__call__", counting)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "passes"),
+    [
+        (1000, {"top_k": 4, "top_p": 0.99}, [1, 4]),
+        (152_000, {"top_k": 4}, [1, 3, 1]),
+        (1000, {"top_p": 0.99}, [1] * 5),
+        (1000, {"top_k": 4, "stages": [torch.clone]}, [1] * 10),  # each twice, to see it repeat
+    ],
+)
+def test_prefixes_of_one_length_share_the_stages(monkeypatch, size, settings, passes):
+    row, calls = torch.full((size,), -50.0), stage_calls(monkeypatch)
+    row[:4] = 0
+    model = dk.FunctionModel(lambda ids: row, size)
+    found = dk.futures(model, [0], top=16, max_new_tokens=2, temperature=0.5, **settings)
+    assert calls == passes
+    assert list(found.to_frame().prob) == pytest.approx([1 / 16] * 16)
+
+
+def test_a_restart_grows_the_same_tree_with_no_pass_through_the_stages(monkeypatch):
+    calls = stage_calls(monkeypatch)
+    growth = begin(toy(), [1], dk.Settings(temperature=0.7, max_new_tokens=4), 50, 20)
+    finish(until_proven(growth, 50, 20))
+    first = Futures.of(growth)
+    growth.restart()
+    assert (len(growth.nodes), growth.finished) == (1, [])
+    finish(until_proven(growth, 50, 20))
+    assert Futures.of(growth).nodes == first.nodes
+    assert sum(calls) == len(first.expanded) == 20

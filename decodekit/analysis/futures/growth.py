@@ -9,19 +9,15 @@ from dataclasses import dataclass
 from itertools import count, groupby
 
 import numpy as np
-from torch import Tensor
 
-from decodekit.analysis.score import tosses
+from decodekit.analysis.futures.next_tokens import NextTokens, next_tokens
 from decodekit.config.plan import Plan
 from decodekit.loop import sufficient_row
 from decodekit.models.base import Model
 from decodekit.models.cache import Passes
-from decodekit.results.distributions import Distribution, check_scores
 from decodekit.results.logits import Row
-from decodekit.results.step import evaluate
 from decodekit.search.base import Branch, Pick
 from decodekit.search.sampling import Sampling
-from decodekit.stages.base import REMOVED, Custom
 from decodekit.stages.filters import Xtc
 from decodekit.tokens.prefix import Prefix, Prompt
 
@@ -45,11 +41,13 @@ class Future:
 
 
 @dataclass(frozen=True)
-class _Children:
-    parent: Future
-    ids: np.ndarray  # likeliest first
-    probs: np.ndarray  # given the parent
-    forced: float | None  # what a forced token adds to the sum that Mirostat reads
+class _Choice:
+    """What is kept of the tokens that can follow a prefix. Masses are given the prefix."""
+
+    ends: NextTokens
+    others: NextTokens  # likeliest first
+    dropped: float  # the most that any other token can have
+    excluded: float  # the mass that the guide ruled out
 
 
 class Growth:
@@ -63,15 +61,21 @@ class Growth:
         model.refresh()
         self.model, self.plan, self.width, self.guide = model, plan, width, guide
         self._search = Sampling(plan, prompt)
+        self._root = Future(self._search.live[0], 0.0)
+        self._choices: dict[Prefix, _Choice] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        """Go back to the prompt. The stages will not run again on a prefix that they have seen."""
         self.nodes: list[Future] = []  # parents before their children
         self.finished: list[Future] = []
         self.expanded: set[Prefix] = set()
         self.excluded = 0.0  # the mass that the guide ruled out
         self._waiting: list[Future] = []  # taken, but not expanded
-        self._queue: list[tuple[float, int, _Children, int]] = []
+        self._queue: list[tuple[float, int, Future, NextTokens, int]] = []
         self._order = count()
         self._unlisted = -math.inf  # the best log-probability that a dropped child can have
-        self._add(Future(self._search.live[0], 0.0))
+        self._add(self._root)
 
     @property
     def bound(self) -> float:
@@ -92,8 +96,9 @@ class Growth:
                 wanted.sort(key=_position)
                 for _, group in groupby(wanted, _position):
                     batch = list(group)
-                    for node, row in zip(batch, self._logits(batch), strict=True):
-                        self._expand(node, row)
+                    self._work_out(batch)
+                    for node in batch:
+                        self._expand(node)
                         self._waiting.remove(node)
                     yield
                 skipped, self._waiting = skipped + self._waiting, []
@@ -108,18 +113,16 @@ class Growth:
         for _ in range(most - len(self._waiting)):
             if not self._queue or -self._queue[0][0] < floor + math.log(_COMPANY):
                 return
-            _, _, children, place = heapq.heappop(self._queue)
-            self._enqueue(children, place + 1)
-            self._add(self._child(children, place))
+            _, _, parent, tokens, place = heapq.heappop(self._queue)
+            self._enqueue(parent, tokens, place + 1)
+            self._add(self._child(parent, tokens, place))
 
-    def _child(self, children: _Children, place: int) -> Future:
+    def _child(self, parent: Future, tokens: NextTokens, place: int) -> Future:
         """The search's own rules say where a text ends."""
-        parent, logprob = children.parent, math.log(children.probs[place])
-        total = parent.branch.prefix.total + (
-            logprob if children.forced is None else children.forced
-        )
+        logprob = math.log(tokens.probs[place])
+        total = parent.branch.prefix.total + (logprob if tokens.forced is None else tokens.forced)
         self._search.live = [parent.branch]
-        branch = self._search.extend(Pick(0, int(children.ids[place])), math.nan, total)
+        branch = self._search.extend(Pick(0, int(tokens.ids[place])), math.nan, total)
         return Future(branch, parent.logprob + logprob)
 
     def _add(self, node: Future) -> None:
@@ -132,53 +135,44 @@ class Growth:
         else:
             self._waiting.append(node)
 
-    def _enqueue(self, children: _Children, place: int) -> None:
-        if place < len(children.ids):
-            logprob = children.parent.logprob + math.log(children.probs[place])
-            heapq.heappush(self._queue, (-logprob, next(self._order), children, place))
+    def _enqueue(self, parent: Future, tokens: NextTokens, place: int) -> None:
+        if place < len(tokens.ids):
+            logprob = parent.logprob + math.log(tokens.probs[place])
+            heapq.heappush(self._queue, (-logprob, next(self._order), parent, tokens, place))
 
-    def _expand(self, node: Future, logits: Row) -> None:
-        ids, probs, forced = self._probs(node.branch.prefix, logits)
-        unknown = 1 - probs.sum()  # only a partial row leaves any
-        if isinstance(allowed := self.guide and self.guide(node.branch), list):
-            kept = np.isin(ids, allowed)
-            self.excluded += node.prob * probs[~kept].sum()
-            ids, probs = ids[kept], probs[kept]
+    def _expand(self, node: Future) -> None:
+        choice = self._choices[node.branch.prefix]
+        self.excluded += node.prob * choice.excluded
         # An ending needs no model call, so each is a result at once.
-        ends = np.isin(ids, self.plan.settings.eos_token_id)
-        for place in np.flatnonzero(ends):
-            self._add(self._child(_Children(node, ids, probs, forced), int(place)))
-        ids, probs = ids[~ends], probs[~ends]
+        for place in range(len(choice.ends.ids)):
+            self._add(self._child(node, choice.ends, place))
+        if choice.dropped:
+            self._unlisted = max(self._unlisted, node.logprob + math.log(choice.dropped))
+        self._enqueue(node, choice.others, 0)
+        self.expanded.add(node.branch.prefix)
+
+    def _work_out(self, batch: list[Future]) -> None:
+        """Find the choices that are not known yet."""
+        new = [i for i, node in enumerate(batch) if node.branch.prefix not in self._choices]
+        rows = self._logits(batch) if new else []  # all of them, to keep their KV state in step
+        branches = [batch[i].branch for i in new]
+        found = next_tokens(self.plan, [b.prefix for b in branches], [rows[i] for i in new])
+        for branch, tokens in zip(branches, found, strict=True):
+            self._choices[branch.prefix] = self._choice(branch, tokens)
+
+    def _choice(self, branch: Branch, tokens: NextTokens) -> _Choice:
+        unknown, excluded = 1 - tokens.probs.sum(), 0.0  # only a partial row leaves any unknown
+        if isinstance(allowed := self.guide and self.guide(branch), list):
+            kept = np.isin(tokens.ids, allowed)
+            tokens, excluded = tokens.at(kept), tokens.probs[~kept].sum()
+        ends = np.isin(tokens.ids, self.plan.settings.eos_token_id)
+        ids, probs, _ = others = tokens.at(~ends)
         best = np.arange(len(ids))
         if len(ids) > self.width:
             best = np.argpartition(-probs, self.width)[: self.width + 1]
         best = best[np.lexsort((ids[best], -probs[best]))]
-        if dropped := max([unknown * (unknown > 1e-6), *probs[best[self.width :]]]):
-            self._unlisted = max(self._unlisted, node.logprob + math.log(dropped))
-        best = best[: self.width]
-        self._enqueue(_Children(node, ids[best], probs[best], forced), 0)
-        self.expanded.add(node.branch.prefix)
-
-    def _probs(self, prefix: Prefix, logits: Row) -> tuple[np.ndarray, np.ndarray, float | None]:
-        """The ids that can follow, and their probabilities over both sides of XTC's coin."""
-        sides = []
-        for tossed, chance in tosses(self.plan):
-            d = evaluate(tossed, prefix, logits, {})
-            if whole := isinstance(logits, Tensor):
-                scores = [result.scores[None] for result in (d.raw, *d.stages)]
-                check_scores(tossed.stages, scores, prefix.position)
-                _check_repeatable(tossed, prefix, logits, d)
-            ids = np.flatnonzero(d.final.scores.cpu().numpy() > REMOVED)
-            own = d.final.scores[ids].cpu().double().softmax(0) if whole else d.probs[ids].double()
-            sides.append((ids, chance * own.nan_to_num(0.0).numpy()))
-        if forced := self.plan.settings.forced_token_ids[prefix.position : prefix.position + 1]:
-            cost = float((d.final if d.final.keep[forced[0]] else d.raw).probs[forced[0]])
-            return np.array(forced), np.ones(1), math.log(cost or 1)
-        ids, probs = map(np.concatenate, zip(*sides, strict=True))
-        if len(sides) > 1:
-            ids, places = np.unique(ids, return_inverse=True)
-            probs = np.bincount(places, probs)
-        return ids[probs > 0], probs[probs > 0], None
+        dropped = max([unknown * (unknown > 1e-6), *probs[best[self.width :]]])
+        return _Choice(tokens.at(ends), others.at(best[: self.width]), dropped, excluded)
 
     def _logits(self, batch: list[Future]) -> list[Row]:
         prefixes = [node.branch.prefix for node in batch]
@@ -211,14 +205,3 @@ def _check_enumerable(plan: Plan) -> None:
         raise ValueError(
             "mirostat with xtc_probability cannot be enumerated: each toss leaves another state."
         )
-
-
-def _check_repeatable(plan: Plan, prefix: Prefix, logits: Row, first: Distribution) -> None:
-    if not any(isinstance(stage, Custom) for stage in plan.stages):
-        return
-    for once, again in zip(first.stages, evaluate(plan, prefix, logits, {}).stages, strict=True):
-        if not once.scores.equal(again.scores):
-            raise ValueError(
-                f"The stage {once.name!r} cannot be enumerated: it is random or keeps a state, and "
-                "gave other scores for the same input."
-            )
