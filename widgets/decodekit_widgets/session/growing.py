@@ -28,13 +28,13 @@ def grow(
         scene = Scene.of_tree(Futures.of(growth), editable=True, notices=notes)
         return Result(request, scene, f"{perf_counter() - started:.2f} s", whole)
 
-    shown, due = 0, 0.0
+    growth, shown, due = Growth(model, run.plan, run.prompt, budget), 0, 0.0
     if known and known.model is model:
-        early = Growth(model, run.plan, run.prompt, budget)
-        yield from until_proven(early, budget, budget, only=known.expanded)
-        if shown := len(early.expanded):
-            publish(result(early, False))
-    growth = Growth(model, run.plan, run.prompt, budget)
+        yield from until_proven(growth, budget, budget, only=known.expanded)
+        if shown := len(growth.expanded):
+            publish(result(growth, False))
+            due = perf_counter() + _INTERVAL
+        growth.restart()
     for _ in until_proven(growth, budget, budget):
         if len(growth.expanded) > shown and perf_counter() >= due:
             publish(result(growth, False))
