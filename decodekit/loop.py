@@ -130,7 +130,9 @@ class Run:
     def _decide(self, search: Search, scores: list[Tensor]) -> Outcome:
         logits, final = scores[0], scores[-1]
         try:
-            check_scores(self.plan.stages, scores, search.position, search.needs_every_row)
+            check_scores(
+                self.plan.stages, scores, search.position, search.needs_every_row, self.prefixes
+            )
         except ValueError:
             if outcome := search.give_up(final, logits):
                 return outcome

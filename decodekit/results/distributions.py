@@ -13,6 +13,8 @@ from decodekit.checks.wording import figure
 from decodekit.results.logits import Row
 from decodekit.results.stage_result import StageResult
 from decodekit.stages.base import REMOVED, History, Stage
+from decodekit.stages.constraints import Constraint
+from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
 UNKNOWN = "unknown"
@@ -40,9 +42,16 @@ def run_stages(
 
 
 def check_scores(
-    stages: Sequence[Stage], scores: Sequence[Tensor], step: int, every_row: bool = True
+    stages: Sequence[Stage],
+    scores: Sequence[Tensor],
+    step: int,
+    every_row: bool = True,
+    prefixes: Sequence[Prefix] = (),
 ) -> None:
-    """Raise, naming the cause, unless there is a token to pick in every row (or in any)."""
+    """Raise, naming the cause, unless there is a token to pick in every row (or in any).
+
+    With the rows' `prefixes`, a forced token that broke a constraint is named too.
+    """
     best = torch.stack([scores[0].amax(-1), scores[-1].amax(-1)])  # amax passes NaN on
     if (best if every_row else best.amax(-1)).isfinite().all():
         return
@@ -60,9 +69,24 @@ def check_scores(
             break
     if not culprits:
         raise ValueError(f"The model's logits are all -inf at step {step}.")
+    if prefixes and isinstance(last := stages[place - 1], Constraint):
+        _check_last_token(last, prefixes[row])
     if not (scores[0][row] > REMOVED).all():
         culprits.insert(0, "the model's own -inf logits")
     raise ValueError(f"No token is left at step {step}: {' and '.join(culprits)} removed them all.")
+
+
+def _check_last_token(stage: Constraint, prefix: Prefix) -> None:
+    """A constraint allows nothing after a token that it had ruled out."""
+    if not prefix.parent:
+        return
+    flat = torch.zeros(1, stage.vocabulary.size)
+    if stage(flat, History((prefix.parent,), (0,), 0, flat.device))[0, prefix.token_id] == REMOVED:
+        raise ValueError(
+            f"No token is left at step {prefix.position}: {stage.name} does not allow "
+            f"“{stage.vocabulary.label(prefix.token_id)}” (id {prefix.token_id}), which was forced "
+            f"at step {prefix.position - 1}. Force another token, or set {stage.name}=None."
+        )
 
 
 class Distribution:

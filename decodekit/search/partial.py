@@ -63,7 +63,10 @@ class PartialStep:
                 raise self._refusal(min(self._undecided))
             if self._stuck and not (outcome := search.give_up(self._final, self.scores[0])):
                 rows = [_highest([d.raw for d in self.known]), *self.scores[1:]]
-                check_scores(search.plan.stages, rows, search.position, search.needs_every_row)
+                prefixes = [branch.prefix for branch in search.live]
+                check_scores(
+                    search.plan.stages, rows, search.position, search.needs_every_row, prefixes
+                )
         outcome = outcome or search.settle(picks or self._picks, self._final, self.scores[0])
         search.partial = ()
         return search, outcome

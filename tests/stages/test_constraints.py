@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -107,13 +108,24 @@ def test_a_forced_token_and_a_cut_off_structure_are_found_and_a_willing_model_is
         ({"regex": "a", "json_schema": SCHEMA}, "Give only one"),
         ({"regex": "a", "eos_token_id": None}, "needs an eos_token_id"),
         ({"regex": "abc"}, "No token is left at step 0: regex"),
-        ({"regex": "a+", "forced_token_ids": [1]}, "No token is left at step 1: regex"),
+        ({"regex": "a", "forced_token_ids": [0], "min_new_tokens": 2}, "step 1: regex and min_new"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_rule_is_refused_with_its_cause(settings, message):
     with pytest.raises(ValueError, match=message):
         dk.generate(toy(5, tokens=WORDS), [1], **settings)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [dk.generate, dk.futures, partial(dk.generate, num_beams=2)],
+    ids=["run", "tree", "beams"],
+)
+def test_a_forced_token_that_breaks_the_rule_is_named(call):
+    named = "step 2: regex does not allow “b” (id 1), which was forced at step 1."
+    with pytest.raises(ValueError, match=re.escape(named)):
+        call(toy(5, tokens=WORDS), [1], regex="a+", forced_token_ids=[0, 1, 0])
 
 
 def test_copied_code_and_the_table_carry_the_rule():

@@ -62,7 +62,7 @@ def _distributions(
     logits = torch.stack(list(map(dense, rows)))  # [rows, vocabulary]
     history = plan.history(prefixes, logits, (0,) * len(rows))
     scores = run_stages(plan.stages, logits, history)
-    check_scores(plan.stages, scores, history.position)
+    check_scores(plan.stages, scores, history.position, prefixes=prefixes)
     if any(isinstance(stage, Custom) for stage in plan.stages):
         again = run_stages(plan.stages, logits, history)
         for stage, first, second in zip(plan.stages, scores[1:], again[1:], strict=True):
