@@ -1,17 +1,20 @@
 """Which module may import which. Every import counts, even inside a function."""
 
 import ast
+import re
 import subprocess
 import sys
+import tomllib
 from collections import Counter
 from graphlib import TopologicalSorter
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
 JUPYTER = ("IPython", "anywidget", "ipykernel", "ipywidgets", "jupyter", "notebook", "traitlets")
-ON_DEMAND = ("ctranslate2", "dask", "matplotlib", "onnxruntime", "sacrebleu", "transformers")
+ON_DEMAND = ("matplotlib", "nbformat", "sacrebleu", "transformers", "yaml")
 TOP = {"generation", "loop", "trace", "moved"}
 CORE = {"checks", "config", "draw", "models", "results", "search", "stages", "storage", "tokens"}
 LEAVES = {"analysis", "engines", "plots", "recorders"}
@@ -87,12 +90,27 @@ def test_the_session_and_the_views_hold_no_widget(graph):
             assert not [m for m in used if m.startswith((*JUPYTER, "decodekit_widgets.controls"))]
 
 
-def test_importing_the_library_loads_nothing_slow_or_optional():
-    code = "import sys, decodekit; print(*sys.modules)"
-    run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True)
-    loaded = {name.split(".")[0] for name in run.stdout.decode().split()}
-    assert "decodekit" in loaded
-    assert not loaded & {*JUPYTER, *ON_DEMAND, "decodekit_widgets"}
+def extra_modules():
+    """The top modules of every package that an extra installs."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    extras = (lines for name, lines in project["optional-dependencies"].items() if name != "dev")
+    packages = {re.match(r"[\w-]+", line)[0] for lines in extras for line in lines}
+    installed = packages_distributions().items()
+    return packages | {module for module, owners in installed if packages & set(owners)}
+
+
+def test_importing_the_packages_loads_nothing_slow_or_optional():
+    code = (
+        "import sys, decodekit; print(*sys.modules); import decodekit_widgets; print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", code]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, check=True, text=True)
+    library, widgets = ({m.split(".")[0] for m in line.split()} for line in run.stdout.splitlines())
+    extras = extra_modules()
+    assert {"dask", "httpx2", "llguidance", "onnx", "peft", "triton"} <= extras
+    assert "torch" in library
+    assert not [name for name in library if name.startswith((*JUPYTER, "decodekit_widgets"))]
+    assert not widgets & {*extras, *ON_DEMAND}  # which holds all that the library loaded
 
 
 def test_no_two_classes_share_a_name():
