@@ -4,11 +4,12 @@ import os
 import re
 
 import pytest
-from driving import Page, rows, words
-from helpers import constant, toy, tree
+import torch
+from driving import Page, rows, text_of, words
+from helpers import constant, tiny, toy, tree
 
 import decodekit as dk
-from decodekit_widgets import export_html
+from decodekit_widgets import explore, export_html, show
 from decodekit_widgets.views import page
 from decodekit_widgets.views.chips import spell
 from decodekit_widgets.views.find import find_tokens
@@ -182,6 +183,23 @@ def test_stochastic_beams_have_no_winner():
     text = words(page.overview(scene_of(trace), Focus(), whole=True))
     assert "winner" not in text
     assert "in the order drawn" in text
+
+
+@pytest.mark.parametrize("call", [{}, {"num_beams": 2}, {"num_return_sequences": 2}])
+def test_a_call_that_raised_at_its_first_draw_shows_why(call, tmp_path):
+    hf_model = tiny("gpt2")
+    hf_model.transformer.ln_f.bias.data[0] = math.nan
+    with pytest.raises(RuntimeError), dk.record(hf_model) as recording:
+        hf_model.generate(torch.tensor([[9]]), do_sample=True, max_new_tokens=3, **call)
+    recording.traces[0].save(tmp_path / "trace")
+    trace, why = dk.Trace.load(tmp_path / "trace"), "NaN at step 0. That is why the call raised."
+    viewer = show(trace)
+    assert why in text_of(viewer, "overview")
+    assert text_of(viewer, "status").startswith("0 steps")
+    assert why in viewer._snapshots._bundle()["text/html"]
+    assert why in export_html(trace, tmp_path / "page.html").read_text()
+    with pytest.raises(ValueError, match=r"NaN at step 0. show\(trace\) says more"):
+        explore(trace)
 
 
 def test_an_export_has_every_outcome_and_the_whole_prompt(tmp_path):

@@ -46,7 +46,7 @@ def export_html(trace: Trace | Comparison | Futures, path: str | PathLike[str]) 
         overview=page.overview(scene, Focus(), whole=True),
         origins=page.origins(scene.trace),
         details=details,
-        first=scene.locate(Focus()).key,
+        first=first.key if (first := scene.locate(Focus())) else "",
     )
     with replacing(path) as file:
         file.write(html.encode(errors="replace"))

@@ -67,14 +67,14 @@ class Inspector:
         shown = self._shown
         scene, source, selection = shown.scene, shown.table_scene, shown.selection
         status = shown.status
-        if scene and source and selection:
+        if scene and source:
             try:
                 self._draw_scene(scene, source, selection)
             except Exception as error:  # a user's stage runs here when it is replayed
                 status = replace(status, error=explain(error))
         self.status.html = page.status_line(scene, shown.focus, status)
 
-    def _draw_scene(self, scene: Scene, source: Scene, selection: Selection) -> None:
+    def _draw_scene(self, scene: Scene, source: Scene, selection: Selection | None) -> None:
         focus = self._shown.focus
         set_class(self.shade, "dk-hidden", scene.beams or bool(scene.comparison or scene.tree))
         set_class(self.draws, "dk-hidden", bool(scene.comparison))
@@ -83,9 +83,8 @@ class Inspector:
         )
         with self.overview.hold_sync():
             self._paint(self.overview, (scene, view), lambda: page.overview(scene, focus))
-            self.overview.selected = selection.key
-        place = (selection.step, selection.row, selection.token_id, selection.plan)
-        table = (*place, source.comparison, source.followed, focus.find, focus.draws)
+            self.overview.selected = selection.key if selection else ""
+        table = (selection, source.comparison, source.followed, focus.find, focus.draws)
         self._paint(self.detail, table, lambda: page.detail(source, focus, selection))
         faults = [f.prompt_positions for f in scene.findings(focus) or () if f.prompt_positions]
         prompt = (scene.trace.model_name, scene.trace.prompt, faults, scene.restorable)

@@ -44,6 +44,8 @@ def overview(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
         return futures(scene, focus)
     if scene.comparison:
         return versus(scene.comparison, scene.editable)
+    if not scene.trace.steps:
+        return _findings(scene, focus)
     if scene.beams:
         return beams(scene, focus, whole) + _findings(scene, focus)
     shown = scene.sample(focus)
@@ -54,8 +56,10 @@ def overview(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
     return ribbon(scene, focus, whole) + render("samples", samples=samples, shown=shown)
 
 
-def detail(scene: Scene, focus: Focus, selection: Selection) -> Markup:
+def detail(scene: Scene, focus: Focus, selection: Selection | None) -> Markup:
     """One step, token by token."""
+    if selection is None:
+        return Markup()
     if scene.comparison and scene.comparison.steps:
         return versus_step(scene.comparison, focus)
     d, label = (

@@ -86,7 +86,9 @@ class Scene:
         # The status line already says that a run met its length limit.
         return [f for f in known[sample] if f.alarm or f.kind != "truncated"]
 
-    def locate(self, focus: Focus, plan: Plan | None = None) -> Selection:
+    def locate(self, focus: Focus, plan: Plan | None = None) -> Selection | None:
+        if not self.trace.steps:
+            return None
         if self.tree and (path := self.tree.path(focus.zoom)):
             chosen = path[-1].branch.prefix
             return Selection(_step(self.tree, chosen.parent), 0, chosen.token_id, plan)
@@ -143,6 +145,8 @@ def checked(trace: Any) -> Trace:
         hint = " Pick one, such as traces[0]." if isinstance(trace, list | tuple) else ""
         raise ValueError(f"Expected a Trace, not {type(trace).__name__}.{hint}")
     if not trace.steps:
+        if trace.failure:
+            raise ValueError(f"The trace has no steps. {trace.failure} show(trace) says more.")
         raise ValueError("The trace has no steps, so there is nothing to show.")
     return trace
 
@@ -161,6 +165,8 @@ def scene_of(subject: Trace | Comparison | Futures, pivots: Any = None) -> Scene
         return Scene.of_tree(subject, ended=True)
     if isinstance(subject, Comparison):
         return Scene(checked(subject.a), comparison=subject)
+    if isinstance(subject, Trace) and subject.failure:  # even with no step, it has a finding
+        return Scene(subject, ended=True)
     return Scene(checked(subject), ended=True)
 
 
