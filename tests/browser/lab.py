@@ -95,6 +95,8 @@ def serve(folder, programs=PROGRAMS, examples=True):
 class Notebook:
     """One notebook, open in a page. With `cells`, a new one is made from that source."""
 
+    ready = _KERNEL_IS_READY
+
     def __init__(self, browser, server, name, cells=None, copy_as=None, width=1400, **options):
         self.path = path = Path(server["root_dir"]) / (copy_as or name)
         if copy_as:
@@ -113,7 +115,7 @@ class Notebook:
         self.page.on("request", lambda r: self._watch(r.url, server["url"]))
         app = server.get("app", f"lab/workspaces/{secrets.token_hex(4)}/tree")
         self.page.goto(f"{server['url']}{app}/{path.name}?token={server['token']}")
-        self.page.wait_for_function(_KERNEL_IS_READY)
+        self.page.wait_for_function(self.ready)
         self.view = self.page.locator(".dk.widget-vbox").first
 
     def _watch(self, url, own):
@@ -130,7 +132,7 @@ class Notebook:
 
     def reload(self):
         self.page.reload()
-        self.page.wait_for_function(_KERNEL_IS_READY)
+        self.page.wait_for_function(self.ready)
 
     def saved(self):
         """The outputs of the first code cell, as the file holds them."""
@@ -152,9 +154,9 @@ class Notebook:
 
     def slide(self, name, fraction):
         """Drag a slider's handle to a fraction of its track."""
-        handle = self.control(name).locator(".noUi-handle")
+        handle = self.control(name).locator(".noUi-handle, .ui-slider-handle")  # ipywidgets 8, 7
         handle.hover()
-        track = self.control(name).locator(".noUi-base").bounding_box()
+        track = self.control(name).locator(".noUi-base, .ui-slider").bounding_box()
         self.page.mouse.down()
         self.page.mouse.move(track["x"] + fraction * track["width"], track["y"], steps=3)
         self.page.mouse.up()
@@ -166,3 +168,8 @@ class Notebook:
     def type_value(self, name, value):
         self.box(name).fill(str(value))
         self.box(name).press("Enter")
+
+    def upload(self, name, content):
+        with self.page.expect_file_chooser() as chooser:
+            self.control("import_file").get_by_role("button").click()
+        chooser.value.set_files({"name": name, "mimeType": "text/plain", "buffer": content})

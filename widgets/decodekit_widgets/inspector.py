@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets as w
 
-from decodekit_widgets.panel import Panel, set_class, styled
+from decodekit_widgets.panel import Panel, hint, set_class, styled
 from decodekit_widgets.session.actions import read_ids
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.views import page
@@ -26,12 +26,12 @@ class Inspector:
         self.shade = w.Dropdown(
             description="shade",
             options=[(label, name) for name, label in SHADES.items()],
-            tooltip="Deeper orange marks a less likely token, or a more open step.",
+            **hint("Deeper orange marks a less likely token, or a more open step."),
         )
         self.find = w.Text(
             description="find",
             placeholder="tokens: dog, cat, #13",
-            tooltip="Adds these tokens to the table. Separate them with commas; #13 is an id.",
+            **hint("Adds these tokens to the table. Separate them with commas; #13 is an id."),
         )
         self.draws = w.ToggleButton(
             description=f"Draw {DRAWS:,} times",

@@ -35,6 +35,11 @@ class Host(anywidget.AnyWidget):
     tag = traitlets.Unicode().tag(sync=True)
 
 
+def hint(text: str) -> dict[str, str]:
+    """The keyword for a tooltip on a control with a label. ipywidgets 7 has another name for it."""
+    return {"tooltip" if hasattr(w.Text, "tooltip") else "description_tooltip": text}
+
+
 def styled(widget: w.DOMWidget, classes: str) -> w.DOMWidget:
     for name in classes.split():
         widget.add_class(name)

@@ -18,6 +18,7 @@ from decodekit_widgets.panel import Host, close_tree, styled
 from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.snapshots import Snapshots
 
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _open: WeakSet[Viewer] = WeakSet()
 
 
@@ -76,7 +77,8 @@ class Viewer:
             return display({"text/plain": repr(self)}, raw=True)
         # Where no widget can be drawn, the plain text stands in for it.
         stand_in = f"Run this cell to open the {type(self).__name__.lower()}."
-        display(self.widget._repr_mimebundle_() | {"text/plain": stand_in}, raw=True)
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
+        display({_WIDGET_VIEW: view, "text/plain": stand_in}, raw=True)
         try:
             self._await_snapshot()
         finally:  # an interrupt ends the wait, and the snapshot is filled in later

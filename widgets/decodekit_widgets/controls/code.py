@@ -7,7 +7,7 @@ import ipywidgets as w
 from decodekit.checks.wording import plural
 from decodekit.engines.snippets import CAVEAT, ENGINES, snippet
 from decodekit_widgets.controls.group import Group
-from decodekit_widgets.panel import Panel, styled
+from decodekit_widgets.panel import Panel, hint, styled
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.views.markup import render
 
@@ -17,7 +17,7 @@ class CodeBar(Group):
         super().__init__(session)
         self.panel = Panel("dk-grow")
         self._drawn: tuple[Any, ...] = ()
-        menu = w.Dropdown(description="for", options=ENGINES, tooltip="The engine to write it for.")
+        menu = w.Dropdown(description="for", options=ENGINES, **hint("The engine to write it for."))
         self.add("engine", styled(menu, "dk-top"), lambda _: self.draw())
         self.box = styled(w.HBox([self.panel.view, menu]), "dk-row")
 

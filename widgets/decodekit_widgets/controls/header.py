@@ -11,7 +11,7 @@ from decodekit.models.loading import BACKENDS, DEFAULT_MODEL
 from decodekit_widgets.controls.group import Group
 from decodekit_widgets.controls.importer import Importer
 from decodekit_widgets.controls.prompt import PromptBox
-from decodekit_widgets.panel import set_class, styled
+from decodekit_widgets.panel import hint, set_class, styled
 from decodekit_widgets.session.form import Form
 from decodekit_widgets.session.models import ModelSource
 from decodekit_widgets.session.request import TABS
@@ -37,7 +37,7 @@ class Header(Group):
 
         def menu(name: str, options: Any, tip: str, handler: Callable[[str], None]) -> w.Dropdown:
             return self.add(
-                name, w.Dropdown(description=name, options=options, tooltip=tip), handler
+                name, w.Dropdown(description=name, options=options, **hint(tip)), handler
             )
 
         def button(name: str, label: str, tip: str, handler: Callable[[], None]) -> w.Button:
@@ -45,11 +45,11 @@ class Header(Group):
 
         other = w.Text(
             placeholder="hub name, folder or URL, then Enter",
-            tooltip="Any text generator on the Hugging Face Hub, in a folder or on a llama-server.",
+            **hint("Any text generator on the Hugging Face Hub, in a folder or on a llama-server."),
             continuous_update=False,
         )
         tabs = w.ToggleButtons(options=list(TABS), tooltips=list(TABS.values()))
-        seed = w.IntText(description="seed", tooltip=OPTIONS["seed"].help)
+        seed = w.IntText(description="seed", **hint(OPTIONS["seed"].help))
         seeding = [
             self.add("seed", seed, lambda value: self.set(seed=value)),
             button("new_seed", "New seed", "Draw again.", lambda: self.set(seed=None)),

@@ -6,7 +6,8 @@ import ipywidgets as w
 
 from decodekit.engines.reading import SOURCES
 from decodekit_widgets.controls.group import Group
-from decodekit_widgets.panel import Panel, set_class, styled
+from decodekit_widgets.controls.upload import Upload
+from decodekit_widgets.panel import Panel, hint, set_class, styled
 from decodekit_widgets.session.form import Form
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.views.markup import render
@@ -19,19 +20,17 @@ class Importer(Group):
         self._content: str | bytes = ""  # the latest paste or upload
         tip = "A generation_config.json, a request's body, a Modelfile or a preset."
         toggle = w.ToggleButton(description="Import settings", tooltip=tip)
-        text = w.Textarea(rows=4, placeholder=f"Paste here. {tip}", tooltip=tip)
+        text = w.Textarea(rows=4, placeholder=f"Paste here. {tip}", **hint(tip))
         engine = w.Dropdown(
             description="written for",
             options=[("tell by its keys", ""), *((name, name) for name in SOURCES)],
-            tooltip="Whose defaults and units to read it by.",
+            **hint("Whose defaults and units to read it by."),
         )
         self.toggle = self.add(
             "import", toggle, lambda on: set_class(self.box, "dk-hidden", not on)
         )
         buttons = [
-            self.add(
-                "import_file", w.FileUpload(description="Upload", tooltip=tip), self._uploaded
-            ),
+            self.add("import_file", Upload(tooltip=tip), self._uploaded),
             self.add("import_engine", engine, self._read),
             self.add(
                 "import_apply",

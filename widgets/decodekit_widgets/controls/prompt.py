@@ -3,7 +3,7 @@
 import ipywidgets as w
 
 from decodekit_widgets.controls.group import Group
-from decodekit_widgets.panel import set_class, styled
+from decodekit_widgets.panel import hint, set_class, styled
 from decodekit_widgets.session.prompt import PromptForm
 from decodekit_widgets.session.session import Session
 
@@ -14,14 +14,14 @@ class PromptBox(Group):
         self._drawn: PromptForm | None = None
 
         def area(rows: int, tip: str) -> w.Textarea:
-            box = w.Textarea(rows=rows, placeholder=tip, tooltip=tip, continuous_update=live)
+            box = w.Textarea(rows=rows, placeholder=tip, **hint(tip), continuous_update=live)
             return styled(box, "dk-grow dk-prompt-box")
 
         system, prompt = area(1, "A system message (optional)"), area(2, "The prompt")
         chat = w.Checkbox(
             description="chat",
             indent=False,
-            tooltip="Send the prompt as a user's message, through the model's chat template.",
+            **hint("Send the prompt as a user's message, through the model's chat template."),
         )
         self.add("system", styled(system, "dk-hidden"), lambda v: session.edit_prompt(system=v))
         self.add("prompt", prompt, lambda value: session.edit_prompt(text=value))

@@ -13,7 +13,7 @@ from decodekit.stages import stage_label
 from decodekit_widgets.controls.group import Group
 from decodekit_widgets.controls.header import MODELS, PRESET_OPTIONS
 from decodekit_widgets.controls.sliders import Sliders
-from decodekit_widgets.panel import Panel, set_class, styled
+from decodekit_widgets.panel import Panel, hint, set_class, styled
 from decodekit_widgets.session.form import Form
 from decodekit_widgets.session.knobs import CONTROLS, SLIDERS
 from decodekit_widgets.session.request import COMPARE, LOW_PRECISION, SAME
@@ -77,19 +77,19 @@ class Sidebar(Group):
         text = w.Text(
             description="follow",
             placeholder="a continuation",
-            tooltip="Where did the search lose this text? Mind its leading space. Press Enter.",
+            **hint("Where did the search lose this text? Mind its leading space. Press Enter."),
             continuous_update=False,
         )
         ends = w.Checkbox(
             description="and it ends there",
             indent=False,
-            tooltip="Ask about this text and then EOS, not about any text that starts with it.",
+            **hint("Ask about this text and then EOS, not about any text that starts with it."),
         )
         controls = {"follow": text, "follow_ends": ends}
         return tuple(self.add(name, c, partial(change, name)) for name, c in controls.items())
 
     def _order(self) -> w.Box:
-        order = w.Select(description="stage order", rows=4, tooltip="The active stages, in order.")
+        order = w.Select(description="stage order", rows=4, **hint("The active stages, in order."))
         self.add("order", order, lambda _: None)
         buttons = [
             self.add(name, w.Button(description=label, tooltip=tip), partial(self._move, shift))
@@ -120,17 +120,17 @@ class Sidebar(Group):
         model = w.Dropdown(
             description="B's model",
             options=[SAME, LOW_PRECISION, *MODELS],
-            tooltip="It must share A's vocabulary.",
+            **hint("It must share A's vocabulary."),
         )
         preset = w.Dropdown(
             description="B's preset",
             options=[(SAME, SAME), *PRESET_OPTIONS],
-            tooltip="A's settings, in this engine's order and with its defaults for the rest.",
+            **hint("A's settings, in this engine's order and with its defaults for the rest."),
         )
         changes = w.Text(
             description="B changes",
             placeholder="top_p=0.5",
-            tooltip="Where B differs from A, as keyword arguments. Press Enter.",
+            **hint("Where B differs from A, as keyword arguments. Press Enter."),
             continuous_update=False,
         )
         button = w.ToggleButton(
