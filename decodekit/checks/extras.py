@@ -2,12 +2,22 @@
 
 from importlib.util import find_spec
 
+# As in pyproject.toml. A command names these and never decodekit itself, which is not on PyPI:
+# pip would find nothing there, or somebody else's package.
+EXTRAS = {
+    "accelerate": ["accelerate"],
+    "constraints": ["llguidance"],
+    "ctranslate2": ["ctranslate2"],
+    "gguf": ["accelerate", "gguf"],
+    "onnx": ["filelock", "onnx", "onnxruntime", "onnxscript"],
+    "peft": ["peft"],
+    "server": ["httpx2"],
+}
 
-def require(extra: str, *packages: str) -> None:
-    """`extra` is the name under which pyproject.toml lists the packages."""
-    if missing := [package for package in packages if find_spec(package) is None]:
+
+def require(extra: str) -> None:
+    if missing := [package for package in EXTRAS[extra] if find_spec(package) is None]:
         raise ModuleNotFoundError(
-            f"This needs {', '.join(missing)}. Install with: pip install {' '.join(missing)} "
-            f'(or, in a checkout of decodekit: pip install ".[{extra}]").',
+            f"This needs {', '.join(missing)}. Install with: pip install {' '.join(missing)}",
             name=missing[0],
         )

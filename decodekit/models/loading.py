@@ -77,9 +77,9 @@ def load(
         if gguf_file is None and name.lower().endswith(".gguf") and not Path(name).is_dir():
             name, passed["gguf_file"] = _split_file(name)
         if "gguf_file" in passed:
-            extras.require("gguf", "gguf", "accelerate")
+            extras.require("gguf")
         elif device_map is not None or quantization_config is not None:
-            extras.require("accelerate", "accelerate")
+            extras.require("accelerate")
         on_cpu = place.type == "cpu" and _stays_on_cpu(device_map)
         precision = read_dtype(dtype or ("float32" if on_cpu else "auto"))
         source = Checkpoint(

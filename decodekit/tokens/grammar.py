@@ -104,7 +104,7 @@ def allowed_tokens(vocabulary: Vocabulary, rule: Rule, prefixes: Sequence[Prefix
     """A mask [rows, vocabulary]. Nothing is allowed after a token that broke the rule."""
     with _lock:
         if vocabulary not in _held:
-            extras.require("constraints", "llguidance")
+            extras.require("constraints")
             _held[vocabulary] = _Matchers(vocabulary)
         masks = np.zeros((len(prefixes), vocabulary.size), bool)
         for mask, prefix in zip(masks, prefixes, strict=True):

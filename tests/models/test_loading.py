@@ -147,15 +147,15 @@ def test_loads_in_threads_leave_transformers_logging_as_it_was(folder):
 
 
 @pytest.mark.parametrize(
-    ("package", "extra", "call"),
+    ("package", "call"),
     [
-        ("onnxruntime", "onnx", lambda: dk.load(backend="onnx")),
-        ("ctranslate2", "ctranslate2", lambda: dk.record_ctranslate2(None, None, "")),
+        ("onnxruntime", lambda: dk.load(backend="onnx")),
+        ("ctranslate2", lambda: dk.record_ctranslate2(None, None, "")),
     ],
 )
-def test_a_missing_extra_gives_the_install_command(monkeypatch, package, extra, call):
+def test_a_missing_extra_gives_the_install_command(monkeypatch, package, call):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=rf'pip install {package}.*pip install "\.\[{extra}\]"'):
+    with pytest.raises(ImportError, match=f"pip install {package}$"):
         call()
 
 

@@ -26,7 +26,7 @@ def load(source: Checkpoint) -> OnnxModel:
     if source.placement or source.gguf_file:
         given = " or ".join(source.placement) or "GGUF file"
         raise ValueError(f"The ONNX backend takes no {given}. Use backend='torch'.")
-    extras.require("onnx", "onnxruntime", "onnx", "onnxscript")
+    extras.require("onnx")
     if hub.fetch_base(source):
         raise ValueError(f"{name!r} is an adapter. Merge it first, or use backend='torch'.")
     config, tokenizer = hub.fetch_config(source), hub.fetch_tokenizer(source)

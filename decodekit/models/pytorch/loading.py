@@ -25,7 +25,7 @@ def _whole(source: Checkpoint) -> tuple[Any, Any]:
 
 def _adapted(adapter: Checkpoint, base: Checkpoint) -> tuple[Any, Any]:
     """The adapter stays unmerged, as in PEFT: merging would round the weights differently."""
-    extras.require("peft", "peft")
+    extras.require("peft")
     from peft import PeftModel
 
     try:

@@ -53,7 +53,7 @@ class _Answer(NamedTuple):
 
 class Client:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
-        extras.require("server", "httpx2")
+        extras.require("server")
         self.url, login = _split(url)
         self.root = re.sub(r"/v1(/(chat/)?completions)?$|/completion$", "", self.url)
         self.timeout, self.requests = timeout, 0

@@ -57,7 +57,7 @@ def record_ctranslate2(  # type: ignore[misc]
     With `stream=True` the result is an iterator of steps, like that of `dk.stream`: the engine
     waits for the reader, and stops when the stream is closed or dropped.
     """
-    extras.require("ctranslate2", "ctranslate2")
+    extras.require("ctranslate2")
     import ctranslate2
 
     expect(generator, ctranslate2.Generator, "a ctranslate2.Generator")
