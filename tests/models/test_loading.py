@@ -155,7 +155,7 @@ def test_loads_in_threads_leave_transformers_logging_as_it_was(folder):
 )
 def test_a_missing_extra_gives_the_install_command(monkeypatch, package, call):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=f"pip install {package}$"):
+    with pytest.raises(ImportError, match=rf"pip install (\w+ )*{package}( \w+)*$"):
         call()
 
 

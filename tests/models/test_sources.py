@@ -179,7 +179,7 @@ def test_gguf_mistakes_are_named(gguf_path, monkeypatch):
         with pytest.raises(ValueError, match="Could not load the model"):
             dk.load(gguf_path)
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(ImportError, match="pip install gguf$"):
+    with pytest.raises(ImportError, match=r"pip install gguf$"):
         dk.load(gguf_path)
 
 

@@ -199,7 +199,7 @@ def test_an_adapter_needs_peft_and_torch(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="is an adapter"):
         dk.load(tmp_path / "adapter", backend="onnx")
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(ImportError, match="pip install peft$"):
+    with pytest.raises(ImportError, match=r"pip install peft$"):
         dk.load(tmp_path / "adapter")
 
 
