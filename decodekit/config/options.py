@@ -34,7 +34,11 @@ class Option(Generic[T]):
         self.name = name
 
     def __get__(self, settings: Any, owner: type) -> T:
-        return self.default if settings is None else settings._lookup(self.name)[0]
+        if settings is None:
+            return self.default
+        # Settings are frozen, so the next read can find the value on the instance.
+        value: T = vars(settings).setdefault(self.name, settings._lookup(self.name)[0])
+        return value
 
 
 _POSITIVE = Number(0, above=True)

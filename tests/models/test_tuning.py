@@ -5,7 +5,7 @@ import torch
 from helpers import DISTILGPT2, TINY, tiny
 
 import decodekit as dk
-from decodekit.models.pytorch import tuning
+from decodekit.models.pytorch import products, tuning
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture(autouse=True)
 def always_tune(monkeypatch):
     """Whether packing wins is decided by a clock, which a test must not depend on."""
-    monkeypatch.setattr(tuning, "_packing_wins", lambda layers: True)
+    monkeypatch.setattr(products, "packing_wins", lambda layers: True)
 
 
 def is_tuned(hf_model):
@@ -21,8 +21,8 @@ def is_tuned(hf_model):
 
 
 def assert_same_runs(tuned, plain, prompts):
-    assert is_tuned(tuned.hf_model)
-    assert not is_tuned(plain.hf_model)
+    assert is_tuned(tuned.hf_model) != bool(tuned._fusion)
+    assert not (is_tuned(plain.hf_model) or plain._fusion)
     for beams in (1, 4):
         settings = {"do_sample": False, "num_beams": beams, "num_return_sequences": beams}
         runs = (
@@ -70,7 +70,7 @@ def test_other_precisions_are_left_as_they_are(dtype):
 @pytest.mark.parametrize(("plain", "packed"), [(2, 1), (1, 2)])
 def test_the_trial_decides(monkeypatch, plain, packed):
     monkeypatch.undo()
-    monkeypatch.setattr(tuning, "_TRIAL_BYTES", 2**12)
-    monkeypatch.setattr(tuning, "perf_counter", iter([0, plain, 0, packed] * 3).__next__)
+    monkeypatch.setattr(products, "_TRIAL_BYTES", 2**12)
+    monkeypatch.setattr(products, "perf_counter", iter([0, plain, 0, packed] * 3).__next__)
     hf = tiny("gpt2")
     assert tuning.tune(hf) == is_tuned(hf) == (packed < plain)

@@ -8,7 +8,7 @@ import transformers as tf
 from helpers import TINY, reference, tiny
 
 import decodekit as dk
-from decodekit.models.pytorch import tuning
+from decodekit.models.pytorch import products
 from decodekit.tokens.prefix import Prefix, Prompt
 
 PROMPT = [1, 7, 9, 11, 5]
@@ -22,7 +22,7 @@ def logits(model, steps=6):
 
 @pytest.fixture
 def always_tune(monkeypatch):
-    monkeypatch.setattr(tuning, "_packing_wins", lambda layers: True)
+    monkeypatch.setattr(products, "packing_wins", lambda layers: True)
 
 
 @pytest.mark.parametrize("kind", TINY)

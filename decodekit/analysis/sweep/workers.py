@@ -81,7 +81,7 @@ class _Handle:
         options = {"backend": model.backend, "cache_bytes": model.cache.max_bytes}
         source = getattr(model, "source", None)
         if model.backend == "torch":
-            from decodekit.models.pytorch import tuning, weights, wrappers  # slow to import
+            from decodekit.models.pytorch import weights, wrappers  # slow to import
 
             hf_model = wrappers.essential(model.hf_model)
             generator = wrappers.generator_in(hf_model)
@@ -92,7 +92,7 @@ class _Handle:
             options |= {
                 "dtype": str(generator.dtype),
                 "device": None if mapped else str(weights.input_device(generator)),
-                "tune": any(map(tuning.is_tuned, generator.modules())),
+                "tune": bool(source and source.tune),
                 # Only where the caller has already chosen to run that code.
                 "trust_remote_code": type(generator).__module__.startswith("transformers_modules."),
             }

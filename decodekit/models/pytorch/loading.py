@@ -5,7 +5,6 @@ from typing import Any
 from decodekit.checks import extras
 from decodekit.models import hub
 from decodekit.models.checkpoint import Checkpoint
-from decodekit.models.pytorch import tuning
 from decodekit.models.pytorch.model import TorchModel
 
 
@@ -14,7 +13,6 @@ def load(source: Checkpoint) -> TorchModel:
     hf_model, tokenizer = _adapted(source, base) if base else _whole(source)
     if source.tune:
         source.report("Preparing the weights")
-        tuning.tune(hf_model)
     return TorchModel(hf_model, tokenizer, source.label, source)
 
 

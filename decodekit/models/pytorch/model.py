@@ -16,7 +16,8 @@ from transformers.modeling_outputs import BaseModelOutput
 from decodekit.models.alignment import Reuse, find_reuse, pad_left
 from decodekit.models.base import Model
 from decodekit.models.checkpoint import Checkpoint, read_dtype
-from decodekit.models.pytorch import casting, positions, tuning, weights, wrappers
+from decodekit.models.pytorch import casting, fusing, positions, tuning, weights, wrappers
+from decodekit.models.pytorch.past import Past
 from decodekit.models.pytorch.twins import find_twins
 from decodekit.models.tokenizer import TokenizerVocabulary
 from decodekit.tokens.prefix import Prefix
@@ -69,7 +70,12 @@ class TorchModel(Model):
         self._rebuilds_after = positions.rebuilds_after(generator) if self._ropes else None
         self._state: _HeldCache | None = None
         self._virtual = self._edits = 0
+        # A user's own model object is run as it is.
+        tunes = bool(source and source.tune)
+        self._fusion = fusing.Fusion(hf_model) if tunes and fusing.fits(hf_model) else None
         self.fingerprint = self.read_fingerprint()
+        if tunes and not (self._fusion and self._fusion.decoder):
+            tuning.tune(hf_model)
 
     def reset(self) -> None:
         self._state = None
@@ -82,6 +88,8 @@ class TorchModel(Model):
             self.clear_cache()
         self._device = weights.input_device(generator)
         lowered = weights.lowered(self._device)
+        if self._fusion:
+            self._fusion.follow((found.values, found.edits), bool(lowered))
         stored = str(generator.dtype).removeprefix("torch.")
         self.dtype = lowered if lowered in ("float16", "bfloat16") else stored
         # A varying RoPE encodes a whole pass by its last position, and a batch by its longest row.
@@ -105,8 +113,6 @@ class TorchModel(Model):
                 kind = "quantised" if found.quantised else "offloaded"
                 raise ValueError(f"The weights are {kind}, so they cannot be copied to {dtype}.")
             hf_model = casting.cast_copy(self.hf_model, precision)
-        if self.source and self.source.tune:
-            tuning.tune(hf_model)
         copy = TorchModel(hf_model, self.tokenizer, self.name, self.source)
         copy.generation_config = dict(self.generation_config)
         copy.cache.max_bytes = self.cache.max_bytes
@@ -120,8 +126,10 @@ class TorchModel(Model):
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
         # The cache changes in place, so it is held again only after the pass has succeeded.
         state, self._state = self._state, None
-        uncached = wrappers.reads_whole_text(self._peft)
         with _evaluating(self.hf_model):
+            decoder = self._fusion.decoder if self._fusion else None
+            if state and isinstance(state.cache, Past) != bool(decoder):
+                state = None
             if state and (reuse := self._reuse(state, prefixes, keep)):
                 state.stepwise = self._is_next_step(state, prefixes, reuse)
                 self._resume(state, reuse)
@@ -135,13 +143,21 @@ class TorchModel(Model):
                 )
                 feed = pad_left([prefix.ids() for prefix in prefixes])
             state.prefixes, state.width = prefixes, state.width + len(feed[0])
-            positions.rewind_ropes(self._ropes, self._device)
-            module = self._peft if uncached else self._generator
-            output = module(**self._inputs(state, feed, keep), return_dict=True)
-            positions.rewind_ropes(self._ropes, self._device)
-        state.cache = None if uncached else output.get(self._cache_name)
-        self._state = state if isinstance(state.cache, caches.Cache) else None
-        return output.logits[:, -keep:]
+            ids = torch.tensor(feed, device=self._device)
+            if decoder:
+                logits, state.cache = decoder(ids, self._places(state), state.cache, keep)
+            else:
+                logits, state.cache = self._pass(state, ids, keep)
+        self._state = state if isinstance(state.cache, caches.Cache | Past) else None
+        return logits
+
+    def _pass(self, state: _HeldCache, ids: Tensor, keep: int) -> tuple[Tensor, Any]:
+        uncached = wrappers.reads_whole_text(self._peft)
+        positions.rewind_ropes(self._ropes, self._device)
+        module = self._peft if uncached else self._generator
+        output = module(**self._inputs(state, ids, keep), return_dict=True)
+        positions.rewind_ropes(self._ropes, self._device)
+        return output.logits[:, -keep:], None if uncached else output.get(self._cache_name)
 
     def _starts_afresh(self, prefix: Prefix) -> bool:
         """Whether `generate` reads all of this prefix in one pass."""
@@ -172,7 +188,7 @@ class TorchModel(Model):
         cache, width = state.cache, state.width - reuse.crop + len(reuse.feed[0])
         if self.context_length and width > self.context_length:
             return False
-        if reuse.crop == 0 and len(reuse.feed[0]) == 1:
+        if isinstance(cache, Past) or (reuse.crop == 0 and len(reuse.feed[0]) == 1):
             return True
         # Sliding windows and recurrent states have forgotten what rewinding would need.
         own = cache.self_attention_cache if isinstance(cache, caches.EncoderDecoderCache) else cache
@@ -198,8 +214,7 @@ class TorchModel(Model):
             mask = torch.nn.functional.pad(mask, (self._virtual, 0), value=1)
         return self._generator.get_encoder()(**inputs, attention_mask=mask)[0], mask
 
-    def _inputs(self, state: _HeldCache, feed: list[tuple[int, ...]], keep: int) -> dict[str, Any]:
-        ids = torch.tensor(feed, device=self._device)
+    def _inputs(self, state: _HeldCache, ids: Tensor, keep: int) -> dict[str, Any]:
         inputs: dict[str, Any] = (
             {"logits_to_keep": keep} if "logits_to_keep" in self._accepts else {}
         )
@@ -212,14 +227,19 @@ class TorchModel(Model):
         is_first = state.width == ids.shape[1]
         inputs |= wrappers.first_inputs(self._peft if is_first else None, ids)
         new = inputs.get("inputs_embeds", ids).shape[1]
-        padding = ids.new_tensor([[state.width - prefix.length] for prefix in state.prefixes])
-        places = torch.arange(self._virtual + state.width, device=ids.device) - padding
+        places = self._places(state)
         if self._masks:  # even unpadded, or transformers warns on meeting its pad id
             inputs["attention_mask"] = (places >= 0).long()
         # Always given, or M-RoPE would add the offset of the last image that the model saw.
         if "position_ids" in self._accepts:
             inputs["position_ids"] = places[:, -new:].clamp(min=0)
         return inputs
+
+    def _places(self, state: _HeldCache) -> Tensor:
+        """[rows, columns]: each column's position in its row. Padding is negative."""
+        padding = [[state.width - prefix.length] for prefix in state.prefixes]
+        columns = torch.arange(self._virtual + state.width, device=self._device)
+        return columns - columns.new_tensor(padding)
 
 
 def vocabulary_of(generator: Any, tokenizer: Any) -> Vocabulary:
