@@ -39,6 +39,15 @@ def test_the_repeated_rows_of_a_greedy_or_beam_cell_count_once():
     assert list(dk.summarize(rows).wrong_high.round(3)) == [0.658, 0.658, 0.658, 0.194]
 
 
+@pytest.mark.parametrize(
+    "cell", [{"preset": "transformers"}, {"preset": "ctranslate2"}, {"top_k": 1}]
+)
+def test_a_cell_that_is_greedy_by_its_preset_or_by_top_k_counts_once_too(cell):
+    metrics = {"wrong": lambda text: False}
+    rows = dk.sweep(toy(), [[1], [3]], [cell], 8, metrics=metrics, progress=False)
+    assert dk.summarize(rows).wrong_high.item() == pytest.approx(0.658, abs=1e-3)  # 0 of 2
+
+
 def test_differences_are_paired_by_prompt_and_seed():
     rows = dk.sweep(toy(), [[1], [3]], {"temperature": [1.0, 1.1]}, 12, progress=False)
     rows["noisy"] = rows.seed % 1000 + 2.0 * (rows.temperature > 1)

@@ -12,6 +12,7 @@ from pandas.api.types import infer_dtype, is_numeric_dtype
 from decodekit.analysis.intervals import wilson
 from decodekit.checks.values import SEED, Number, expect, one_of, plain, unknown
 from decodekit.config.options import OPTIONS
+from decodekit.config.presets import PRESETS
 
 REFERENCES = 31  # self-BLEU compares a sample with at most this many others
 _BLOCK = 2**16  # resampled rows held at a time
@@ -111,10 +112,10 @@ def _find(baseline: Any, labels: list[Any], rows: pd.DataFrame) -> Any:
 
 def _repeats(rows: pd.DataFrame) -> float:
     """How many rows each outcome fills: a greedy or beam cell has one for each prompt."""
-    first = rows.iloc[0]
-    sampling = first.get("do_sample")
-    sampling = not first.get("num_beams", 1) > 1 if pd.isna(sampling) else sampling
-    fixed = not sampling or first.get("temperature") == 0
+    first = dict(rows.iloc[0].dropna())
+    values = {**PRESETS.get(first.get("preset"), PRESETS[None]).defaults, **first}
+    sampling = values.get("do_sample", values.get("num_beams", 1) == 1)
+    fixed = not sampling or values.get("temperature") == 0 or values.get("top_k") == 1
     outcomes = len({*zip(rows["prompt"].map(repr), rows["text"].fillna(""), strict=True)})
     return len(rows) / outcomes if fixed and outcomes == rows["prompt"].map(repr).nunique() else 1
 
