@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DATA, SMOL
+from helpers import DATA, SMOL, toy
 from llama_server import CONTEXT, running
 
 import decodekit as dk
@@ -130,3 +130,21 @@ def test_defaults_follow_the_servers_chain_of_samplers():
         **{"temperature": 0.7, "top_k": 0, "min_p": 0.1},
         **{"order": ["temperature", "min_p"], "max_new_tokens": 9},
     }
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"temperature": 0.5, "top_k": -1, "top_p": 1.0, "top_n_sigma": -1.0, "typical_p": 0.9},
+        {"repeat_penalty": 1.2, "presence_penalty": 0.5, "repeat_last_n": 8, "min_keep": 2},
+        {"dry_multiplier": 0.8, "dry_base": 2.0, "xtc_probability": 0.5, "xtc_threshold": 0.2},
+        {"mirostat": 2, "mirostat_tau": 3.0, "n_predict": 9},
+        {"samplers": ["temperature", "min_p", "top_k"], "repeat_penalty": 1.2, "top_p": 0.5},
+    ],
+    ids=",".join,
+)
+def test_the_servers_defaults_mean_what_a_request_with_those_values_does(params):
+    model = toy()
+    asked = dk.generate(model, [1], dk.read_settings(params, "llama.cpp"), max_new_tokens=1)
+    model.generation_config |= llama_defaults(params)
+    assert dk.generate(model, [1], preset="llama.cpp", max_new_tokens=1).stages == asked.stages
