@@ -53,6 +53,18 @@ def test_prompts_are_the_servers_and_the_context_holds_the_next_token(server):
     assert (full.finish_reason, len(full.token_ids)) == ("context", 3)
 
 
+def test_the_servers_defaults_are_those_that_its_preset_takes_from_a_config(server, tmp_path):
+    tokenizer().save_pretrained(tmp_path)
+    config = '{"do_sample": true, "top_k": 2, "presence_penalty": 1.5, "typical_p": 0.5}'
+    (tmp_path / "generation_config.json").write_text(config)
+    model = dk.connect(server.url, tokenizer=tmp_path)
+    stages = dk.generate(model, [1], preset="vllm", max_new_tokens=1).stages
+    assert [(s.name, getattr(s, s.name)) for s in stages] == [
+        ("presence_penalty", 1.5),
+        ("top_k", 2),
+    ]
+
+
 def test_what_the_top_entries_cannot_decide_is_refused_with_the_cure(server):
     model = connect(server)
     with pytest.raises(ValueError, match=r"only the 20 likeliest .* Set top_k below 20"):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from decodekit.checks.values import Number
+from decodekit.config.presets import PRESETS
 from decodekit.models.server.client import Client, ServerError
 from decodekit.models.server.entries import Entry, Position, ids_by_piece, positions
 from decodekit.models.server.model import ServerModel
@@ -17,7 +18,6 @@ from decodekit.results.logits import PartialRow
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _VLLM = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "return_tokens_as_token_ids": True}
 _USUAL_LIMITS = (20, 5)  # on logprobs
-_VLLM_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 class CompletionsModel(ServerModel):
@@ -32,7 +32,7 @@ class CompletionsModel(ServerModel):
         vocabulary = server_vocabulary(tokenizer, size)
         if vllm:
             vocabulary = VllmVocabulary(tokenizer, size, client, card["id"])
-        config = {name: files[name] for name in _VLLM_DEFAULTS if vllm and name in files}
+        config = {key: files[key] for key in PRESETS["vllm"].config_keys if vllm and key in files}
         for name in ("bos_token_id", "eos_token_id"):
             config[name] = files.get(name, getattr(tokenizer, name))
         super().__init__(client, card["id"], vocabulary, config, context)
