@@ -16,7 +16,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class TokenizerVocabulary(Vocabulary):
-    _twins: Twins | None = None
+    _twins: Twins | None = None  # an earlier release's pickle lacks it
 
     def __init__(self, tokenizer: Any, size: int, twins: Twins | None = None) -> None:
         added = (i for i, token in tokenizer.added_tokens_decoder.items() if token.special)
@@ -25,7 +25,6 @@ class TokenizerVocabulary(Vocabulary):
         self.has_chat_template = bool(tokenizer.chat_template)
         self.unknown_id = tokenizer.unk_token_id
         self._known = len(tokenizer)  # a model's output layer is often padded beyond this
-        self._seen: dict[int, bytes] = {}  # a view asks for the same few pieces at every redraw
 
     def decode(self, ids: Sequence[int]) -> str:
         check_ids("the text", ids, self.size)
@@ -99,6 +98,11 @@ class TokenizerVocabulary(Vocabulary):
     def _decode(self, ids: list[int]) -> str:
         # Clean-up would rewrite text that a stream has already released.
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def _seen(self) -> dict[int, bytes]:
+        """A view asks for the same few pieces at every redraw."""
+        return {}
 
     @cached_property
     def _anchor(self) -> tuple[list[int], str]:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 from helpers import pages_with_examples, run_examples
+from mock_server import WORDS, tokenizer
 
 import decodekit as dk
+from decodekit.models.tokenizer import TokenizerVocabulary
 
 RELEASE = Path(__file__).parent / "5421adb"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
@@ -58,3 +60,19 @@ def test_the_pickled_parts_of_a_trace_open():
     assert (settings, sequences) == (trace.settings, trace.sequences)
     assert [type(finding) for finding in findings] == [dk.Finding]
     assert vocabulary.decode(trace.token_ids) == trace.text
+
+
+def test_a_tokenizers_vocabulary_works_with_only_the_attributes_that_it_pickled():
+    vocabulary = TokenizerVocabulary(tokenizer(), len(WORDS))
+    then = (
+        "size",
+        "special_ids",
+        "_table",
+        "_containing",
+        "tokenizer",
+        "has_chat_template",
+        "_known",
+    )
+    vocabulary.__dict__ = {name: getattr(vocabulary, name) for name in then}
+    assert vocabulary.piece(3) == f" {WORDS[3]}".encode()
+    assert vocabulary.conventions({}).twins is None
