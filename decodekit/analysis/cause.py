@@ -81,7 +81,7 @@ class Inquiry:
             "settings": settings,
         }
         if not (named := {cause: text for cause, text in causes.items() if text}):
-            named = {"noise": self._noise(t, other_id)}
+            named = {"noise": self._noise(t)}
         return next(iter(named)), [f"{cause}: {text}." for cause, text in named.items()]
 
     def _prompt(self) -> str | None:
@@ -190,7 +190,7 @@ class Inquiry:
             return None
         return f"{name}'s {stage} rules out “{self.a.vocabulary.label(token_id)}” at step {t}"
 
-    def _noise(self, t: int, other_id: int | None) -> str:
+    def _noise(self, t: int) -> str:
         b, gap = self.side.trace, max((d.gap for d in self.drifts), default=0.0)
         agree = f"the log-probabilities agree to {gap:.1g}" if gap else "the logits are the same"
         if replay.is_foreign_draw(self.a) or (b and replay.is_foreign_draw(b)):

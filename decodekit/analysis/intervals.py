@@ -11,6 +11,5 @@ def wilson(hits: float, count: float, confidence: float = 0.95) -> tuple[float, 
     z = NormalDist().inv_cdf((1 + confidence) / 2)
     middle, scale = hits + z**2 / 2, count + z**2
     half = z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
-    return (middle - half) / scale if hits else 0.0, (
-        middle + half
-    ) / scale if hits < count else 1.0
+    low = (middle - half) / scale if hits else 0.0
+    return low, (middle + half) / scale if hits < count else 1.0

@@ -94,7 +94,7 @@ def _finish(draft: SettingsDraft) -> None:
 
 
 def _write_words(words: tuple[tuple[int, ...], ...], call: CodeCall) -> list[str]:
-    pieces = (b"".join(map(call.trace.vocabulary.piece, word)) for word in words)
+    pieces = map(call.trace.vocabulary.spell, words)
     return list(dict.fromkeys(piece.decode(errors="replace").lstrip() for piece in pieces))
 
 

@@ -43,10 +43,8 @@ def futures(tree: Futures, rows: int = 8) -> Figure:
             room = int(slab.width * (_WIDTH - 0.4) / _LETTER) - 1
             if slab.run and room >= 2:
                 ids = (node.branch.prefix.token_id for node in slab.run)
-                label, x = (
-                    legible("".join(map(tree.plan.vocabulary.label, ids)), room),
-                    slab.left + 0.003,
-                )
+                label = legible("".join(map(tree.plan.vocabulary.label, ids)), room)
+                x = slab.left + 0.003
                 write(axes, x, slab.row + 0.32, label, fontsize=7.5, color=INK)
                 if len(share := percent(slab.prob)) <= room:
                     write(axes, x, slab.row + 0.7, share, SANS, fontsize=6.5, color=MUTED)

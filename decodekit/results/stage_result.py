@@ -88,7 +88,7 @@ class StageResult:
         """The ids of the highest scores, as far as they are known."""
         if not isinstance(self.row, PartialRow):
             return list(self.scores.topk(min(count, len(self.scores))).indices.tolist())
-        values, places = self.row.values.topk(min(count, self.row.size - self.row.others))
+        values, places = self.row.values.topk(min(count, self.row.entries))
         return list(self.row.ids[places[values >= self.row.ceiling]].tolist())
 
     def rank(self, token_id: int) -> int | None:

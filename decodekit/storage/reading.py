@@ -47,11 +47,8 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
             step.distribution()
         except (RuntimeError, IndexError, OverflowError, ValueError) as error:
             raise ValueError(f"its stages cannot be replayed ({error}).") from error
-    name, engine, notes = (
-        document["model_name"],
-        document["engine"],
-        tuple(dict.fromkeys(document["notes"] + caveats)),
-    )
+    name, engine = document["model_name"], document["engine"]
+    notes = tuple(dict.fromkeys(document["notes"] + caveats))
     more = {key: document[key] for key in ("dtype", "fingerprint", "unrepeatable", "failure")}
     more["conventions"] = read_conventions(document["conventions"])
     return TraceData(plan, prompt, steps, sequences, name, engine, notes, **more)

@@ -81,7 +81,7 @@ def _shown(trace: TraceData, rows: list[PartialRow]) -> list[int]:
 def _facts(row: PartialRow) -> dict[str, Any]:
     facts = {name: getattr(row, name) for name in ("tail", "ceiling", "alive", "entropy")}
     standings = [{"token_id": i, "rank": r, "mass": m} for i, (r, m) in row.standings.items()]
-    return facts | {"entries": row.size - row.others, "standings": standings}
+    return facts | {"entries": row.entries, "standings": standings}
 
 
 def _settings(settings: Settings) -> dict[str, Any]:

@@ -66,23 +66,18 @@ def _demoted_end(facts: Evidence) -> Finding | None:
     t, stage = next(iter(blamed.items()))
     in_prompt = any(token_id in facts.trace.prompt.ids for token_id in eos)
 
+    def for_the_prompt(stage: Stage) -> bool:
+        return in_prompt and bool(stage.parameters.get("penalize_prompt"))
+
     def gentler(stage: Stage) -> list[Changes]:
-        spares = in_prompt and stage.parameters.get("penalize_prompt")
-        return (
-            [{"penalize_prompt": False}]
-            if spares and settings.engine.has("penalize_prompt")
-            else []
-        )
+        spares = for_the_prompt(stage) and settings.engine.has("penalize_prompt")
+        return [{"penalize_prompt": False}] if spares else []
 
     d = facts.distribution(t)
     blow = next(result for result in d.stages if result.stage is stage)
     before, after = (float(result.probs[list(eos)].sum()) for result in (d.raw, blow))
     effect = f"left it {percent(after)}" if after else "ruled it out"
-    why = (
-        ", because the prompt contains it"
-        if in_prompt and stage.parameters.get("penalize_prompt")
-        else ""
-    )
+    why = ", because the prompt contains it" if for_the_prompt(stage) else ""
     more = f" That happened at {len(blamed)} steps." if len(blamed) > 1 else ""
     message = (
         f"At step {t} EOS was the model's first choice, with {percent(before)}, but "

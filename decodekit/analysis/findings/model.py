@@ -8,9 +8,8 @@ from decodekit.analysis.findings.base import Evidence, Finding
 from decodekit.checks.wording import listing
 from decodekit.results.logits import PartialRow
 
-_STRANGERS = (
-    0.3  # the share of twins matched. A model's own tokenizer gets most, another next to none.
-)
+# The share of twins matched. A model's own tokenizer gets most, another next to none.
+_STRANGERS = 0.3
 
 
 def tokenizer_mismatch(facts: Evidence) -> Finding | None:

@@ -75,13 +75,13 @@ class Futures:
         return Step(self.plan, (prefix,), (0,), (logits,), {}, (), {})
 
     def to_frame(self) -> pd.DataFrame:
-        columns = ["text", "token_ids", "prob", "finish_reason", "logprob", "proven"]
         records = [
-            (text_of(row), list(b.prefix.output()), row.prob, b.finish_reason, row.logprob)
-            for row in self.rows
-            for b in [row.branch]
+            (text_of(r), list(r.branch.prefix.output()), r.prob, r.branch.finish_reason, r.logprob)
+            for r in self.rows
         ]
-        frame = pd.DataFrame(records, columns=columns[:-1])
+        frame = pd.DataFrame(
+            records, columns=["text", "token_ids", "prob", "finish_reason", "logprob"]
+        )
         return frame.assign(proven=frame["logprob"] >= self.bound)
 
     def group(self, key: Callable[[str], Hashable], samples: int | None = None) -> pd.DataFrame:

@@ -93,10 +93,8 @@ def _entry(item: Mapping[str, Any]) -> Entry:
         raise ValueError(f"an entry has no token: {item!r:.60}")
     piece: bytes | None
     if named := _ID_TOKEN.fullmatch(token):
-        token_id, piece = (
-            int(named[1]),
-            None if data in (None, [*token.encode()]) else bytes(data or ()),
-        )
+        token_id = int(named[1])
+        piece = None if data in (None, [*token.encode()]) else bytes(data or ())
     elif data is not None:
         piece = bytes(data)
     elif token.startswith("bytes:"):  # OpenAI's completions, for part of a character

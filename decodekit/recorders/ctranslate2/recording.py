@@ -19,15 +19,13 @@ from decodekit.models.ctranslate2 import CTranslate2Model
 from decodekit.recorders.ctranslate2.feed import Feed, check_free
 from decodekit.results.step import Step
 from decodekit.search.base import Pick
+from decodekit.stages.base import OVERWRITTEN
 from decodekit.stages.penalties import RepetitionPenalty
 from decodekit.trace import Trace
 
 _PRESET = "ctranslate2"
 _STEERING = ("forced_token_ids", "stages", "order", "num_return_sequences")
 _BANS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids")
-# The engine writes the lowest float over a banned logit. This one stays finite under a penalty,
-# so the replay names the ban as what removed the token.
-_OVERWRITTEN = -1e9
 
 
 class _Named(Keywords, total=False):
@@ -132,7 +130,9 @@ def _drive(feed: Feed, run: Run) -> Iterator[tuple[Run, Step]]:
         ctranslate2.set_random_seed(run.plan.seed % (2**32 - 1))  # 2³² − 1 means unseeded
     while run.prefixes and (token := feed.take()):
         _check(token.logits, len(run.steps))
-        logits = _before_penalty(run, token.logits.clamp(min=_OVERWRITTEN))
+        # The engine writes the lowest float over a banned logit. This one stays finite under a
+        # penalty, so the replay names the ban as what removed the token.
+        logits = _before_penalty(run, token.logits.clamp(min=OVERWRITTEN))
         step = run.advance([logits], [Pick(0, token.token_id, token.is_last or None)])
         if not run.prefixes:
             feed.close()
@@ -144,7 +144,7 @@ def _check(logits: Tensor, step: int) -> None:
     best = logits.max()  # max passes NaN on
     if not best < torch.inf:
         raise ValueError(f"The model's logits contain NaN or +inf at step {step}.")
-    if best <= _OVERWRITTEN:
+    if best <= OVERWRITTEN:
         raise ValueError(f"No token is left at step {step}: the bans removed them all.")
 
 

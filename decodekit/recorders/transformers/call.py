@@ -112,16 +112,10 @@ class RunningCall:
         return None
 
     def _foreign_ids(self) -> list[str]:
-        ids, size = (
-            self.arguments.get("input_ids", self.arguments.get("inputs")),
-            self.model_now().vocab_size,
-        )
-        if (
-            not isinstance(ids, Tensor)
-            or ids.is_floating_point()
-            or not ids.is_cpu
-            or not (ids >= size).any()
-        ):
+        ids: Any = self.arguments.get("input_ids", self.arguments.get("inputs"))
+        size = self.model_now().vocab_size
+        readable = isinstance(ids, Tensor) and ids.is_cpu and not ids.is_floating_point()
+        if not (readable and (ids >= size).any()):
             return []
         return [
             f"The prompt holds id {int(ids.max())}, but the model has {size:,} tokens. The "

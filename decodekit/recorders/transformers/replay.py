@@ -183,11 +183,11 @@ class Replay(Run):
 
     def _note_stops_from_the_prompt(self, ended: Prefix) -> None:
         """transformers matches a stop string across the prompt's end, and decodekit does not."""
-        piece = self.plan.vocabulary.piece
+        spell = self.plan.vocabulary.spell
         for stop in self.plan.settings.stop_strings:
             data = stop.encode()
-            before = b"".join(map(piece, self.prompt.ids[-len(data) :]))
-            after = b"".join(map(piece, ended.output()[: len(data)]))
+            before = spell(self.prompt.ids[-len(data) :])
+            after = spell(ended.output()[: len(data)])
             halves = ((data[:cut], data[cut:]) for cut in range(1, len(data)))
             if any(before.endswith(head) and after.startswith(tail) for head, tail in halves):
                 note = f"The stop string {stop!r} began in the prompt, where a rerun does not look."

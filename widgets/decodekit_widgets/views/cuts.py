@@ -106,12 +106,12 @@ def _caption(before: StageResult, after: StageResult) -> str:
 
 
 def _rule(before: StageResult, after: StageResult, best: float, ranks: int) -> Rule | None:
-    match after.stage and after.stage.cut_line(before.scores[None]):
+    match before.cut_by(after.stage):
         case ("rank", k, _) if k <= ranks:
             return Rule("rank", _x(k, ranks), f"rank {k:,}")
         case ("mass", p, _):
             return Rule("mass", 100 - 100 * p, f"mass {p:g}")
-        case ("probability", p, symbol) if not before.scores.isnan().any():
+        case ("probability", p, symbol):
             level = percent(p) if p >= 0.01 else f"{p:.2g}"
             return Rule("probability", max(100 - 100 * p / best, 0), f"{symbol} = {level}")
     return None

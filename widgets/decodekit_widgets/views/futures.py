@@ -1,5 +1,6 @@
 """The icicle chart of what could be said, and its likeliest answers."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from markupsafe import Markup
@@ -30,11 +31,11 @@ def futures(scene: Scene, focus: Focus) -> Markup:
     assert tree
     path = tree.path(focus.zoom)
     root = path[-1] if path else tree.nodes[0]
-    words = spell(tree.plan.vocabulary, root.branch.prefix.output())
-    masses: dict[str, float] = {}
     start = root.branch.prefix.output()
+    words = spell(tree.plan.vocabulary, start)
+    masses: dict[str, float] = defaultdict(float)
     for row in (r for r in tree.rows if r.branch.prefix.output()[: len(start)] == start):
-        masses[text_of(row)] = masses.get(text_of(row), 0.0) + row.prob
+        masses[text_of(row)] += row.prob
     return render(
         "futures",
         prompt=text if len(text := prompt_tail(scene.trace)) <= _PROMPT else f"…{text[-_PROMPT:]}",

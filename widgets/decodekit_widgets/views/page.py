@@ -62,10 +62,8 @@ def detail(scene: Scene, focus: Focus, selection: Selection | None) -> Markup:
         return Markup()
     if scene.comparison and scene.comparison.steps:
         return versus_step(scene.comparison, focus)
-    d, label = (
-        selection.step.distribution(selection.row, selection.plan),
-        scene.trace.vocabulary.label,
-    )
+    d = selection.step.distribution(selection.row, selection.plan)
+    label = scene.trace.vocabulary.label
     ids = selection.step.prefixes[selection.row].ids()
     return render(
         "detail",

@@ -42,7 +42,6 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
         lines=lines,
         unlisted=len(trace.sequences) - len(lines),
         before=before,
-        change=change,
         same=old == trace.sequences[sample].token_ids,
         editable=scene.editable,
         drawn_by=is_foreign_draw(trace) and trace.engine,
@@ -51,12 +50,12 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
 
 
 def prompt_text(trace: Trace) -> str:
-    return b"".join(map(trace.vocabulary.piece, trace.prompt_ids)).decode(errors="replace")
+    return trace.vocabulary.spell(trace.prompt_ids).decode(errors="replace")
 
 
 def prompt_tail(trace: Trace) -> str:
-    ids, vocabulary = trace.prompt_ids, trace.vocabulary
-    text = b"".join(map(vocabulary.piece, ids[-_PROMPT_TAIL:])).decode(errors="replace")
+    ids = trace.prompt_ids
+    text = trace.vocabulary.spell(ids[-_PROMPT_TAIL:]).decode(errors="replace")
     cut = len(text) > _PROMPT_TAIL or len(ids) > _PROMPT_TAIL
     text = text[-_PROMPT_TAIL:].replace("\n", "↵")
     return f"{'…' if cut else ''}{text}{' ⇒' if trace.prompt.source else ''}"

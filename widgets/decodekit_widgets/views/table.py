@@ -9,7 +9,8 @@ from markupsafe import Markup
 
 from decodekit.checks.wording import figure
 from decodekit.draw.multinomial import multinomial
-from decodekit.results.distributions import UNKNOWN, Distribution, StageResult
+from decodekit.results.distributions import UNKNOWN, Distribution
+from decodekit.results.stage_result import StageResult
 from decodekit.search.sampling import draw
 from decodekit.stages import stage_label
 from decodekit.stages.base import REMOVED
@@ -57,7 +58,6 @@ def table(selection: Selection, d: Distribution, focus: Focus, editable: bool) -
         rows.append(Row(token_id, label, rank, row, at, note, marks, counts.pop(token_id, 0)))
     return render(
         "table",
-        selection=selection,
         columns=[(r.name, r.value_text, r.survivors) for r in results],
         rows=rows,
         others=_others(d, ids, counts.total()),
