@@ -16,6 +16,7 @@ class Upload(anywidget.AnyWidget):
     """
 
     _esm = str(asset("upload.js"))
+    description = traitlets.Unicode("Upload").tag(sync=True)  # a view with a tooltip needs one
     tooltip = traitlets.Unicode().tag(sync=True)
     value = traitlets.Tuple()
 

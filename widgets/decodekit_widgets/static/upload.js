@@ -5,7 +5,7 @@ function render({ model, el }) {
   const input = Object.assign(document.createElement("input"), { type: "file" });
   const button = Object.assign(document.createElement("button"), {
     className: "jupyter-widgets jupyter-button widget-button",
-    textContent: "Upload",
+    textContent: model.get("description"),
     title: model.get("tooltip"),
   });
   button.addEventListener("click", () => input.click());
