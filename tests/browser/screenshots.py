@@ -15,6 +15,13 @@ settings = {"temperature": 0.8, "top_p": 0.9, "max_new_tokens": 12, "stop_string
 explorer = explore("HuggingFaceTB/SmolLM2-135M-Instruct", chat, **settings)
 explorer
 """
+WRONG = """
+from decodekit_widgets import explore
+
+prompt = "The keeper climbed to the top of the "
+explorer = explore("distilbert/distilgpt2", prompt, do_sample=False, max_new_tokens=12)
+explorer
+"""
 
 
 def capture(lab, path):
@@ -29,11 +36,13 @@ def capture(lab, path):
 def main(folder, width="1400"):
     folder = Path(folder)
     with TemporaryDirectory() as home, serve(Path(home)) as server, chromium() as browser:
-        lab = Notebook(
-            browser, server, "01-explore.ipynb", width=int(width), device_scale_factor=1.5
-        )
-        lab.page.evaluate("jupyterapp.shell.collapseLeft()")
-        lab.run_all()
+
+        def run(name, cells=None):
+            lab = Notebook(browser, server, name, cells, width=int(width), device_scale_factor=1.5)
+            lab.page.evaluate("jupyterapp.shell.collapseLeft()")
+            return lab.run_all()
+
+        lab = run("01-explore.ipynb")
         lab.execute("explorer.set(temperature=0.95, min_p=0.02)")
         expect(lab.view.locator(".dk-change").first).to_be_visible()
         lab.settled()
@@ -57,13 +66,14 @@ def main(folder, width="1400"):
         expect(lab.view.locator(".dk-follow .dk-badge")).to_be_visible()
         capture(lab, folder / "beams.png")
 
-        lab = Notebook(
-            browser, server, "chat.ipynb", [CHAT], width=int(width), device_scale_factor=1.5
-        )
-        lab.page.evaluate("jupyterapp.shell.collapseLeft()")
-        lab.run_all().tab("Futures")
+        lab = run("chat.ipynb", [CHAT])
+        lab.tab("Futures")
         expect(lab.view.locator(".dk-icicle")).to_be_visible()
         capture(lab, folder / "futures.png")
+
+        lab = run("wrong.ipynb", [WRONG])
+        expect(lab.view.locator(".dk-findings")).to_contain_text("space")
+        capture(lab, folder / "diagnosis.png")
 
 
 if __name__ == "__main__":
