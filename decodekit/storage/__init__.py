@@ -1,4 +1,4 @@
-"""A trace as one safetensors file. docs/trace-format.md describes the layout."""
+"""A trace as one safetensors file. docs/reference/trace-format.md describes the layout."""
 
 import json
 from os import PathLike

@@ -19,7 +19,7 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.presets import PRESETS
 
 pytestmark = pytest.mark.filterwarnings("error::decodekit.InertSettingWarning")
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 
 
 def test_settings_are_frozen_comparable_values():
