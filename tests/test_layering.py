@@ -19,7 +19,7 @@ TOP = {"generation", "loop", "trace", "moved"}
 CORE = {"checks", "config", "draw", "models", "results", "search", "stages", "storage", "tokens"}
 LEAVES = {"analysis", "engines", "plots", "recorders"}
 # The rest of models/ is loading and backends, which the loop knows only as a `Model`.
-CORE_MODELS = {"decodekit.models.base", "decodekit.models.cache", "decodekit.models.prompts"}
+CORE_MODELS = {f"decodekit.models.{name}" for name in ("base", "cache", "prompts", "turns")}
 
 
 def imports(path):

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import dropwhile
-from threading import RLock
 from typing import Any
 from weakref import ref
 
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from decodekit.checks.values import expect, text
 from decodekit.models.cache import Passes, PrefixCache, lasting_copy
+from decodekit.models.turns import Turns
 from decodekit.results.logits import PartialRow, Row
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
@@ -60,7 +60,7 @@ class Model(ABC):
         self.decoder_start_id = decoder_start_id
         self.cache = PrefixCache(CACHE_BYTES)
         self.forward_calls = 0
-        self._lock = RLock()
+        self.turns = Turns()
 
     @abstractmethod
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
@@ -89,10 +89,15 @@ class Model(ABC):
 
     def refresh(self) -> None:
         """Forget what was computed with other weights, as before training or an adapter."""
-        with self._lock:
+        with self.turns.take():
             if (now := self.read_fingerprint()) != self.fingerprint:
                 self.clear_cache()
                 self.fingerprint = now
+
+    def conditions(self) -> object:
+        """What must hold still for passes that nobody asked for. None rules them out."""
+        self.refresh()
+        return (self.fingerprint,)
 
     @property
     def vocab_size(self) -> int:
@@ -104,14 +109,19 @@ class Model(ABC):
         `passes` holds what the same run asked for before.
         """
         batch, passes = list(dict.fromkeys(prefixes)), passes or Passes()
-        with self._lock:
-            route = b"" if self.precise else passes.add(batch)
-            rows = {prefix: self.cache.get(route + prefix.key) for prefix in batch}
+        with self.turns.take():
+            route, rows = self._look_up(batch, passes)
             if any(row is None for row in rows.values()):
                 # Cached rows ride along. That is nearly free, and keeps their KV state in step.
                 fresh = self._forward(batch, keep=1) if self.precise else self._catch_up(passes)
                 self._remember(rows, batch, fresh[:, 0], route)
             return [row for prefix in prefixes if (row := rows[prefix]) is not None]
+
+    def cached(self, prefixes: Sequence[Prefix], passes: Passes) -> list[Tensor | None]:
+        """`logits`, with None for those that it would have to compute."""
+        with self.turns.take():
+            _, rows = self._look_up(list(dict.fromkeys(prefixes)), passes)
+        return [rows[prefix] for prefix in prefixes]
 
     def rows(
         self, prefixes: Sequence[Prefix], passes: Passes | None = None, entries: int = 0
@@ -136,7 +146,7 @@ class Model(ABC):
             return
         size = max(_PASS_LOGITS // self.vocab_size, 1)
         for start in range(0, len(prefixes), size):
-            with self._lock:
+            with self.turns.take():
                 rows = {p: self.cache.get(p.key) for p in prefixes[start : start + size]}
                 if span := list(dropwhile(lambda p: rows[p] is not None, rows)):  # noqa: B023
                     self._remember(rows, span, self._forward(span[-1:], keep=len(span))[0])
@@ -144,16 +154,20 @@ class Model(ABC):
 
     def recompute(self, root: Prefix) -> Tensor:
         """The logits after a prompt, with no trust in anything that is held."""
-        with self._lock:
+        with self.turns.take():
             self.refresh()
             self.reset()
             return self._forward([root], keep=1)[0, 0].float()
 
     def clear_cache(self) -> None:
-        with self._lock:
+        with self.turns.take():
             self.cache.clear()
             self._done = ()
             self.reset()
+
+    def _look_up(self, batch: list[Prefix], passes: Passes) -> tuple[bytes, dict[Prefix, Any]]:
+        route = b"" if self.precise else passes.add(batch)
+        return route, {prefix: self.cache.get(route + prefix.key) for prefix in batch}
 
     def _catch_up(self, passes: Passes) -> Tensor:
         """The last batch's logits, from the state that an undisturbed run would have reached."""
@@ -172,9 +186,11 @@ class Model(ABC):
             start = 0
         if not start:
             self.reset()
-        for batch in passes.batches[start:]:
-            logits = self._forward(batch, keep=1)
-        self._done = keys[:]
+        for at in range(start, len(keys)):
+            if at > start:
+                self.turns.give_way()
+            logits = self._forward(passes.batches[at], keep=1)
+            self._done = keys[: at + 1]
         return logits
 
     def _forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
@@ -195,10 +211,10 @@ class Model(ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts with an empty cache, and has a lock of its own."""
         fresh = {"cache": type(self.cache)(self.cache.max_bytes), "_turn": None, "_done": ()}
-        return vars(self) | fresh | {"_lock": None}
+        return vars(self) | fresh | {"turns": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=RLock())
+        vars(self).update(state, turns=Turns())
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"

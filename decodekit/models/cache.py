@@ -36,10 +36,13 @@ class PrefixCache:
     def put(self, key: bytes, row: Tensor) -> None:
         self._rows[key] = row
         # A model's rows are all one size. Counting them cannot drift after an interrupt.
-        size = row.nbytes + _ENTRY_BYTES
-        while self._rows and len(self._rows) * size > self.max_bytes:
+        while len(self._rows) > self.room(row.nbytes):
             self._rows.popitem(last=False)
-        self.nbytes = len(self._rows) * size
+        self.nbytes = len(self._rows) * (row.nbytes + _ENTRY_BYTES)
+
+    def room(self, row_bytes: int) -> int:
+        """How many rows of this size it can hold."""
+        return self.max_bytes // (row_bytes + _ENTRY_BYTES)
 
     def clear(self) -> None:
         self._rows.clear()

@@ -17,7 +17,7 @@ from decodekit.models.base import Model
 from decodekit.models.loading import DEFAULT_MODEL
 from decodekit.models.server.connecting import is_url
 from decodekit.trace import Trace
-from decodekit_widgets.explorer import Explorer
+from decodekit_widgets.explorer import Explorer, checked_look_ahead
 from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.session.models import ModelSource
 from decodekit_widgets.session.request import NEW_TOKENS, Request
@@ -36,12 +36,16 @@ def explore(
     settings: Settings | None = None,
     *,
     threads: bool | None = None,
+    look_ahead: bool | None = None,
     **values: Unpack[Keywords],
 ) -> Explorer:
     """Open the explorer on a model or its name, or carry on from a trace.
 
     With `threads=False` each change is answered before its callback returns. That is the default
     in Colab, which shows no updates from other threads.
+
+    While idle, the explorer works out the sliders' next notches. `look_ahead=False` stops that,
+    and is the default for a server. It needs threads.
     """
     recorded, own = None, None
     if isinstance(model, Trace):
@@ -68,7 +72,7 @@ def explore(
         merged = merged.replace(max_new_tokens=NEW_TOKENS)
     request = replace(request, settings=merged).with_settings({})  # which picks a seed
     threads = _has_threads() if threads is None else threads
-    session = Session(request, own, recorded, threads)
+    session = Session(request, own, recorded, threads, checked_look_ahead(look_ahead, threads))
     for note in session.check_recorded():
         warn(note, stacklevel=2)
     explorer = Explorer(session, threads)

@@ -6,6 +6,7 @@ from warnings import warn
 
 import ipywidgets as w
 
+from decodekit.checks.values import flag
 from decodekit.config.options import Keywords
 from decodekit.trace import Trace
 from decodekit_widgets.controls.code import CodeBar
@@ -55,6 +56,15 @@ class Explorer(Viewer):
         """The stable range that is drawn on each slider."""
         return dict(self._session.bands)
 
+    @property
+    def look_ahead(self) -> bool:
+        """Whether the sliders' next notches are worked out while the model is idle."""
+        return self._session.form.looks_ahead and self._session.worker.threads
+
+    @look_ahead.setter
+    def look_ahead(self, allowed: bool | None) -> None:
+        self._session.allow_look_ahead(checked_look_ahead(allowed, self._session.worker.threads))
+
     def set(
         self, *, model: str | None = None, prompt: Any = None, **settings: Unpack[Keywords]
     ) -> None:
@@ -67,7 +77,10 @@ class Explorer(Viewer):
         self._warn()
 
     def wait(self, timeout: float | None = None, *, bands: bool = False) -> bool:
-        """Block until the latest change has its result (and its bands). False on a timeout."""
+        """Block until the latest change has its result (and its bands). False on a timeout.
+
+        It does not wait for looking ahead.
+        """
         session = self._session
         done = session.worker.wait(timeout) if bands else session.settled.wait(timeout)
         self._warn()
@@ -109,3 +122,9 @@ class Explorer(Viewer):
 
     def _show_busy(self) -> None:
         self.controls["stop"].disabled = not self._shown.status.busy
+
+
+def checked_look_ahead(allowed: bool | None, threads: bool) -> bool | None:
+    if allowed is not None and flag("look_ahead", allowed) and not threads:
+        raise ValueError("look_ahead works in the background, so it needs threads=True.")
+    return allowed

@@ -103,9 +103,16 @@ class TorchModel(Model):
         state = found.values, found.adapters, lowered
         return blake2b(repr(state).encode(), digest_size=16).hexdigest()
 
+    def conditions(self) -> object:
+        if self.hf_model.training:  # a pass switches dropout off, also under its trainer
+            return None
+        modules = self.hf_model.modules()
+        hooks = [hook for m in modules for hook in (*m._forward_hooks, *m._forward_pre_hooks)]
+        return super().conditions(), self._edits, hooks
+
     def in_dtype(self, dtype: str) -> Model:
         precision = read_dtype(dtype)
-        with self._lock:
+        with self.turns.take():
             found = weights.survey(self.hf_model)
             if isinstance(precision, str):
                 raise ValueError("A copy needs a definite dtype, not 'auto'.")

@@ -67,7 +67,7 @@ class ServerModel(Model):
     def fuller(self, prefix: Prefix, row: PartialRow, entries: int, offset: bool) -> PartialRow:
         # A server rounds otherwise when it is asked again. So no reply replaces an earlier one,
         # and the same run meets the same rows in the same order, whatever was asked in between.
-        with self._lock:
+        with self.turns.take():
             while True:
                 short = row.alive != 0 and row.entries < min(entries, self.most_entries)
                 if not (short or (offset and row.lacks_offset)):
@@ -102,7 +102,7 @@ class ServerModel(Model):
         return row.dense(row.ceiling)
 
     def _first(self, prefix: Prefix, entries: int) -> PartialRow:
-        with self._lock:
+        with self.turns.take():
             if (row := self.cache.get(prefix.key)) is None:
                 row = self._ask(prefix, entries)
                 # A trace's first step is how its model is recognised, so it has true logits.

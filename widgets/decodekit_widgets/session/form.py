@@ -34,6 +34,8 @@ class Form:
     unfolded: bool = False  # whether "More settings" is open
     marked: tuple[str, ...] = ()  # the controls that were just changed from elsewhere
     imported: ImportedSettings | str | None = None  # the last import, or why it failed
+    moved: str = "temperature"  # the slider that was last moved, or else the likeliest to be
+    look_ahead: bool | None = None  # None leaves it to the model
 
     @cached_property
     def knobs(self) -> dict[str, k.Knob]:
@@ -42,6 +44,12 @@ class Form:
     @property
     def tab(self) -> str:
         return self.request.lens or (BEAMS if self.settings.has_beams else SAMPLING)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """A server's time may be paid for, or shared with others."""
+        is_local = self.request.source.backend != "server"
+        return is_local if self.look_ahead is None else self.look_ahead
 
     def text(self, box: str) -> str:
         """What a slider's box or "others" holds."""
@@ -60,9 +68,10 @@ class Form:
                 settings = inherit(settings, model.generation_config)
                 plan = request.start(model).plan
         prompt = request.form or PromptForm.of(request.prompt, model.vocabulary if model else known)
-        new = Form(request, settings, plan, prompt, unfolded=self.unfolded, imported=self.imported)
+        new = replace(self, request=request, settings=settings, plan=plan, prompt=prompt, marked=())
         drafts = {b: d for b, d in self.drafts.items() if new._in_force(b) == self._in_force(b)}
-        return replace(new, drafts=drafts)
+        moved = [name for name in k.SLIDERS if new.knobs[name].value != self.knobs[name].value]
+        return replace(new, drafts=drafts, moved=moved[0] if len(moved) == 1 else self.moved)
 
     def with_draft(self, box: str, draft: Draft | None) -> Form:
         rest = {name: other for name, other in self.drafts.items() if name != box}

@@ -83,10 +83,15 @@ def knobs_of(settings: Settings, plan: Plan | None) -> dict[str, Knob]:
     return knobs
 
 
+def movable(knobs: Mapping[str, Knob], unfolded: bool) -> list[str]:
+    """The sliders that are on show and have an effect."""
+    shown = SLIDERS if unfolded else (name for name in SLIDERS if name not in MORE)
+    return [name for name in shown if not (knobs[name].idle or knobs[name].hidden)]
+
+
 def banded(knobs: Mapping[str, Knob], unfolded: bool) -> list[str]:
-    """The sliders on show whose stable range is worth drawing."""
-    left_out = _NO_BAND if unfolded else (*_NO_BAND, *MORE)
-    return [n for n in SLIDERS if not (n in left_out or knobs[n].idle or knobs[n].hidden)]
+    """The sliders whose stable range is worth drawing."""
+    return [name for name in movable(knobs, unfolded) if name not in _NO_BAND]
 
 
 def control_of(setting: str) -> str | None:
@@ -111,6 +116,12 @@ def slid(name: str, value: float) -> dict[str, Any]:
 def notches(spec: Slider) -> list[float]:
     count = round((spec.high - spec.low) / spec.step)
     return [round(spec.low + i * spec.step, 10) for i in range(count + 1)]
+
+
+def notch_from(spec: Slider, value: float, shift: int) -> float | None:
+    """So many notches above or below a value, which may lie between two. None is off the track."""
+    side = [notch for notch in notches(spec) if (notch - value) * shift > 0]
+    return None if abs(shift) > len(side) else side[shift - 1 if shift > 0 else shift]
 
 
 def write_number(spec: Slider, value: float) -> str:

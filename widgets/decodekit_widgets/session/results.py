@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from decodekit.analysis.replay import is_foreign_draw
 from decodekit.tokens.prefix import Prompt
 from decodekit.trace import Trace
+from decodekit_widgets.session.ready import Ready
 from decodekit_widgets.session.request import Request
 from decodekit_widgets.views.scene import Scene
 
@@ -26,6 +27,7 @@ class Results:
     def __init__(self, recorded: Result | None = None) -> None:
         self.recorded = recorded
         self.last: Result | None = None
+        self.ready = Ready()
         self._trees: dict[tuple[str, Prompt, bool], Branches] = {}
 
     def known(self, request: Request) -> Result | None:

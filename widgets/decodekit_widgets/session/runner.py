@@ -6,11 +6,13 @@ from time import perf_counter
 
 from decodekit.analysis.stable import Span, stable_spans
 from decodekit.checks.wording import plural
+from decodekit.config.plan import Plan
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
 from decodekit.trace import Trace
 from decodekit_widgets.session.comparing import compared
 from decodekit_widgets.session.growing import grow
+from decodekit_widgets.session.ready import Ready
 from decodekit_widgets.session.request import COMPARE, FUTURES, SAMPLING, Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.supplier import Supplier
@@ -35,30 +37,42 @@ def generate(
         return (yield from grow(request, model, notes, shown.tree if shown else None, publish))
 
     def scene(trace: Trace) -> Scene:
-        return results.scene(request, replace(trace, notes=notes))
+        return results.scene(
+            request, trace if trace.notes == notes else replace(trace, notes=notes)
+        )
 
     started, calls = perf_counter(), model.forward_calls
     trace = yield from _stream(
-        model, request.start(model), lambda part: publish(Result(request, scene(part), whole=False))
+        model,
+        request.start(model),
+        results.ready,
+        lambda part: publish(Result(request, scene(part), whole=False)),
     )
     calls = model.forward_calls - calls
     timing = f"{perf_counter() - started:.2f} s, {plural(calls, 'model call')}"
     return Result(request, scene(trace), timing)
 
 
-def explain_run(scene: Scene, request: Request, supplier: Supplier) -> Generator[None, None, Scene]:
+def explain_run(
+    scene: Scene, request: Request, supplier: Supplier, ready: Ready
+) -> Generator[None, None, Scene]:
     """Add what needs the whole run: a tab's own view of it, or greedy's and the followed text."""
     if request.lens in LENSES:
         return (yield from LENSES[request.lens](scene, request, supplier))
     trace = scene.trace
     if scene.beams and trace.model and not scene.greedy and not trace.model_mismatch():
-        plain = replace(request, parked=None).with_tab(SAMPLING, in_beams=True)
-        forced = trace.settings.forced_token_ids
-        greedy = plain.with_settings({"do_sample": False, "forced_token_ids": forced})
-        scene = replace(scene, greedy=(yield from _stream(trace.model, greedy.start(trace.model))))
+        greedy = greedy_beside(request, trace.plan).start(trace.model)
+        scene = replace(scene, greedy=(yield from _stream(trace.model, greedy, ready)))
     if scene.beams and request.follow:
         scene = yield from _followed(scene, request, supplier)
     return scene
+
+
+def greedy_beside(request: Request, beams: Plan) -> Request:
+    """The greedy search that the Beams tab sets against its result."""
+    plain = replace(request, parked=None).with_tab(SAMPLING, in_beams=True)
+    forced = beams.settings.forced_token_ids
+    return plain.with_settings({"do_sample": False, "forced_token_ids": forced})
 
 
 def _followed(scene: Scene, request: Request, supplier: Supplier) -> Generator[None, None, Scene]:
@@ -101,8 +115,12 @@ def warm(scene: Scene, focus: Focus) -> Iterator[None]:
 
 
 def _stream(
-    model: Model, run: Run, publish: Callable[[Trace], None] | None = None
+    model: Model, run: Run, ready: Ready, publish: Callable[[Trace], None] | None = None
 ) -> Generator[None, None, Trace]:
+    if ready.expects(run.plan, run.prompt):
+        model.refresh()
+        if trace := ready.find(model, run):
+            return trace
     calls, due = model.forward_calls, 0.0
     for _ in drive(model, [run]):
         # Cached steps fly by. Showing them would only make the text blink.
@@ -111,4 +129,5 @@ def _stream(
             publish(Trace.of(run, model))
             due = started + max(_INTERVAL, (perf_counter() - started) / _DRAWING_SHARE)
         yield
-    return Trace.of(run, model)
+    ready.keep(trace := Trace.of(run, model))
+    return trace

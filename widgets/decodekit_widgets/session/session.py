@@ -13,26 +13,33 @@ from decodekit.tokens.prefix import Prefix
 from decodekit_widgets.keywords import read_keywords
 from decodekit_widgets.session import knobs, runner
 from decodekit_widgets.session.actions import after_click
+from decodekit_widgets.session.ahead import LookAhead
 from decodekit_widgets.session.form import Draft, Form
 from decodekit_widgets.session.models import LoadedModels, ModelSource
 from decodekit_widgets.session.prompt import PromptForm
-from decodekit_widgets.session.request import Request
+from decodekit_widgets.session.request import FUTURES, Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.session.supplier import Supplier
-from decodekit_widgets.session.worker import Worker
+from decodekit_widgets.session.worker import SPARE, Job, Worker
 from decodekit_widgets.views.scene import Scene, Status
 
 Change = Callable[[Request], Request]
+_PAUSE = 0.1  # seconds for the page to draw, and for a drag to go on, before any further work
 
 
 class Session:
     """The controls are drawn from `form` and `bands`, and the views from `shown`."""
 
     def __init__(
-        self, request: Request, model: Model | None, recorded: Result | None, threads: bool
+        self,
+        request: Request,
+        model: Model | None,
+        recorded: Result | None,
+        threads: bool,
+        look_ahead: bool | None = None,
     ) -> None:
-        self.form, self.shown = Form(request, request.settings), Shown()
+        self.form, self.shown = Form(request, request.settings, look_ahead=look_ahead), Shown()
         self.bands: Mapping[str, Span] = {}
         self.on_form: Callable[[], None] = lambda: None
         self.on_bands: Callable[[], None] = lambda: None
@@ -132,11 +139,10 @@ class Session:
             return True
 
     def unfold(self, unfolded: bool) -> None:
-        with self.lock:
-            self.form, last = replace(self.form, unfolded=unfolded), self._results.last
-            self.on_form()
-            if self.settled.is_set() and last and last.whole and not self.shown.status.stale:
-                self.worker.submit(self._find_bands(last, self._turn))
+        self._rearrange(unfolded=unfolded)
+
+    def allow_look_ahead(self, allowed: bool | None) -> None:
+        self._rearrange(look_ahead=allowed)
 
     def stop(self) -> None:
         """The text so far becomes the result."""
@@ -160,7 +166,15 @@ class Session:
             self.supplier = Supplier(LoadedModels(), None, self._progress)
             self._settle()
 
-    def _answer(self, request: Request, result: Result | None, turn: int) -> Iterator[None]:
+    def _rearrange(self, **changes: Any) -> None:
+        """A change to the form that leaves the result as it is."""
+        with self.lock:
+            self.form, last = replace(self.form, **changes), self._results.last
+            self.on_form()
+            if self.settled.is_set() and last and last.whole and not self.shown.status.stale:
+                self.worker.submit(self._idle(last, self._turn))
+
+    def _answer(self, request: Request, result: Result | None, turn: int) -> Job:
         """The worker's job."""
         supplier = self.supplier
         try:
@@ -179,7 +193,9 @@ class Session:
             with self.lock:
                 if turn == self._turn:
                     self._latest = result
-            scene = yield from runner.explain_run(result.scene, request, supplier)
+            scene = yield from runner.explain_run(
+                result.scene, request, supplier, self._results.ready
+            )
         except Exception as error:
             return self._fail(turn, error)
         with self.lock:
@@ -188,10 +204,25 @@ class Session:
             result = replace(result, scene=scene)
             self._present(result, self._status(timing=result.timing, stopped=not result.whole))
             self._results.keep(result)
+            idle = self._idle(result, turn)
             self._settle()
         if result.whole:
-            yield from self._find_bands(result, turn)
+            yield from idle
         return None
+
+    def _idle(self, result: Result, turn: int) -> Job:
+        """The model is spare from this call on, until anything else asks for it."""
+        form, bands = self.form, self._find_bands(result, turn)
+        model = self.supplier.models.ready(form.request.source)
+        if not (model and form.looks_ahead and self.worker.threads and form.tab != FUTURES):
+            return bands
+
+        def dropped() -> bool:
+            return turn != self._turn or not self.form.looks_ahead
+
+        trace, ready = result.scene.trace, self._results.ready
+        ahead = LookAhead(model, form, trace, self.shown.focus, ready, dropped)
+        return _in_order(self.worker, ahead, bands)
 
     def _find_bands(self, result: Result, turn: int) -> Iterator[None]:
         names = [] if result.scene.tree else knobs.banded(self.form.knobs, self.form.unfolded)
@@ -293,6 +324,21 @@ class Session:
     def _cancel(self) -> None:
         self._turn, self._latest = self._turn + 1, None
         self.worker.submit(None)
+
+
+def _in_order(worker: Worker, ahead: LookAhead, bands: Iterator[None]) -> Job:
+    """The nearest notches come before the bands, unless somebody is waiting for those."""
+    near = ahead.near()
+    worker.pause(_PAUSE)
+    yield None
+    while not worker.waiters and next(near, StopIteration) is None:
+        yield None
+    yield from bands
+    yield SPARE
+    worker.pause(_PAUSE)
+    yield None
+    yield from near
+    yield from ahead.far()
 
 
 def _ends(scene: Scene | None) -> list[Prefix]:

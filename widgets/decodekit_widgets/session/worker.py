@@ -3,33 +3,55 @@
 from collections.abc import Iterator
 from threading import Condition, Thread, main_thread
 
-Job = Iterator[None]
+SPARE = "spare"  # a job yields this once the rest of it is nothing to wait for
+Job = Iterator[str | None]
 
 
 class Worker:
     """Its thread lives only while there is work. With `threads` off, jobs run in the caller."""
 
     def __init__(self, threads: bool = True) -> None:
-        self._threads = threads
+        self.threads = threads
+        self.waiters = 0
         self._changed = Condition()
         self._job: Job | None = None
-        self._running = False
+        self._running = self._owing = False
 
     def submit(self, job: Job | None) -> None:
         """None only cancels."""
         with self._changed:
-            self._job = job
+            self._job, self._owing = job, self._owing or job is not None
+            self._changed.notify_all()
             if self._running or job is None:
                 return
             self._running = True
-        if self._threads:
+        if self.threads:
             Thread(target=self._work, name="decodekit").start()
         else:
             self._work()
 
     def wait(self, timeout: float | None = None) -> bool:
+        """Until only spare work is left."""
+        with self._changed:
+            try:
+                self.waiters += 1
+                self._changed.notify_all()
+                return self._changed.wait_for(lambda: not self._owing, timeout)
+            finally:
+                self.waiters -= 1
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Until there is no work at all."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._running, timeout)
+
+    def pause(self, seconds: float) -> None:
+        """For a job to call. It ends early for another job, or for one that is waited for."""
+        with self._changed:
+            job = self._job
+            self._changed.wait_for(
+                lambda: self._job is not job or (self._owing and self.waiters), seconds
+            )
 
     def _work(self) -> None:
         try:
@@ -48,11 +70,15 @@ class Worker:
             if job is None or not main_thread().is_alive():
                 self._rest()
                 return False
-        if next(job, StopIteration) is StopIteration:
-            with self._changed:
-                self._job = None if self._job is job else self._job
+        news = next(job, StopIteration)
+        with self._changed:
+            if self._job is job and news is StopIteration:
+                self._job = None
+            elif self._job is job and news == SPARE:
+                self._owing = False
+                self._changed.notify_all()
         return True
 
     def _rest(self) -> None:
-        self._running = False
+        self._running = self._owing = False
         self._changed.notify_all()

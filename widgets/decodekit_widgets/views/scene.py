@@ -80,7 +80,7 @@ class Scene:
         if not self.ended or self.tree:
             return None
         trace, sample = self.trace, self.sample(focus)
-        known = _findings.setdefault(trace, {})
+        known = findings_of(trace)
         if sample not in known:
             known[sample] = diagnose(trace, sample)
         # The status line already says that a run met its length limit.
@@ -138,6 +138,11 @@ class Selection:
     @property
     def key(self) -> str:
         return f"{self.step.index}:{self.step.samples[self.row]}:{self.token_id}"
+
+
+def findings_of(trace: Trace) -> dict[int, list[Finding]]:
+    """Those that have been worked out, by sample."""
+    return _findings.setdefault(trace, {})
 
 
 def checked(trace: Any) -> Trace:

@@ -1,0 +1,101 @@
+"""Look ahead: work out the sliders' next notches while the model is idle."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from decodekit.loop import Run
+from decodekit.models.base import Model
+from decodekit.trace import Trace
+from decodekit_widgets.session import knobs, runner
+from decodekit_widgets.session.form import Form
+from decodekit_widgets.session.ready import Ready, key_of
+from decodekit_widgets.session.spare import SpareTime
+from decodekit_widgets.views.scene import Focus, Scene
+
+# Of one batch. A wider one is slower to give way, and each row has a KV state of its own.
+_ROWS, _TOKENS = 8, 4096
+
+
+class LookAhead:
+    """One pause's worth. Every method yields often, so that it can be dropped."""
+
+    def __init__(
+        self,
+        model: Model,
+        form: Form,
+        shown: Trace,
+        focus: Focus,
+        ready: Ready,
+        dropped: Callable[[], bool],
+    ) -> None:
+        self._form, self._focus, self._ready = form, focus, ready
+        self._model, self._spare, self._over = model, SpareTime(model, shown, dropped), False
+        sliders = knobs.movable(form.knobs, form.unfolded)
+        self._moved = [name for name in sliders if name == form.moved]
+        self._others = [name for name in sliders if name != form.moved]
+
+    def near(self) -> Iterator[None]:
+        return self._prepare(self._moved, (1, -1, 2, -2))
+
+    def far(self) -> Iterator[None]:
+        yield from self._prepare(self._others, (1, -1))
+        yield from self._prepare(self._moved, (3, -3, 4, -4))
+
+    def _prepare(self, sliders: list[str], shifts: tuple[int, ...]) -> Iterator[None]:
+        try:
+            if not self._over:
+                self._spare.check()
+                runs: list[Run] = []
+                for shift in shifts:
+                    for name in sliders:
+                        runs += self._missing(name, shift, runs)
+                        yield
+                for batch in _batches(runs):
+                    yield from self._complete(batch)
+        except Exception:  # the model is wanted, or work that nobody asked for has failed
+            self._over = True
+
+    def _missing(self, name: str, shift: int, planned: list[Run]) -> list[Run]:
+        """The runs that this move would have to wait for."""
+        value = knobs.notch_from(knobs.SLIDERS[name], self._form.knobs[name].value, shift)
+        runs = []
+        if value is not None:
+            with suppress(ValueError):  # the settings refuse it
+                request = self._form.request.with_settings(knobs.slid(name, value))
+                runs.append(request.start(self._model))
+                if runs[0].plan.settings.has_beams:
+                    runs.append(runner.greedy_beside(request, runs[0].plan).start(self._model))
+        known = [key_of(run.plan, run.prompt) for run in planned]
+        with self._spare.turn():
+            return [
+                run
+                for run in runs
+                if key_of(run.plan, run.prompt) not in known
+                and not self._ready.find(self._model, run)
+            ]
+
+    def _complete(self, runs: list[Run]) -> Iterator[None]:
+        try:
+            for run in self._spare.drive(runs):
+                yield
+                if not run.prefixes:
+                    trace = Trace.of(run, self._model)
+                    yield from runner.warm(Scene(trace, ended=True), self._focus)
+                    self._ready.keep(trace)
+        except ValueError:
+            # A notch may leave no token to pick. The user hears of that on going there.
+            for run in runs if len(runs) > 1 else ():
+                if run.prefixes:
+                    yield from self._complete([Run(run.plan, run.prompt)])
+
+
+def _batches(runs: Iterable[Run]) -> list[list[Run]]:
+    batches: list[list[Run]] = []
+    rows = 0
+    for run in runs:
+        rows += run.plan.settings.max_rows
+        if not batches or rows > min(_ROWS, _TOKENS // (len(run.prompt.ids) + run.plan.max_steps)):
+            batches.append([])
+            rows = run.plan.settings.max_rows
+        batches[-1].append(run)
+    return batches
