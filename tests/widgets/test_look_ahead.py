@@ -86,7 +86,7 @@ def test_after_a_pause_a_move_is_free_and_is_what_a_fresh_model_gives(kind, sear
 def test_the_page_is_the_same_with_it_and_without():
     def pages(explorer):
         panels = ("overview", "detail", "tokens", "origins")
-        for _ in tour(explorer, 6):
+        for _ in tour(explorer, 12):
             yield explorer.code(), *(text_of(explorer, p) for p in panels), was_free(explorer)
 
     on, off = (list(pages(opened(**OPEN, look_ahead=ahead))) for ahead in (True, False))
