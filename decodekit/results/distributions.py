@@ -14,6 +14,7 @@ from decodekit.results.logits import Row
 from decodekit.results.stage_result import StageResult
 from decodekit.stages.base import REMOVED, History, Stage
 from decodekit.stages.constraints import Constraint
+from decodekit.stages.ranking import shortlist
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
@@ -52,7 +53,8 @@ def check_scores(
 
     With the rows' `prefixes`, a forced token that broke a constraint is named too.
     """
-    best = torch.stack([scores[0].amax(-1), scores[-1].amax(-1)])  # amax passes NaN on
+    final = known.values if (known := shortlist(scores[-1])) else scores[-1]
+    best = torch.stack([scores[0].amax(-1), final.amax(-1)])  # amax passes NaN on
     if (best if every_row else best.amax(-1)).isfinite().all():
         return
     sources = ["The model's logits", *(f"The scores from {stage.name}" for stage in stages)]

@@ -11,6 +11,7 @@ from decodekit.config.plan import Plan
 from decodekit.results.distributions import Distribution
 from decodekit.results.step import Candidate, Sequence
 from decodekit.stages.base import REMOVED
+from decodekit.stages.ranking import shortlist
 from decodekit.tokens.detokenizer import Detokenizer
 from decodekit.tokens.prefix import Prefix, Prompt
 
@@ -89,15 +90,26 @@ class Search(ABC):
             return [Pick(row, forced[self.position]) for row in range(len(self.live))]
         return self.propose(scores)
 
-    def weigh(self, picks: list[Pick], logprobs: Tensor, logits: Tensor) -> list[list[float]]:
+    def weigh(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> list[list[float]]:
         """For each pick: its raw log-probability, its final one, and its branch's new sum."""
         if self.partial:
             return list(map(self._weigh_partial, picks))
-        at = [pick.row for pick in picks], [pick.token_id for pick in picks]
-        raw, final = logits.log_softmax(-1)[at], logprobs[at]
+        rows, ids = (
+            torch.tensor([pick[:2] for pick in picks], dtype=torch.long, device=scores.device)
+            .view(-1, 2)
+            .T
+        )
+        raw = logits.log_softmax(-1)[rows, ids]
+        if not self.normalises:
+            final = scores[rows, ids]
+        elif known := shortlist(scores):  # the best token's log-probability sets the others'
+            best = known.values[rows]
+            final = scores[rows, ids] - best[:, 0] + best.log_softmax(-1)[:, 0]
+        else:
+            final = scores.log_softmax(-1)[rows, ids]
         # Only a forced token can have been removed. It then costs what the model says, or nothing.
         final = final.where(final > REMOVED, raw.nan_to_num(neginf=0.0))
-        sums = final + final.new_tensor([self.live[row].prefix.total for row in at[0]])
+        sums = final + final.new_tensor([self.live[pick.row].prefix.total for pick in picks])
         return torch.stack([raw, final, sums], 1).tolist()
 
     def _weigh_partial(self, pick: Pick) -> list[float]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from decodekit.draw.noise import gumbel
 from decodekit.results.step import Candidate, Sequence
 from decodekit.search.base import Outcome, Pick, Search
 from decodekit.stages.base import REMOVED
+from decodekit.stages.ranking import shortlist
 from decodekit.tokens.prefix import Prompt
 
 
@@ -17,8 +19,11 @@ def survivors(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The ids [n] that are alive in any row, and their scores [rows, n]. Only they need noise."""
     if not scores.is_cpu:  # finding them would cost an accelerator a round trip to the host
         return torch.arange(scores.shape[-1], device=scores.device), scores
-    best = scores[0] if len(scores) == 1 else scores.amax(0)
-    ids = torch.from_numpy((best.numpy() > REMOVED).nonzero()[0])
+    if known := shortlist(scores):
+        ids = torch.from_numpy(np.unique(known.ids.numpy()[known.values.numpy() > REMOVED]))
+    else:
+        best = scores[0] if len(scores) == 1 else scores.amax(0)
+        ids = torch.from_numpy((best.numpy() > REMOVED).nonzero()[0])
     return ids, scores if len(ids) == scores.shape[-1] else scores.index_select(-1, ids)
 
 
@@ -48,7 +53,7 @@ class Sampling(Search):
 
     def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
         candidates, texts, grown, branches = [], {}, [], list(self.branches)
-        weights = self.weigh(picks, scores.log_softmax(-1), logits)
+        weights = self.weigh(picks, scores, logits)
         for pick, (raw, logprob, total) in zip(picks, weights, strict=True):
             branch = self.extend(pick, raw, total)
             candidates.append(

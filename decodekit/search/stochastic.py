@@ -40,7 +40,7 @@ class StochasticBeamSearch(Beams):
         return picks
 
     def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
-        weights = self.weigh(picks, scores.log_softmax(-1), logits)
+        weights = self.weigh(picks, scores, logits)
         branches = [self.extend(p, w[0], w[2]) for p, w in zip(picks, weights, strict=True)]
         keys = {sequence.prefix: self.keys[sequence.prefix] for sequence in self.pool}
         # A forced token was not proposed, and keeps the root's key.

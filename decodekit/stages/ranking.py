@@ -12,11 +12,28 @@ from decodekit.stages.base import REMOVED
 Ties = Literal["all", "low", "high"]  # which ids survive when equal keys straddle a cut
 
 _FIRST_LOOK = 128
+_SHORT = 16  # a shortlist is this many times shorter than the vocabulary, at least
 
 
 class Ranking(NamedTuple):
     values: Tensor  # [rows, n], descending
     ids: Tensor
+
+
+def only(kept: Ranking, like: Tensor) -> Tensor:
+    """Scores in which all but these tokens are removed. They remember which, as a shortlist."""
+    scores = torch.full_like(like, REMOVED).scatter_(-1, kept.ids, kept.values)
+    if scores.is_cpu and kept.ids.shape[-1] < scores.shape[-1] // _SHORT:
+        vars(scores)["shortlist"] = kept
+    return scores
+
+
+def shortlist(scores: Tensor) -> Ranking | None:
+    """A few entries that hold all survivors, which spares a pass over the vocabulary.
+
+    Scores are never written to, and a view or a copy of them has no shortlist.
+    """
+    return vars(scores).get("shortlist")
 
 
 def top(keys: Tensor, n: int) -> Ranking:
@@ -52,6 +69,8 @@ def leading(
 
     n is large enough to hold more than `mass`, and `at_least` tokens, with one to spare.
     """
+    if keys is scores and (known := shortlist(scores)) and at_least < known.ids.shape[-1]:
+        return known, known.values.softmax(-1), 0.0
     size, n = keys.shape[-1], max(_FIRST_LOOK, at_least + 1)
     # An accelerator sorts faster than it answers the host.
     ranking = top(keys, n if keys.is_cpu and n < size // 4 else size)
@@ -73,7 +92,7 @@ def keep_first(scores: Tensor, ranking: Ranking, count: Tensor, ties: Ties) -> T
         edges = [row[n - 1 : n + 1] for row, (n,) in rows]  # the last kept, and the first not
         if all(edge[0] > edge[-1] or edge[0] == REMOVED for edge in edges):  # no tie to settle
             kept = values.masked_fill(torch.arange(ids.shape[-1]) >= count, REMOVED)
-            return torch.full_like(scores, REMOVED).scatter_(-1, ids, kept)
+            return only(Ranking(kept, ids), scores)
     return drop(scores, beyond(scores, values, count, ties))
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decodekit.stages.base import REMOVED, History, Stage
+from decodekit.stages.base import History, Stage
+from decodekit.stages.ranking import Ranking, only
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,9 @@ class Greedy(Stage):
     name, keeps_cuts = "greedy", True
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
-        best, ids = scores.max(-1, keepdim=True)
-        return torch.full_like(scores, REMOVED).scatter_(-1, ids, best)
+        # NumPy's argmax is vectorised, unlike torch's.
+        ids = torch.as_tensor((scores.numpy() if scores.is_cpu else scores).argmax(-1))[:, None]
+        return only(Ranking(scores.gather(-1, ids), ids), scores)
 
 
 @dataclass(frozen=True)
