@@ -3,8 +3,10 @@
 import argparse
 import os
 import platform
+import re
 from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 from transformers.utils import logging
@@ -25,6 +27,13 @@ SECTIONS = (
     "peer",
 )
 
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor() or platform.machine()
+
+
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("sections", nargs="*", help=f"from: {', '.join(SECTIONS)}; all by default")
 chosen = parser.parse_args().sections or SECTIONS
@@ -35,7 +44,7 @@ logging.set_verbosity_error()
 logging.disable_progress_bar()
 packages = ("torch", "transformers", "onnxruntime", "ctranslate2")
 print(
-    f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores, "
+    f"{cpu_name()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores, "
     f"{torch.get_num_threads()} threads; " + ", ".join(f"{p} {version(p)}" for p in packages)
 )
 for section in chosen:

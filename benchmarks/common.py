@@ -1,11 +1,15 @@
 """Timing, tables and the models that the sections share."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -75,3 +79,14 @@ def cold(model: dk.Model, prompt: str, **settings: Any) -> dk.Trace:
     """A full trace, with nothing cached."""
     model.clear_cache()
     return dk.generate(model, prompt, seed=0, **settings)
+
+
+def llama_servers() -> Any:
+    """The tests' module for starting llama-server. None, with a message, if there is no program."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    servers = import_module("llama_server")
+    try:
+        servers.program()
+    except pytest.skip.Exception as missing:
+        return print(f"\nA table is skipped. {missing}")
+    return servers

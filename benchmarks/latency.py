@@ -1,52 +1,84 @@
-"""From a key press on a slider to the redrawn table, in JupyterLab in Chromium."""
+"""From a key press on a slider to the redrawn page, in JupyterLab in Chromium."""
 
+import random
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
 
 from benchmarks import common as c
+from benchmarks.tour import START
 from tests.browser.lab import Notebook, chromium, find_chromium, serve
 
-MOVES = 40
-# Resolves, in the frame after the table names the new value, with the time taken.
-_PRESS = """(handle, [key, wanted]) => new Promise((resolve) => {
-    const view = handle.closest(".dk"), start = performance.now();
-    const streaming = !!view.querySelector("[data-state=running]");
+MOVES, PAUSE = 40, 4_000  # milliseconds
+SLIDERS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_OPEN = f"""from decodekit_widgets import explore
+explorer = explore(seed=0, **{START | c.LENGTH})
+explorer"""
+# Resolves in the frame after the page has changed: the table's heading for this slider or, with
+# `whole`, the settings of the text on show, which must be finished.
+_PRESS = """(handle, [key, name, whole]) => new Promise((resolve) => {
+    const view = handle.closest(".dk"), find = (selector) => view.querySelector(selector);
+    const read = () => find(whole ? ".dk-origins" : `th[data-stage=${name}] small`)?.textContent;
+    const text = () => [...view.querySelectorAll(".dk-chip")].map((c) => c.textContent).join();
+    const [before, old, streaming] = [read(), text(), !!find("[data-state=running]")];
     const watch = new MutationObserver(() => {
-        if (view.querySelector("th[data-stage=temperature] small")?.textContent !== wanted) return;
+        if (read() === before || (whole && !find("[data-state=done]"))) return;
         watch.disconnect();
-        requestAnimationFrame(() => resolve([performance.now() - start, streaming]));
+        requestAnimationFrame(() => resolve({
+            seconds: (performance.now() - start) / 1000,
+            streaming,
+            changed: text() !== old,
+            free: find("[data-state]").textContent.includes(" 0 model calls"),
+        }));
     });
     watch.observe(view, {childList: true, subtree: true});
+    const start = performance.now();
     handle.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true, cancelable: true}));
 })"""
 
 
-def measure(lab: Notebook, streaming: bool) -> list[float]:
-    handle, times = lab.control("temperature").locator(".noUi-handle"), []
-    length = 500 if streaming else 32
+def press(lab: Notebook, name: str, up: bool, whole: bool) -> dict[str, float]:
+    handle = lab.control(name).locator(".noUi-handle")
+    return handle.evaluate(_PRESS, ["ArrowRight" if up else "ArrowLeft", name, whole])
+
+
+def after_pauses(lab: Notebook) -> list[dict[str, float]]:
+    """Any of four sliders, in either direction."""
+    rng, moves = random.Random(0), []
+    for _ in range(MOVES):
+        lab.page.wait_for_timeout(PAUSE)
+        moves.append(press(lab, rng.choice(SLIDERS), rng.random() < 0.5, whole=True))
+    return moves
+
+
+def while_streaming(lab: Notebook) -> list[dict[str, float]]:
+    moves = []
     for move in range(MOVES):
         if move % 8 == 0:
-            lab.execute(f"explorer.set(seed={move}, max_new_tokens={length}, eos_token_id=None)")
-        if not streaming:
-            lab.execute("explorer.wait(bands=True)")
+            lab.execute(f"explorer.set(seed={move}, max_new_tokens=500, min_new_tokens=500)")
         lab.page.wait_for_timeout(400)
-        press = ["ArrowLeft", "0.8"] if move % 2 else ["ArrowRight", "0.85"]
-        milliseconds, was_streaming = handle.evaluate(_PRESS, press)
-        if was_streaming == streaming:
-            times.append(milliseconds / 1e3)
-    return times
+        moves.append(press(lab, "temperature", move % 2 == 0, whole=False))
+    return [move for move in moves if move["streaming"]]
+
+
+def report(case: str, moves: list[dict[str, float]], whole: bool = True) -> None:
+    times = [move["seconds"] for move in moves]
+    free = sum(move["free"] for move in moves) if whole else ""
+    spread = median(times), quantiles(times, n=10, method="inclusive")[-1]
+    c.row(case, len(moves), free, sum(seconds <= 0.1 for seconds in times), *map(c.ms, spread))
 
 
 def run() -> None:
-    c.table("From a slider to the table, in Chromium", "", "median", "90th percentile", "moves")
+    columns = ("moves", "no model call", "within 100 ms", "median", "90th percentile")
+    c.table("From a slider to the page, in Chromium", "", *columns)
     if not find_chromium():
-        return c.row("not run: there is no Chromium", "", "", "")
+        return c.row("not run: there is no Chromium", *[""] * len(columns))
     with TemporaryDirectory() as home, serve(Path(home)) as server, chromium() as browser:
-        lab = Notebook(browser, server, "01-explore.ipynb").run_all()
+        lab = Notebook(browser, server, "latency.ipynb", cells=[_OPEN]).run_all()
         lab.page.set_viewport_size({"width": 1400, "height": 1000})
         lab.execute("explorer.select(5)")
-        for case, streaming in (("at rest", False), ("while text is streaming", True)):
-            times = measure(lab, streaming)
-            c.row(case, c.ms(median(times)), c.ms(quantiles(times, n=10)[-1]), len(times))
+        report("the whole text, after a pause", moves := after_pauses(lab))
+        if len(changed := [move for move in moves if move["changed"]]) > 1:
+            report("those moves that changed it", changed)
+        report("the table, while text is streaming", while_streaming(lab), whole=False)
     return None

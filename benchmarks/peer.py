@@ -1,6 +1,6 @@
-"""CTranslate2, the fastest peer, which records nothing.
+"""llama-server and CTranslate2, the fastest peers, which record nothing.
 
-It runs last: its threads change how torch's wait, and with that every later timing.
+They run last: CTranslate2's threads change how torch's wait, and with that every later timing.
 """
 
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 import ctranslate2
 import torch
 
+import decodekit as dk
 from benchmarks import common as c
 from benchmarks.generation import CASES
 
@@ -28,8 +29,31 @@ def peer(generator: Any, tokenizer: Any, settings: dict[str, Any]) -> None:
     )
 
 
+def llama_server() -> None:
+    """Its own sampling, on as many threads as torch has. It has no beam search."""
+    if not (servers := c.llama_servers()):
+        return
+    settings = c.SAMPLING | c.LENGTH
+    request = {name: settings[name] for name in ("temperature", "top_k", "top_p")}
+    request |= {"prompt": c.PROMPT, "n_predict": 32, "ignore_eos": True, "cache_prompt": False}
+    with servers.running("-t", str(torch.get_num_threads())) as url:
+        sides = {
+            "generate": partial(c.their_generate, c.SMOL, c.PROMPT, **settings),
+            "ours": partial(c.cold, c.ours(c.SMOL), c.PROMPT, **settings),
+            "peer": partial(dk.connect(url).client.call, "/completion", request),
+        }
+        report("llama-server", c.SMOL, "sampling", sides)
+
+
+def report(engine: str, name: str, case: str, sides: dict[str, Any]) -> None:
+    base, *times = c.race(sides, 3).values()
+    c.row(engine, name.partition("/")[2], case, c.ms(base), *(c.versus(base, t) for t in times))
+
+
 def run() -> None:
-    c.table("CTranslate2 in float32, with no trace", "model", "", "`generate`", "CTranslate2")
+    columns = ("`generate`", "default backend", "the peer")
+    c.table("Peers in float32, with no trace", "peer", "model", "", *columns)
+    llama_server()
     for name in (c.DISTILGPT2, c.SMOL):
         with TemporaryDirectory() as folder:
             converter = ctranslate2.converters.TransformersConverter(name)
@@ -40,7 +64,7 @@ def run() -> None:
         for case, search in CASES.items():
             sides = {
                 "generate": partial(c.their_generate, name, c.PROMPT, **search | c.LENGTH),
+                "ours": partial(c.cold, c.ours(name), c.PROMPT, **search | c.LENGTH),
                 "peer": partial(peer, generator, c.theirs(name)[1], search),
             }
-            base, seconds = c.race(sides, 3).values()
-            c.row(name.partition("/")[2], case, c.ms(base), c.versus(base, seconds))
+            report("CTranslate2", name, case, sides)

@@ -1,51 +1,56 @@
-"""Where the time of a step goes, on distilgpt2."""
+"""Where the time of a step goes."""
 
+from collections.abc import Callable
 from statistics import median
 from time import perf_counter
 from typing import Any
 from unittest.mock import patch
 
-import torch
-from transformers.pytorch_utils import Conv1D
-
 import decodekit as dk
 from benchmarks import common as c
 from benchmarks.generation import CASES
+from decodekit.models.pytorch import llama, products
 
 
-def split(model: dk.Model, settings: dict[str, Any]) -> tuple[float, float]:
-    """Seconds per step in the model, and outside it."""
-    forward, spent = model.forward, []
-
-    def timed(*arguments: Any) -> torch.Tensor:
+def timed(function: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
         start = perf_counter()
-        logits = forward(*arguments)
+        result = function(*arguments)
         spent.append(perf_counter() - start)
-        return logits
+        return result
 
-    with patch.object(model, "forward", timed):
-        start = perf_counter()
-        c.cold(model, c.PROMPT, **settings | c.LENGTH)
-        total = perf_counter() - start
-    return sum(spent) / len(spent), (total - sum(spent)) / len(spent)
+    return call
 
 
-@torch.inference_mode()
-def products(rows: int) -> float:
-    """Seconds for the default backend's matrix products alone."""
-    modules = c.ours(c.DISTILGPT2).hf_model.modules()
-    layers = [m for m in modules if isinstance(m, torch.nn.Linear | Conv1D)]
-    inputs = [torch.ones(rows, m.nx if isinstance(m, Conv1D) else m.in_features) for m in layers]
-    return c.race({"all": lambda: [m(x) for m, x in zip(layers, inputs, strict=True)]}, 15)["all"]
+def split(model: dk.Model, settings: dict[str, Any], multiplying: list[float]) -> list[float]:
+    """Seconds per step: in the model, in its products, and from each pass to the next."""
+    passes: list[float] = []
+    ends: list[float] = []
+    multiplying.clear()
+    with patch.object(model, "forward", timed(model.forward, passes)):
+        hooks = [lambda step: ends.append(perf_counter())]
+        c.cold(model, c.PROMPT, hooks=hooks, **settings | c.LENGTH)
+    loop = (ends[-1] - ends[0] - sum(passes[1:])) / (len(ends) - 1)
+    return [sum(passes) / len(passes), sum(multiplying) / len(passes), loop]
+
+
+def with_timed_products(name: str, spent: list[float]) -> dk.Model:
+    def product(*arguments: Any, make: Any = products.product) -> Callable[..., Any]:
+        return timed(make(*arguments), spent)
+
+    with patch.object(products, "product", product), patch.object(llama, "product", product):
+        return dk.load(name)
 
 
 def run() -> None:
     columns = ("default: model", "its matrix products", "the loop", "ONNX: model", "the loop")
-    c.table("A step of distilgpt2", "", *columns)
-    for (case, settings), rows in zip(CASES.items(), (1, 4, 16), strict=True):
-        times = []
-        for backend in ("torch", "onnx"):
-            rounds = [split(c.ours(c.DISTILGPT2, backend), settings) for _ in range(5)]
-            times += map(median, zip(*rounds, strict=True))
-        times.insert(1, products(rows))
-        c.row(case, *(f"{seconds * 1e3:.1f} ms" for seconds in times))
+    c.table("A step", "model", "", *columns)
+    for name in (c.DISTILGPT2, c.SMOL):
+        spent: list[float] = []
+        models = with_timed_products(name, spent), c.ours(name, "onnx")
+        for case, settings in CASES.items():
+            rounds = [[t for m in models for t in split(m, settings, spent)] for _ in range(5)]
+            times = list(map(median, zip(*rounds, strict=True)))
+            del times[4]  # ONNX Runtime's products cannot be timed from here
+            cells = (f"{seconds * 1e3:.1f} ms" if seconds else "not packed" for seconds in times)
+            c.row(name.partition("/")[2], case, *cells)

@@ -1,11 +1,6 @@
 """Time per token through `dk.connect`, against the same llama-server generating by itself."""
 
-import sys
 from functools import partial
-from importlib import import_module
-from pathlib import Path
-
-import pytest
 
 import decodekit as dk
 from benchmarks import common as c
@@ -22,12 +17,8 @@ CASES = {  # changes to the server's defaults
 
 
 def run() -> None:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    servers = import_module("llama_server")
-    try:
-        servers.program()
-    except pytest.skip.Exception as missing:
-        return print(f"\nThe section server is skipped. {missing}")
+    if not (servers := c.llama_servers()):
+        return
     columns = ("weights", "", "the server alone", "`dk.connect`", "ratio", "requests a token")
     c.table(f"Time per token: SmolLM2-135M, one server thread, {TOKENS} tokens", *columns, "again")
     for quantisation in ("F32", "Q4_0"):
@@ -35,7 +26,6 @@ def run() -> None:
             model = dk.connect(url)
             for case, changes in CASES.items():
                 c.row(quantisation, case, *_measure(model, changes))
-    return None
 
 
 def _measure(model: dk.Model, changes: dict[str, float]) -> list[str]:

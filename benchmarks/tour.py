@@ -1,6 +1,8 @@
 """One-notch slider moves, out and back, against calling `generate` for each."""
 
-from time import perf_counter
+from statistics import mean
+from time import perf_counter, sleep
+from typing import Any
 
 from benchmarks import common as c
 from decodekit_widgets import explore
@@ -22,30 +24,46 @@ MOVES = [
 ]
 
 
-def run() -> None:
-    totals = dict.fromkeys(["generate", "torch", "onnx"], 0.0)
-    calls = dict.fromkeys(totals, 0)
-    for prompt in PROMPTS:
+def their_waits(name: str, prompt: str) -> list[float]:
+    """Every tenth move stands for the rest, because the work is the same for all."""
+    waits = []
+    for slider, value in MOVES[::10]:
         start = perf_counter()
-        for name, value in MOVES:
-            c.their_generate(c.DISTILGPT2, prompt, **START | c.LENGTH | {name: value})
-        totals["generate"] += perf_counter() - start
-        calls["generate"] += 32 * len(MOVES)
-        for backend in ("torch", "onnx"):
-            model = c.ours(c.DISTILGPT2, backend)
-            model.clear_cache()
-            explorer = explore(model, prompt, seed=0, **START, **c.LENGTH)
-            explorer.wait(bands=True)
-            start, before = perf_counter(), model.forward_calls
-            for name, value in MOVES:
-                explorer.controls[name].value = value
-                explorer.wait()
-            totals[backend] += perf_counter() - start
-            calls[backend] += model.forward_calls - before
-            assert explorer.error is None
-            explorer.close()
-    c.table("30 slider moves on each of 5 prompts, views included", "", "per move", "model calls")
-    moves, base = len(MOVES) * len(PROMPTS), totals["generate"]
-    c.row("`generate`", c.ms(base / moves), f"{calls['generate']:,}")
-    for label, backend in (("default backend", "torch"), ("ONNX backend", "onnx")):
-        c.row(label, c.versus(base / moves, totals[backend] / moves), f"{calls[backend]:,}")
+        c.their_generate(name, prompt, **START | c.LENGTH | {slider: value})
+        waits.append(perf_counter() - start)
+    return waits
+
+
+def our_moves(name: str, prompt: str, look_ahead: bool) -> list[tuple[float, bool]]:
+    """Each move's wait, and whether it needed no model call."""
+    model, moves = c.ours(name), []
+    model.clear_cache()
+    explorer: Any = explore(model, prompt, seed=0, look_ahead=look_ahead, **START, **c.LENGTH)
+    explorer.wait()
+    for slider, value in MOVES:
+        if look_ahead:  # without it, nothing that a move waits for happens in a pause
+            sleep(1)
+        start = perf_counter()
+        explorer.controls[slider].value = value
+        explorer.wait()
+        moves.append((perf_counter() - start, " 0 model calls" in explorer._shown.status.timing))
+        assert explorer.error is None
+    explorer.close()
+    return moves
+
+
+def run() -> None:
+    columns = ("moves", "`generate`", "wait", "no model call", "not looking ahead", "no model call")
+    c.table("Slider moves with a second between them, views included", "model", *columns)
+    for name, prompts in ((c.DISTILGPT2, PROMPTS), (c.SMOL, PROMPTS[:2])):
+        c.their_generate(name, c.PROMPT, max_new_tokens=2)  # a warm-up
+        base, sides = [], {True: [], False: []}
+        for prompt in prompts:
+            base += their_waits(name, prompt)
+            for look_ahead, moves in sides.items():
+                moves += our_moves(name, prompt, look_ahead)
+        cells = []
+        for moves in sides.values():
+            waits, free = zip(*moves, strict=True)
+            cells += [c.versus(mean(base), mean(waits)), sum(free)]
+        c.row(name.partition("/")[2], len(sides[True]), c.ms(mean(base)), *cells)
