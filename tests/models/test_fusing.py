@@ -65,7 +65,7 @@ def saved(folder, config=tf.LlamaConfig, changes=None):
 
 def is_fused(model):
     model.refresh()
-    return bool(model._fusion and model._fusion.decoder)
+    return bool(model._tuning.decoder)
 
 
 def assert_follows(model, hf, ids=(1, 7, 9, 11)):

@@ -5,7 +5,7 @@ import torch
 from helpers import DISTILGPT2, TINY, tiny
 
 import decodekit as dk
-from decodekit.models.pytorch import products, tuning
+from decodekit.models.pytorch import packing, products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
@@ -21,8 +21,8 @@ def is_tuned(hf_model):
 
 
 def assert_same_runs(tuned, plain, prompts):
-    assert is_tuned(tuned.hf_model) != bool(tuned._fusion)
-    assert not (is_tuned(plain.hf_model) or plain._fusion)
+    assert is_tuned(tuned.hf_model) != bool(tuned._tuning.decoder)
+    assert not (is_tuned(plain.hf_model) or plain._tuning.decoder)
     for beams in (1, 4):
         settings = {"do_sample": False, "num_beams": beams, "num_return_sequences": beams}
         runs = (
@@ -64,7 +64,7 @@ def test_a_users_model_is_unchanged_by_loading_and_generating():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_other_precisions_are_left_as_they_are(dtype):
     hf = tiny("llama", dtype)
-    assert (tuning.tune(hf), is_tuned(hf), hf.dtype) == (False, False, dtype)
+    assert (packing.pack(hf), is_tuned(hf), hf.dtype) == (False, False, dtype)
 
 
 @pytest.mark.parametrize(("plain", "packed"), [(2, 1), (1, 2)])
@@ -73,4 +73,4 @@ def test_the_trial_decides(monkeypatch, plain, packed):
     monkeypatch.setattr(products, "_TRIAL_BYTES", 2**12)
     monkeypatch.setattr(products, "perf_counter", iter([0, plain, 0, packed] * 3).__next__)
     hf = tiny("gpt2")
-    assert tuning.tune(hf) == is_tuned(hf) == (packed < plain)
+    assert packing.pack(hf) == is_tuned(hf) == (packed < plain)

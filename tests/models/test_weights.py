@@ -8,7 +8,7 @@ import transformers as tf
 from helpers import TINY, reference, tiny
 
 import decodekit as dk
-from decodekit.models.pytorch import products
+from decodekit.models.pytorch import products, weights
 from decodekit.tokens.prefix import Prefix, Prompt
 
 PROMPT = [1, 7, 9, 11, 5]
@@ -106,6 +106,24 @@ def test_a_tuned_model_follows_changes_to_its_weights(tmp_path, always_tune, cha
     change(plain)
     model.refresh()
     torch.testing.assert_close(logits(model, 1), logits(dk.load(plain), 1), atol=1e-4, rtol=0)
+    assert not torch.allclose(logits(model, 1), before, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_clearing_the_cache_brings_in_an_edit_that_the_survey_misses(
+    tmp_path, always_tune, monkeypatch, kind
+):
+    monkeypatch.setattr(weights, "_SAMPLE", 0)  # as thin as that of a large model
+    plain = tiny(kind)
+    plain.save_pretrained(tmp_path)
+    model = dk.load(tmp_path)
+    before, fingerprint = logits(model, 1), model.fingerprint
+    for hf in (plain, model.hf_model):
+        name = "transformer.h.0.mlp.c_fc" if kind == "gpt2" else "model.layers.0.mlp.up_proj"
+        hf.get_submodule(name).weight.data[0, 1] = 50.0
+    model.clear_cache()
+    torch.testing.assert_close(logits(model, 1), logits(dk.load(plain), 1), atol=1e-4, rtol=0)
+    assert model.fingerprint == fingerprint
     assert not torch.allclose(logits(model, 1), before, atol=1e-3)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from decodekit.models.pytorch import tuning, wrappers
+from decodekit.models.pytorch import packing, wrappers
 
 _PEFT_NESTING = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)")
 
@@ -39,7 +39,7 @@ def cast_copy(hf_model: Any, dtype: torch.dtype) -> Any:
     for module in copy.modules():
         own = vars(module)
         # A compiled forward is bound to the original.
-        if tuning.is_tuned(module) or hasattr(own.get("forward"), "_torchdynamo_orig_callable"):
+        if packing.is_packed(module) or hasattr(own.get("forward"), "_torchdynamo_orig_callable"):
             del own["forward"]
         if hasattr(own.get("config"), "dtype"):
             own["config"].dtype = dtype

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
-from decodekit.models.pytorch import positions, products, tuning
+from decodekit.models.pytorch import positions, products
 from decodekit.models.pytorch.llama import Decoder
 
 _KINDS = ("llama", "mistral", "qwen2", "qwen3")
@@ -69,7 +69,7 @@ def fits(hf_model: Any) -> bool:
         and not getattr(config, "sliding_window", None)
         and config.num_hidden_layers == len(hf_model.model.layers)
         and not positions.varying_ropes(hf_model.model.rotary_emb)
-        and tuning.can_copy(list(hf_model.parameters()))
+        and products.can_copy(list(hf_model.parameters()))
     )
 
 

@@ -16,8 +16,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from decodekit.models.alignment import Reuse, find_reuse, pad_left
 from decodekit.models.base import Model
 from decodekit.models.checkpoint import Checkpoint, read_dtype
-from decodekit.models.pytorch import casting, fusing, positions, tuning, weights, wrappers
+from decodekit.models.pytorch import casting, positions, weights, wrappers
 from decodekit.models.pytorch.past import Past
+from decodekit.models.pytorch.tuning import Tuning
 from decodekit.models.pytorch.twins import find_twins
 from decodekit.models.tokenizer import TokenizerVocabulary
 from decodekit.tokens.prefix import Prefix
@@ -70,26 +71,21 @@ class TorchModel(Model):
         self._rebuilds_after = positions.rebuilds_after(generator) if self._ropes else None
         self._state: _HeldCache | None = None
         self._virtual = self._edits = 0
-        # A user's own model object is run as it is.
-        tunes = bool(source and source.tune)
-        self._fusion = fusing.Fusion(hf_model) if tunes and fusing.fits(hf_model) else None
+        self._tuning = Tuning(hf_model, allowed=bool(source and source.tune))
         self.fingerprint = self.read_fingerprint()
-        if tunes and not (self._fusion and self._fusion.decoder):
-            tuning.tune(hf_model)
+        self._tuning.prepare()
 
     def reset(self) -> None:
         self._state = None
 
     def read_fingerprint(self) -> str:
         found, generator = weights.survey(self.hf_model), self._generator
-        tuning.follow(generator, (found.values, found.edits))
         if found.edits != self._edits:
             self._edits = found.edits
             self.clear_cache()
         self._device = weights.input_device(generator)
         lowered = weights.lowered(self._device)
-        if self._fusion:
-            self._fusion.follow((found.values, found.edits), bool(lowered))
+        self._tuning.follow((found.values, found.edits), bool(lowered))
         stored = str(generator.dtype).removeprefix("torch.")
         self.dtype = lowered if lowered in ("float16", "bfloat16") else stored
         # A varying RoPE encodes a whole pass by its last position, and a batch by its longest row.
@@ -102,6 +98,10 @@ class TorchModel(Model):
         self.batches_prompts = pads and not (virtual or self._ropes)
         state = found.values, found.adapters, lowered
         return blake2b(repr(state).encode(), digest_size=16).hexdigest()
+
+    def clear_cache(self) -> None:
+        super().clear_cache()
+        self._tuning.doubt()
 
     def conditions(self) -> object:
         if self.hf_model.training:  # a pass switches dropout off, also under its trainer
@@ -134,7 +134,7 @@ class TorchModel(Model):
         # The cache changes in place, so it is held again only after the pass has succeeded.
         state, self._state = self._state, None
         with _evaluating(self.hf_model):
-            decoder = self._fusion.decoder if self._fusion else None
+            decoder = self._tuning.decoder
             if state and isinstance(state.cache, Past) != bool(decoder):
                 state = None
             if state and (reuse := self._reuse(state, prefixes, keep)):

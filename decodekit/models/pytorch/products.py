@@ -7,19 +7,27 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _ROWS = 4  # the layout for 4 rows also serves 1 and 16 best
 _TRIAL_BYTES = 2**27  # more than a CPU's caches hold, like a real step
+_MAX_BYTES = 2**33  # of weights that are worth a second copy
 
 
 def product(weight: Tensor, bias: Tensor | None, packed: bool) -> Callable[[Tensor], Tensor]:
     """A linear layer of `weight` [outputs, inputs]. Packing makes a copy of it."""
     if not packed:
-        return lambda x: torch.nn.functional.linear(x, weight, bias)
+        return lambda x: nn.functional.linear(x, weight, bias)
     blocks = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _ROWS)
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: linear(x, blocks, bias, "none", [], "")
+
+
+def can_copy(weights: list[Tensor]) -> bool:
+    plain = all(
+        type(w) in (Tensor, nn.Parameter) and w.is_cpu and w.dtype == torch.float32 for w in weights
+    )
+    return plain and 0 < sum(weight.nbytes for weight in weights) <= _MAX_BYTES
 
 
 @torch.inference_mode()

@@ -1,80 +1,40 @@
-"""The tuned path for any architecture: transformers' own pass, on packed weights."""
+"""Choose a model's tuned CPU path, and keep that path's copies of the weights true."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
-
-from decodekit.models.pytorch import products
-
-_MAX_BYTES = 2**33  # packed weights are a second copy
-_packed_from: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # model -> its weights' stamp
+from decodekit.models.pytorch import fusing, packing, products, weights, wrappers
+from decodekit.models.pytorch.llama import Decoder
 
 
-class _Tuned:
-    """Stands in for a module's `forward`. Training, and any other dtype, get the plain one."""
+class Tuning:
+    def __init__(self, hf_model: Any, allowed: bool) -> None:
+        """Without `allowed` the model is run as it is, which may be as another tuning left it."""
+        self._generator, self._allowed = wrappers.generator_in(hf_model), allowed
+        self._fusion = fusing.Fusion(hf_model) if allowed and fusing.fits(hf_model) else None
+        self._totals: dict[object, bytes] = {}  # for the latest survey
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
-        self.packed: Any = None
+    @property
+    def decoder(self) -> Decoder | None:
+        """What stands in for the model's own pass, if anything does."""
+        return self._fusion.decoder if self._fusion else None
 
-    def __call__(self, x: Tensor) -> Tensor:
-        plain = x.dtype != torch.float32 or not x.is_cpu or torch.is_autocast_enabled("cpu")
-        if plain or not torch.is_inference_mode_enabled():
-            return type(self.module).forward(self.module, x)
-        return (self.packed or self.pack())(x)
+    def prepare(self) -> None:
+        """Make the copies now, after a first `follow`, so that the first run does not wait."""
+        if self._allowed and not self.decoder:
+            packing.pack(self._generator)
 
-    def pack(self) -> Any:
-        module = self.module
-        is_gelu = type(module) is NewGELUActivation
-        self.packed = _gelu if is_gelu else products.product(_matrix(module), module.bias, True)
-        return self.packed
+    def follow(self, surveyed: object, lowered: bool) -> None:
+        """`surveyed` stands for a quick look at the weights. `lowered` is for autocast or TF32."""
+        generator = self._generator
+        if (totals := self._totals.get(surveyed)) is None:
+            copied = self._allowed or any(map(packing.is_packed, generator.modules()))
+            summable = copied and products.can_copy(list(generator.parameters()))
+            totals = weights.totals(generator) if summable else b""
+            self._totals = {surveyed: totals}
+        packing.follow(generator, stamp := (surveyed, totals))
+        if self._fusion:
+            self._fusion.follow(stamp, lowered)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"packed": None}  # a copy packs its own weights
-
-
-def tune(hf_model: Any) -> bool:
-    """Speed up a model that decodekit owns, in place. False if it was left as it was."""
-    weights = [
-        _matrix(module) for module in hf_model.modules() if type(module) in (nn.Linear, Conv1D)
-    ]
-    if not (can_copy(weights) and products.packing_wins(weights)):
-        return False
-    for module in hf_model.modules():
-        if type(module) in (nn.Linear, Conv1D, NewGELUActivation):
-            module.forward = _Tuned(module)  # `weight` stays, because some architectures read it
-            module.forward.pack()
-    return True
-
-
-def can_copy(weights: list[Tensor]) -> bool:
-    plain = all(
-        type(w) in (Tensor, nn.Parameter) and w.is_cpu and w.dtype == torch.float32 for w in weights
-    )
-    return plain and 0 < sum(weight.nbytes for weight in weights) <= _MAX_BYTES
-
-
-def is_tuned(module: Any) -> bool:
-    return isinstance(vars(module).get("forward"), _Tuned)
-
-
-def follow(hf_model: Any, stamp: object) -> None:
-    """Have the weights packed again, if their stamp is not the one last seen."""
-    if _packed_from.get(hf_model) != stamp:
-        known, _packed_from[hf_model] = hf_model in _packed_from, stamp
-        for module in filter(is_tuned, hf_model.modules() if known else ()):
-            module.forward.packed = None
-
-
-def _gelu(x: Tensor) -> Tensor:
-    """GPT-2's formula in one kernel instead of eight."""
-    return nn.functional.gelu(x, approximate="tanh")
-
-
-def _matrix(layer: Any) -> Tensor:
-    """[outputs, inputs]"""
-    return layer.weight.detach().T if type(layer) is Conv1D else layer.weight.detach()
+    def doubt(self) -> None:
+        """Have the next `follow` read every weight, for an edit that a survey would miss."""
+        self._totals = {}

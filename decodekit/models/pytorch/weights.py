@@ -55,6 +55,11 @@ def survey(hf_model: Any) -> WeightSurvey:
     )
 
 
+def totals(hf_model: Any) -> bytes:
+    """Each weight's sum. Unlike the survey, this reads them all."""
+    return torch.stack([weight.data.sum() for weight in hf_model.parameters()]).numpy().tobytes()
+
+
 def lowered(device: torch.device) -> str | None:
     """The format to which torch now rounds float32 products: under autocast, or with TF32."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
