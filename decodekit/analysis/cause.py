@@ -21,6 +21,7 @@ from decodekit.results.mismatch import rounding
 from decodekit.results.stage_result import StageResult, total_variation
 from decodekit.results.step import Step
 from decodekit.results.trace_data import TraceData
+from decodekit.stages import STAGES
 from decodekit.tokens.prefix import Prompt
 
 Cause = Literal["prompt", "weights", "settings", "noise"]
@@ -33,6 +34,10 @@ _IDLE = ("seed", "max_trace_bytes", "num_return_sequences", "do_sample", "chat_t
 _ENDING = ("max_new_tokens", "max_length", "eos_token_id", "stop_strings")
 _ENDINGS = {"length": _ENDING[:2], "eos": ("eos_token_id",), "stop": ("stop_strings",)}
 _SEARCH = ("num_beams", "length_penalty", "early_stopping", "stochastic_beams", "forced_token_ids")
+# They never remove the best token, so they are the last to blame when greedy runs part.
+_SPARE_THE_BEST = tuple(
+    n for n, s in STAGES.items() if s.sampling_only and s.value_acts_as == "cut"
+)
 
 
 class Drift(NamedTuple):
@@ -138,15 +143,18 @@ class Inquiry:
         own, other = self.a.settings, self.side.plan.settings
         if other_id is None and (ending := self._ending(t)):
             return ending
-        changes = list(_changes(own, other, [n for n in OPTIONS if n not in (*_IDLE, *_ENDING)]))
+        names = [name for name in OPTIONS if name not in (*_IDLE, *_ENDING)]
+        changes = list(_changes(own, other, names))
+        if not any(side.sampling or side.has_beams for side in (own, other)):
+            weighty = _changes(own, other, [name for name in names if name not in _SPARE_THE_BEST])
+            changes = list(weighty) or changes
         if own.sampling != other.sampling:
             changes.insert(
                 0, "a samples and b does not" if own.sampling else "b samples and a does not"
             )
         if not changes and self.a.stages != self.side.plan.stages:
-            changes = [
-                f"the stages follow {own.preset or 'no preset'} against {other.preset or 'none'}"
-            ]
+            presets = (f"the {s.preset} preset" if s.preset else "no preset" for s in (own, other))
+            changes = ["a has {} and b has {}, so their stages differ".format(*presets)]
         searches = own.has_beams or other.has_beams or any(_changes(own, other, _SEARCH))
         if t >= len(self.places) or searches:
             return listing(changes) or None
@@ -188,6 +196,8 @@ class Inquiry:
         stage = None if token_id is None else d.removed_by(token_id)
         if token_id is None or stage in (None, UNKNOWN):
             return None
+        if stage == "greedy" or (stage in _SPARE_THE_BEST and d.final.name == "greedy"):
+            stage = "greedy search"  # whichever filter came before it
         return f"{name}'s {stage} rules out “{self.a.vocabulary.label(token_id)}” at step {t}"
 
     def _noise(self, t: int) -> str:

@@ -135,3 +135,11 @@ def test_a_difference_that_changes_no_token_is_only_mentioned():
     comparison = dk.compare(run(max_new_tokens=1), model(0.05))
     assert comparison.cause is None
     assert comparison.evidence[0].startswith("The runs do not part, although before any setting")
+
+
+def test_between_greedy_runs_a_filter_is_not_blamed():
+    biased = run(preset="llama.cpp", logit_bias={3: 50})
+    (evidence,) = dk.compare(run(), biased).evidence
+    assert evidence.startswith("settings: logit_bias is () in a and ((3, 50.0),) in b; b's greedy")
+    (evidence,) = dk.compare(biased, run()).evidence
+    assert "top_k" not in evidence and "min_p" not in evidence
