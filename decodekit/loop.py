@@ -179,9 +179,8 @@ def completed(model: Model, search: Search, rows: Sequence[Row]) -> PartialStep:
             return step
 
 
-def sufficient_row(model: Model, plan: Plan, prefix: Prefix, row: Row | None = None) -> Row:
+def sufficient_row(model: Model, plan: Plan, prefix: Prefix, row: Row) -> Row:
     """As much of the logits after a prefix as the plan needs to draw from them."""
-    row = model.rows([prefix])[0] if row is None else row
     if not isinstance(row, PartialRow):
         return row
     search = Sampling(plan, prefix.prompt)

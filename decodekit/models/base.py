@@ -140,7 +140,7 @@ class Model(ABC):
     def logits_along(self, last: Prefix) -> Iterator[Tensor]:
         """The logits from which each token of `last` was picked, as a run would get them."""
         self.refresh()
-        prefixes, passes = [Prefix.root(last.prompt), *last.path()][:-1], Passes()
+        prefixes, passes = last.before(), Passes()
         if not self.precise:
             yield from (self.logits([prefix], passes)[0] for prefix in prefixes)
             return

@@ -78,6 +78,10 @@ class Prefix:
             node = node.parent
         return nodes[::-1]
 
+    def before(self) -> list[Prefix]:
+        """The prefix that each generated token followed, oldest first."""
+        return [Prefix.root(self.prompt), *self.path()][:-1]
+
     def output(self) -> tuple[int, ...]:
         return tuple(node.token_id for node in self.path())
 

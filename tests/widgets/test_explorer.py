@@ -401,3 +401,8 @@ def test_a_thousand_slider_moves_keep_to_the_cache_budget_and_hold_no_old_traces
     gc.collect()
     assert model.cache.nbytes <= 100_000
     assert first() is None
+
+
+def test_a_script_can_read_an_explorer_of_a_trace_at_once():
+    trace = dk.generate(toy(eos=None), [1], **SETTINGS)
+    assert "top_k=5" in explore(trace).code()

@@ -38,6 +38,8 @@ class Explorer(Viewer):
         session.on_bands = lambda: self._sidebar.show_bands(session.bands)
         session.shown.listeners += [self._code.draw, self._show_busy]
         session.submit(session.form.request)
+        if session.has_recorded:  # its first result needs no model, and is all but there
+            self._due = monotonic() + _FIRST_RUN_SECONDS
 
     @property
     def trace(self) -> Trace | None:

@@ -185,7 +185,7 @@ class Growth:
 def stepwise_logits(model: Model, plan: Plan, prefix: Prefix) -> Row:
     """The logits after a prefix, as a run of one sequence would reach them."""
     passes = Passes()
-    for earlier in [Prefix.root(prefix.prompt), *prefix.path()][:-1]:
+    for earlier in prefix.before():
         passes.add([earlier])
     return sufficient_row(model, plan, prefix, model.rows([prefix], passes)[0])
 

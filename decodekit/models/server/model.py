@@ -83,17 +83,17 @@ class ServerModel(Model):
                 row = better
 
     def rows_along(self, last: Prefix) -> Iterator[Row]:
-        return (self.rows([prefix])[0] for prefix in _before(last))
+        return (self.rows([prefix])[0] for prefix in last.before())
 
     def logits(self, prefixes: Sequence[Prefix], passes: Passes | None = None) -> list[Tensor]:
         """Whole rows, which take far longer to send than to compute."""
         return [self._whole(prefix) for prefix in prefixes]
 
     def logits_along(self, last: Prefix) -> Iterator[Tensor]:
-        return map(self._whole, _before(last))
+        return map(self._whole, last.before())
 
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
-        spans = ([*_before(prefix), prefix][-keep:] for prefix in prefixes)
+        spans = ([*prefix.before(), prefix][-keep:] for prefix in prefixes)
         return torch.stack([torch.stack(self.logits(span)) for span in spans])
 
     def recompute(self, root: Prefix) -> Tensor:
@@ -137,7 +137,3 @@ class ServerModel(Model):
         self.forward_calls += 1
         # Logits that happen to be log-probabilities already must not pass for having no offset.
         return row.shifted(offset if abs(offset) > 2e-3 else 2e-3)
-
-
-def _before(last: Prefix) -> list[Prefix]:
-    return [Prefix.root(last.prompt), *last.path()][:-1]

@@ -51,6 +51,12 @@ class Session:
         self._turn = 0  # counts requests; the worker publishes only for the current one
         self._latest: Result | None = None  # how far the current request has got
 
+    @property
+    def has_recorded(self) -> bool:
+        """Whether a recorded trace answers what the controls ask for."""
+        recorded = self._results.recorded
+        return bool(recorded and recorded.request.same_run(self.form.request))
+
     def check_recorded(self) -> list[str]:
         """If a recorded trace holds its model, check that now. Returns the warnings."""
         recorded = self._results.recorded

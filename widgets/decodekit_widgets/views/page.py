@@ -90,7 +90,7 @@ def origins(trace: Trace) -> Markup:
 
 def whole_prompt(trace: Trace, unfolded: bool = False) -> Markup:
     """For pages with no prompt box, since the views show only the prompt's end."""
-    return render("prompt", text=prompt_text(trace), count=len(trace.prompt_ids), unfolded=unfolded)
+    return render("prompt", text=prompt_text(trace), unfolded=unfolded)
 
 
 def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status) -> Markup:
