@@ -59,17 +59,18 @@ class Fusion:
 
 def fits(hf_model: Any) -> bool:
     """Whether it is a stock Llama-style model, in float32 on the CPU, with nothing attached."""
-    config = hf_model.config
+    config, modules = hf_model.config, list(hf_model.modules())
     source = f"transformers.models.{config.model_type}.modeling_{config.model_type}"
+    weights = {id(p): p for m in modules for p in m._parameters.values() if p is not None}
     return (
         config.model_type in _KINDS
         and not (torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
-        and all(_is_stock(module, source) for module in hf_model.modules())
+        and all(_is_stock(module, source) for module in modules)
         and config._attn_implementation in ("sdpa", "eager")
         and not getattr(config, "sliding_window", None)
         and config.num_hidden_layers == len(hf_model.model.layers)
         and not positions.varying_ropes(hf_model.model.rotary_emb)
-        and products.can_copy(list(hf_model.parameters()))
+        and products.can_copy(list(weights.values()))
     )
 
 

@@ -42,13 +42,15 @@ class Ready:
         while sum(len(rows) for kept in self._kept for rows in kept.rows) > _ROWS:
             self._kept = self._kept[1:]
 
-    def expects(self, plan: Plan, prompt: Prompt) -> bool:
-        """Whether `find` is likely to succeed. This does not wait for the model."""
-        return self._lookup(plan, prompt) is not None
+    def expects(self, plan: Plan) -> bool:
+        """Whether `find` may succeed. This does not wait for the model."""
+        given = plan.settings.given
+        return any(kept.hollow.settings.given == given for kept in self._kept)
 
     def find(self, model: Model, run: Run) -> Trace | None:
         """The trace that driving the run would give, if the model has been refreshed."""
-        if not (kept := self._lookup(run.plan, run.prompt)):
+        key = key_of(run.plan, run.prompt)
+        if not (kept := next((kept for kept in self._kept if kept.key == key), None)):
             return None
         passes, steps = Passes(), []
         for step, then in zip(kept.hollow.steps, kept.rows, strict=True):
@@ -62,10 +64,6 @@ class Ready:
         trace = replace(kept.hollow, steps=tuple(steps), model=model)
         findings_of(trace).update(kept.findings)
         return trace
-
-    def _lookup(self, plan: Plan, prompt: Prompt) -> _Kept | None:
-        key = key_of(plan, prompt)
-        return next((kept for kept in self._kept if kept.key == key), None)
 
 
 def key_of(plan: Plan, prompt: Prompt) -> tuple[Any, ...]:

@@ -117,7 +117,7 @@ def warm(scene: Scene, focus: Focus) -> Iterator[None]:
 def _stream(
     model: Model, run: Run, ready: Ready, publish: Callable[[Trace], None] | None = None
 ) -> Generator[None, None, Trace]:
-    if ready.expects(run.plan, run.prompt):
+    if ready.expects(run.plan):
         model.refresh()
         if trace := ready.find(model, run):
             return trace

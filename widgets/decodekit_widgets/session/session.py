@@ -77,10 +77,13 @@ class Session:
             self._fit(request)
             known = self._results.known(request)
             known = None if known and resume and not known.whole else known
+            # A table from the old logits would only hold up a text that is about to come.
+            plan, idle = self.form.plan, self.worker.join(0)
+            imminent = known or (idle and plan and self._results.ready.expects(plan))
             self._cancel()
             self.settled.clear()
             status = self._status(busy=True, stale=not known, timing=self.shown.status.timing)
-            self.shown.preview(request, None if known else self.form.plan, status)
+            self.shown.preview(request, None if imminent else plan, status)
             self.worker.submit(self._answer(request, known, self._turn))
 
     def change(self, change: Change) -> None:
