@@ -10,7 +10,7 @@ import transformers as tf
 from helpers import SMOL, TINY, tiny
 
 import decodekit as dk
-from decodekit.models.pytorch import fusing, products
+from decodekit.models.pytorch import fusing, products, weights
 from decodekit.tokens.prefix import Prefix, Prompt
 
 SHAPE = {
@@ -157,6 +157,23 @@ def edit_one_value(hf):
         hf.model.layers[1].mlp.up_proj.weight[0, 1] = 50.0
 
 
+def swap_rows(hf):
+    hf.lm_head.weight.data[[3, 4]] = hf.lm_head.weight.data[[4, 3]]
+
+
+def swap_columns(hf):
+    weight = hf.model.layers[0].mlp.up_proj.weight.data
+    weight[:, [3, 4]] = weight[:, [4, 3]]
+
+
+def other_epsilon(hf):
+    hf.model.layers[0].input_layernorm.variance_epsilon = 0.5
+
+
+def hidden_states(hf):
+    hf(torch.tensor([[1]]), output_hidden_states=True)
+
+
 def new_head(hf):
     hf.lm_head = torch.nn.Linear(32, 40)
     torch.nn.init.constant_(hf.lm_head.bias, 1.0)
@@ -166,9 +183,14 @@ def new_head(hf):
 @pytest.mark.parametrize(
     ("change", "stays_fused"),
     [(change, False) for change in (steer, steer_input, own_forward, other_module)]
-    + [(change, True) for change in (fewer_layers, edit_gains, edit_one_value, new_head)],
+    + [(change, True) for change in (fewer_layers, edit_gains, edit_one_value, new_head)]
+    + [(change, True) for change in (swap_rows, swap_columns, other_epsilon, hidden_states)],
 )
-def test_it_follows_what_is_done_to_the_model_after_loading(tmp_path, change, stays_fused):
+def test_it_follows_what_is_done_to_the_model_after_loading(
+    tmp_path, monkeypatch, change, stays_fused
+):
+    monkeypatch.setattr(weights, "_SAMPLE", 0)  # a survey as thin as that of a large model
+    monkeypatch.setattr(weights, "_LEAST", 1)
     hf, model = saved(tmp_path), dk.load(tmp_path)
     assert_follows(model, hf)
     change(hf)
@@ -193,6 +215,17 @@ def test_it_stands_aside_if_transformers_computes_something_else(tmp_path, monke
     model = dk.load(tmp_path)
     assert not is_fused(model)
     assert_follows(model, hf)
+
+
+def test_a_patched_class_or_attention_in_both_directions_does_not_fit(monkeypatch):
+    hf, attention = tiny("llama"), tf.models.llama.modeling_llama.LlamaAttention
+    with monkeypatch.context() as patch:
+        stock = attention.forward
+        patch.setattr(attention, "forward", lambda *args, **named: stock(*args, **named))
+        assert not fusing.fits(hf)
+    assert fusing.fits(hf)
+    hf.config.is_causal = False
+    assert not fusing.fits(hf)
 
 
 @pytest.mark.parametrize("copy", [deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -5,9 +5,11 @@ import random
 import threading
 import weakref
 from itertools import count
+from unittest.mock import patch
 
 import pytest
 import torch
+import transformers as tf
 from driving import SETTINGS, move, opened, text_of
 from helpers import tiny, toy
 from mock_server import serving, tokenizer
@@ -15,7 +17,7 @@ from mock_server import serving, tokenizer
 import decodekit as dk
 from decodekit.config.options import Slider
 from decodekit_widgets import explore
-from decodekit_widgets.session import knobs, session, spare
+from decodekit_widgets.session import ahead, knobs, spare
 
 OPEN = {"top_k": 8, "temperature": 1.0, "max_new_tokens": 24, "eos_token_id": None}
 FROM = (1, 7, 9)
@@ -23,7 +25,7 @@ FROM = (1, 7, 9)
 
 @pytest.fixture(autouse=True)
 def no_pause(monkeypatch):
-    monkeypatch.setattr(session, "_PAUSE", 0)
+    monkeypatch.setattr(ahead, "_PAUSE", 0)
 
 
 def rested(explorer):
@@ -89,7 +91,7 @@ def test_the_page_is_the_same_with_it_and_without():
         for _ in tour(explorer, 12):
             yield explorer.code(), *(text_of(explorer, p) for p in panels), was_free(explorer)
 
-    on, off = (list(pages(opened(**OPEN, look_ahead=ahead))) for ahead in (True, False))
+    on, off = (list(pages(opened(**OPEN, look_ahead=on))) for on in (True, False))
     assert [page[:-1] for page in on] == [page[:-1] for page in off]
     assert all(page[-1] for page in on)
     assert not all(page[-1] for page in off)
@@ -208,6 +210,24 @@ def test_it_keeps_to_the_budget_and_leaves_the_text_on_show_in_the_cache(rows):
     assert sum(row() is not None for row in cached) == 24  # only the trace on show holds any
 
 
+@pytest.mark.parametrize("rows", [60, 100])
+def test_the_text_on_show_stays_in_a_small_cache_move_after_move(rows):
+    model = toy(40, eos=None)
+    model.cache.max_bytes = rows * (4 * 40 + 512)
+    explorer = opened(model, **OPEN)
+    for trace in tour(explorer, 8):
+        calls = rested(explorer) and model.forward_calls
+        trace.rerun()
+        assert model.forward_calls == calls
+
+
+def test_the_bands_of_a_16_bit_model_wait_for_no_pass():
+    reached, gate = held(model := MODELS["bfloat16"](), after=24)
+    explorer = opened(model, FROM, **OPEN)
+    assert reached.wait(60) and explorer.wait(0, bands=True)
+    gate.set()
+
+
 def retrain(model):
     model.hf_model.lm_head.weight.data.neg_()
 
@@ -232,28 +252,50 @@ def test_what_was_ready_is_not_shown_once_the_model_has_changed(change):
     assert move(explorer, temperature=0.85).token_ids == after.token_ids != before.token_ids
 
 
-def test_a_hook_that_comes_and_goes_during_a_pass_leaves_nothing_in_the_cache():
+def hooked(hf):
+    return hf.lm_head.register_forward_hook(lambda module, inputs, output: -output)
+
+
+def patched(hf):
+    return patch.object(hf.model.layers[0].mlp, "forward", torch.zeros_like)
+
+
+@pytest.mark.parametrize("meddling", [hooked, patched])
+def test_a_pass_that_met_a_passing_change_leaves_nothing_in_the_cache(meddling):
     reached, gate = held(model := MODELS["float32"](), after=24)
     explorer = opened(model, FROM, **OPEN)
     assert reached.wait(60)
-    with model.hf_model.lm_head.register_forward_hook(lambda module, inputs, output: -output):
+    with meddling(model.hf_model):
         gate.set()
         rested(explorer)
     assert (model.forward_calls, model.cache.nbytes) == (25, 0)
 
 
-def test_a_model_in_training_mode_is_left_alone():
-    rested(opened(model := dk.load(tiny("llama").train()), FROM, **OPEN))
-    assert model.forward_calls == 24
+def test_a_hook_that_came_and_went_within_a_pass_is_noticed():
+    reached, gate = held(model := MODELS["float32"](), after=24)
+    explorer = opened(model, FROM, **OPEN)
+    assert reached.wait(60)
+    hooked(model.hf_model).remove()
+    gate.set()
+    rested(explorer)
+    assert (model.forward_calls, model.cache.nbytes) == (25, 0)
 
 
-def test_a_users_stage_runs_again_for_the_move_itself():
-    banned = [3]
-    explorer = rested(
-        opened(stages=[lambda scores: scores.index_fill(-1, torch.tensor(banned), -torch.inf)])
-    )
+def test_a_model_that_a_pass_would_disturb_is_left_alone():
+    config = tiny("llama").config
+    config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
+    for hf in (tiny("llama").train(), tf.LlamaForCausalLM(config).eval()):
+        rested(opened(model := dk.load(hf), FROM, **OPEN))
+        assert model.forward_calls == 24
+
+
+def test_a_users_stage_is_not_run_ahead_and_runs_again_on_going_back():
+    banned, model = [3], toy(eos=None)
+    stages = [lambda scores: scores.index_fill(-1, torch.tensor(banned), -torch.inf)]
+    nudge(explorer := rested(opened(model, **OPEN, stages=stages)), "max_new_tokens", 1)
+    assert rested(explorer) and model.forward_calls == 25
     banned[:] = range(11)
-    assert set(nudge(explorer, "temperature", 1).token_ids) == {11}
+    assert set(nudge(explorer, "max_new_tokens", -1).token_ids) == {11}
 
 
 def test_a_notch_that_fails_is_reported_only_on_going_there():

@@ -12,6 +12,7 @@ from decodekit.models.pytorch.llama import Decoder
 
 _KINDS = ("llama", "mistral", "qwen2", "qwen3")
 _PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
+_LIBRARIES = ("torch.nn.", "transformers.", "kernels.")
 _AGREED = 1e-3  # between its logits and transformers'
 
 
@@ -28,7 +29,10 @@ class Fusion:
         self._stamp = None
         if not lowered and fits(self._generator):
             parts = self._generator.modules()
-            self._stamp = weights, tuple((id(part), type(part).forward) for part in parts)
+            self._stamp = (
+                weights,
+                tuple((id(p), type(p).forward, vars(p).get("variance_epsilon")) for p in parts),
+            )
 
     @property
     def decoder(self) -> Decoder | None:
@@ -68,6 +72,7 @@ def fits(hf_model: Any) -> bool:
         and all(_is_stock(module, source) for module in modules)
         and config._attn_implementation in ("sdpa", "eager")
         and not getattr(config, "sliding_window", None)
+        and getattr(config, "is_causal", True)
         and config.num_hidden_layers == len(hf_model.model.layers)
         and not positions.varying_ropes(hf_model.model.rotary_emb)
         and products.can_copy(list(weights.values()))
@@ -76,9 +81,13 @@ def fits(hf_model: Any) -> bool:
 
 def _is_stock(module: Any, source: str) -> bool:
     kind = type(module)
-    shared = kind.__name__ in _PLAIN and kind.__module__.startswith(("torch.nn.", "transformers."))
-    changed = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return (shared or kind.__module__ == source) and not changed
+    # transformers leaves its own hooks in place once hidden states have been asked for.
+    code = [kind, kind.forward, *module._forward_hooks.values()]
+    return (
+        (kind.__name__ in _PLAIN or kind.__module__ == source)
+        and all(getattr(part, "__module__", "").startswith(_LIBRARIES) for part in code)
+        and not (module._forward_pre_hooks or "forward" in vars(module))
+    )
 
 
 def _weights(generator: Any) -> Iterator[Tensor]:

@@ -104,11 +104,10 @@ class TorchModel(Model):
         self._tuning.doubt()
 
     def conditions(self) -> object:
-        if self.hf_model.training:  # a pass switches dropout off, also under its trainer
+        # A pass switches off dropout, and sets RoPE or adapters, also under the model's owner.
+        if self.hf_model.training or self._ropes or wrappers.reads_whole_text(self._peft):
             return None
-        modules = self.hf_model.modules()
-        hooks = [hook for m in modules for hook in (*m._forward_hooks, *m._forward_pre_hooks)]
-        return super().conditions(), self._edits, hooks
+        return super().conditions(), self._edits, weights.wiring(self.hf_model)
 
     def in_dtype(self, dtype: str) -> Model:
         precision = read_dtype(dtype)

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from decodekit.models.pytorch import wrappers
 
@@ -56,8 +57,18 @@ def survey(hf_model: Any) -> WeightSurvey:
 
 
 def totals(hf_model: Any) -> bytes:
-    """Each weight's sum. Unlike the survey, this reads them all."""
-    return torch.stack([weight.data.sum() for weight in hf_model.parameters()]).numpy().tobytes()
+    """A digest of the sum of each row and column. Unlike the survey, this reads every weight."""
+    matrices = (torch.atleast_2d(weight.data).flatten(1) for weight in hf_model.parameters())
+    sums = torch.cat([matrix.sum(axis) for matrix in matrices for axis in (0, 1)])
+    return sha256(sums.numpy().data).digest()
+
+
+def wiring(hf_model: Any) -> object:
+    """The modules, their code and their hooks. A hook that came and went has left its count."""
+    return RemovableHandle.next_id, [
+        (id(m), type(m).forward, vars(m).get("forward"), *m._forward_hooks, *m._forward_pre_hooks)
+        for m in hf_model.modules()
+    ]
 
 
 def lowered(device: torch.device) -> str | None:

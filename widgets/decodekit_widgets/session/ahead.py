@@ -10,10 +10,12 @@ from decodekit_widgets.session import knobs, runner
 from decodekit_widgets.session.form import Form
 from decodekit_widgets.session.ready import Ready, key_of
 from decodekit_widgets.session.spare import SpareTime
+from decodekit_widgets.session.worker import SPARE, Job, Worker
 from decodekit_widgets.views.scene import Focus, Scene
 
 # Of one batch. A wider one is slower to give way, and each row has a KV state of its own.
 _ROWS, _TOKENS = 8, 4096
+_PAUSE = 0.1  # seconds for the page to draw, and for a drag to go on, before any further work
 
 
 class LookAhead:
@@ -34,10 +36,19 @@ class LookAhead:
         self._moved = [name for name in sliders if name == form.moved]
         self._others = [name for name in sliders if name != form.moved]
 
-    def near(self) -> Iterator[None]:
-        return self._prepare(self._moved, (1, -1, 2, -2))
-
-    def far(self) -> Iterator[None]:
+    def around(self, bands: Iterator[None], worker: Worker) -> Job:
+        """The nearest notches come before the bands, unless somebody is waiting for those."""
+        near = self._prepare(self._moved, (1, -1, 2, -2))
+        worker.pause(_PAUSE)
+        yield None
+        # One step of a model that is not precise can take many passes, to catch up.
+        while self._model.precise and not worker.waiters and next(near, StopIteration) is None:
+            yield None
+        yield from bands
+        yield SPARE
+        worker.pause(_PAUSE)
+        yield None
+        yield from near
         yield from self._prepare(self._others, (1, -1))
         yield from self._prepare(self._moved, (3, -3, 4, -4))
 

@@ -21,11 +21,10 @@ from decodekit_widgets.session.request import FUTURES, Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.session.supplier import Supplier
-from decodekit_widgets.session.worker import SPARE, Job, Worker
+from decodekit_widgets.session.worker import Job, Worker
 from decodekit_widgets.views.scene import Scene, Status
 
 Change = Callable[[Request], Request]
-_PAUSE = 0.1  # seconds for the page to draw, and for a drag to go on, before any further work
 
 
 class Session:
@@ -223,7 +222,9 @@ class Session:
         """The model is spare from this call on, until anything else asks for it."""
         form, bands = self.form, self._find_bands(result, turn)
         model = self.supplier.models.ready(form.request.source)
-        if not (model and form.looks_ahead and self.worker.threads and form.tab != FUTURES):
+        # A user's stage may print, count or draw random numbers, so it is not run on a guess.
+        suited = form.tab != FUTURES and not form.settings.stages
+        if not (model and suited and form.looks_ahead and self.worker.threads):
             return bands
 
         def dropped() -> bool:
@@ -231,7 +232,7 @@ class Session:
 
         trace, ready = result.scene.trace, self._results.ready
         ahead = LookAhead(model, form, trace, self.shown.focus, ready, dropped)
-        return _in_order(self.worker, ahead, bands)
+        return ahead.around(bands, self.worker)
 
     def _find_bands(self, result: Result, turn: int) -> Iterator[None]:
         names = [] if result.scene.tree else knobs.banded(self.form.knobs, self.form.unfolded)
@@ -333,21 +334,6 @@ class Session:
     def _cancel(self) -> None:
         self._turn, self._latest = self._turn + 1, None
         self.worker.submit(None)
-
-
-def _in_order(worker: Worker, ahead: LookAhead, bands: Iterator[None]) -> Job:
-    """The nearest notches come before the bands, unless somebody is waiting for those."""
-    near = ahead.near()
-    worker.pause(_PAUSE)
-    yield None
-    while not worker.waiters and next(near, StopIteration) is None:
-        yield None
-    yield from bands
-    yield SPARE
-    worker.pause(_PAUSE)
-    yield None
-    yield from near
-    yield from ahead.far()
 
 
 def _ends(scene: Scene | None) -> list[Prefix]:

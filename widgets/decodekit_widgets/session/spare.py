@@ -6,6 +6,7 @@ from time import monotonic
 
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
+from decodekit.models.cache import Passes
 from decodekit.models.turns import Wanted
 from decodekit.results.logits import Row
 from decodekit.trace import Trace
@@ -22,7 +23,8 @@ class SpareTime:
         self._conditions: object = None
         # By id, the rows that it has used. They must not push those on show out of the cache.
         self._used: dict[int, Row] = {}
-        self._shown = {id(row): row for step in shown.steps for row in step.stored}
+        self._shown = shown
+        self._free = {id(row) for step in shown.steps for row in step.stored}
         fit = model.cache.room(4 * model.vocab_size)
         self._room = min(fit // 2, fit - sum(len(step.prefixes) for step in shown.steps))
 
@@ -41,6 +43,10 @@ class SpareTime:
         """Each run after each of its steps. Nothing is locked in between."""
         model, steps = self.model, drive(self.model, runs, exact=True)
         widest = sum(run.plan.settings.max_rows for run in runs)
+        with self.turn():  # the rows on show become the cache's newest, and so the last to go
+            passes = Passes()
+            for step in self._shown.steps:
+                model.cached(step.prefixes, passes)
         while self._steps and len(self._used) + widest <= self._room:
             with self.turn():
                 calls = model.forward_calls
@@ -53,7 +59,7 @@ class SpareTime:
             if not taken:
                 return
             self._steps -= 1
-            self._used |= {id(row): row for row in taken[1].stored if id(row) not in self._shown}
+            self._used |= {id(row): row for row in taken[1].stored if id(row) not in self._free}
             yield taken[0]
         raise Wanted
 

@@ -15,6 +15,7 @@ class Worker:
         self.waiters = 0
         self._changed = Condition()
         self._job: Job | None = None
+        self._stepping: Job | None = None  # the one that the thread is in, which may be older
         self._running = self._owing = False
 
     def submit(self, job: Job | None) -> None:
@@ -48,9 +49,8 @@ class Worker:
     def pause(self, seconds: float) -> None:
         """For a job to call. It ends early for another job, or for one that is waited for."""
         with self._changed:
-            job = self._job
             self._changed.wait_for(
-                lambda: self._job is not job or (self._owing and self.waiters), seconds
+                lambda: self._job is not self._stepping or (self._owing and self.waiters), seconds
             )
 
     def _work(self) -> None:
@@ -65,7 +65,7 @@ class Worker:
 
     def _step(self) -> bool:
         with self._changed:
-            job = self._job
+            job = self._stepping = self._job
             # Python waits for this thread at exit, so it must notice that the program is over.
             if job is None or not main_thread().is_alive():
                 self._rest()
@@ -80,5 +80,5 @@ class Worker:
         return True
 
     def _rest(self) -> None:
-        self._running = self._owing = False
+        self._running, self._owing, self._stepping = False, False, None
         self._changed.notify_all()
