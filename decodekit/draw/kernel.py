@@ -16,7 +16,9 @@ def search_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations a
     wanted = draw < total
     # 53 bits of Philox fill a float64 in [0, 1). It is neither shifted nor clamped, so both ends
     # of the distribution can be reached.
-    upper, lower, _, _ = tl.randint4x(key, draw)
+    # The counter goes in as halves, or Triton 3.2 would use another generator, with 64-bit words.
+    zero = tl.zeros([block], tl.uint32)
+    upper, lower, _, _ = tl.philox(key, draw.to(tl.uint32), (draw >> 32).to(tl.uint32), zero, zero)
     bits = (upper.to(tl.uint64) << 21) | (lower.to(tl.uint64) >> 11)
     uniform = bits.to(tl.float64) * 2.0**-53
 
