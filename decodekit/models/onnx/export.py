@@ -100,7 +100,8 @@ def export(hf_model: Any, target: Path) -> None:
     inputs, axes = _example(hf_model.config)
     state = [f"{i}.{part}" for i in range(len(inputs[-1]) // 2) for part in ("key", "value")]
     _phase(0.1, "tracing the model")
-    traced = torch.export.export(_ExportedStep(hf_model).eval(), inputs, dynamic_shapes=axes)
+    step = _ExportedStep(hf_model).eval()
+    traced = torch.export.export(step, inputs, dynamic_shapes=axes, strict=False)
     _phase(0.3, "translating the graph")
     program = torch.onnx.export(
         traced,

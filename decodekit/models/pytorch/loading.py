@@ -1,5 +1,6 @@
 """Load a checkpoint into torch."""
 
+import warnings
 from typing import Any
 
 from decodekit.checks import extras
@@ -33,7 +34,9 @@ def _adapted(adapter: Checkpoint, base: Checkpoint) -> tuple[Any, Any]:
     if has_own := hub.has_tokenizer(adapter):
         tokenizer = hub.fetch_tokenizer(adapter)
     adapter.report("Loading the adapter")
-    with hub.explained(adapter, RuntimeError, TypeError):  # other shapes, and unknown fields
+    misfits = RuntimeError, TypeError, UserWarning  # other shapes, unknown fields, missing weights
+    with hub.explained(adapter, *misfits), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Found missing adapter keys")  # before PEFT 0.22
         if has_own and len(tokenizer) > len(hf_model.get_input_embeddings().weight):
             hf_model.resize_token_embeddings(len(tokenizer))  # it was trained with added tokens
         wrapped = PeftModel.from_pretrained(

@@ -42,7 +42,11 @@ def rewind_ropes(ropes: list[tuple[Any, dict[str, str]]], device: torch.device) 
     """Dynamic RoPE keeps the frequencies of the longest text so far, until it reads a short one."""
     for module, layers in ropes:
         start = torch.zeros(1, 1, dtype=torch.long, device=device)
+        # Before 5.14, transformers does not note that it has read a long one.
+        usual = getattr(module, "original_max_seq_len", 0)
+        module.max_seq_len_cached = usual + 1
         module(start.float(), start, **layers)
+        module.max_seq_len_cached = usual
 
 
 def rebuilds_after(generator: Any) -> int | None:

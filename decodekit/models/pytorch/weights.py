@@ -76,7 +76,10 @@ def lowered(device: torch.device) -> str | None:
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
     library: Any = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device.type)
-    precision = library.matmul.fp32_precision if library else None
+    try:
+        precision = library.matmul.fp32_precision if library else None
+    except AttributeError:  # an older torch has one setting for every device
+        precision = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
     return precision if precision in ("tf32", "bf16") else None
 
 
