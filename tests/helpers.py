@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as tf
+from packaging.version import Version
 
 import decodekit as dk
 
@@ -52,6 +53,13 @@ def tiny(kind, dtype=torch.float32, seed=0):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return auto.from_config(config, dtype=dtype).eval()
+
+
+def oracle_since(version, fault):
+    """Marks a comparison with a `generate` that is wrong before this version of transformers."""
+    is_older = Version(tf.__version__) < Version(version)
+    reason = f"Before transformers {version}, {fault}."
+    return pytest.mark.xfail(is_older, reason=reason, raises=AssertionError, strict=True)
 
 
 def reference(hf_model, ids, **settings):

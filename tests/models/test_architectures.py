@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import transformers as tf
-from helpers import TINY, reference, tiny
+from helpers import TINY, oracle_since, reference, tiny
 
 import decodekit as dk
 from decodekit.tokens.prefix import Prefix
@@ -26,7 +26,9 @@ def uncached(hf, prefix):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("kind", TINY)
 @pytest.mark.parametrize("beams", [1, 3])
-def test_ids_equal_transformers(kind, dtype, beams):
+def test_ids_equal_transformers(kind, dtype, beams, request):
+    if kind == "mamba" and beams > 1:
+        request.applymarker(oracle_since("5.13", "its beam search does not reorder Mamba's state"))
     hf = tiny(kind, dtype)
     settings = {"do_sample": False, "num_beams": beams, "max_new_tokens": 10}
     settings |= {"repetition_penalty": 1.3, "num_return_sequences": beams}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as tf
-from helpers import TINY, reference
+from helpers import TINY, oracle_since, reference
 
 import decodekit as dk
 from decodekit.models.pytorch.positions import context_length
@@ -82,7 +82,9 @@ def assert_same(trace, hf, count, atol=0.0, **settings):
 
 
 @pytest.mark.parametrize("kind", VARYING)
-def test_a_varying_rope_gives_a_fresh_generates_logits_whatever_ran_before(kind):
+def test_a_varying_rope_gives_a_fresh_generates_logits_whatever_ran_before(kind, request):
+    if kind == "phi3":
+        request.applymarker(oracle_since("5.20", "it forgets the text at Phi-3's switch"))
     model = dk.load(built(VARYING[kind]()))
     assert (model.precise, model.context_length) == (False, 32)
     for prompt, count in [(PROMPT, 12), (PROMPT * 2, 4), (PROMPT[:3], 4), (PROMPT[1:] * 2, 3)]:
