@@ -68,6 +68,7 @@ class Sidebar(Group):
         options, chosen = tuple((stage_label(name), name) for name in names), order.value
         if options != tuple(order.options):
             order.options = options
+            order.index = None  # or ipywidgets 7 would not draw the choice again
             order.value = chosen if chosen in names else next(iter(names), None)
 
     def _follow(self) -> tuple[w.DOMWidget, ...]:
