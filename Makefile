@@ -4,7 +4,8 @@ BIN := .venv/bin
 LAB := .venv/.onnx
 READY := .venv/.dev
 
-.PHONY: lab quick test lint bench install-check wheel-check git-check constraints notebooks screenshots
+.PHONY: lab quick test lint bench constraints notebooks screenshots
+.PHONY: install-check wheel wheel-check git-check colab-check floor-check
 
 lab: $(LAB)
 	$(BIN)/jupyter lab --notebook-dir=notebooks --LabApp.default_url=/lab/tree/01-explore.ipynb $(ARGS)
@@ -31,15 +32,23 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Install into new environments outside the checkout, and use the result from a new notebook.
-install-check: wheel-check git-check
+install-check: wheel-check git-check colab-check floor-check
 
-wheel-check: $(READY)
+wheel: $(READY)
 	rm -rf dist
 	$(BIN)/python -m build --wheel
+
+wheel-check: wheel
 	$(BIN)/python tests/browser/check_install.py dist/*.whl
 
 git-check: $(READY)
 	$(BIN)/python tests/browser/check_install.py git+file://$(CURDIR)
+
+colab-check: wheel
+	$(BIN)/python tests/browser/check_colab.py dist/*.whl
+
+floor-check: wheel
+	$(BIN)/python tests/browser/check_floors.py dist/*.whl -n 2 --dist=worksteal $(ARGS)
 
 notebooks: $(READY)
 	$(BIN)/jupyter nbconvert --to notebook --execute --inplace \
