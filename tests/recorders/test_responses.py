@@ -171,7 +171,8 @@ def test_a_loop_is_diagnosed():
     assert "“Yes.” comes 10 times" in next(f.message for f in findings if f.kind == "loop")
 
 
-@pytest.mark.filterwarnings("error")
+# ipywidgets 7 calls a deprecated method of traitlets.
+@pytest.mark.filterwarnings("error", "ignore:Deprecated in traitlets:DeprecationWarning:ipywidgets")
 @pytest.mark.parametrize("name", ["llama.json", "llama_emoji.json"])
 def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):
     from decodekit_widgets import export_html, show
