@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -71,7 +72,9 @@ def serve(folder, programs=PROGRAMS, examples=True):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values))
     places = dict.fromkeys(["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"], home)
-    command = [programs / "decodekit-lab", root, "--no-browser", "--port=0"]
+    with socket.create_server(("127.0.0.1", 0)) as probe:  # an older server would report port 0
+        port = probe.getsockname()[1]
+    command = [programs / "decodekit-lab", root, "--no-browser", f"--port={port}"]
     with (folder / "server.log").open("w") as log:
         server = subprocess.Popen(
             [*command, *_OPTIONS],

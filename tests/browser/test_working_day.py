@@ -242,7 +242,7 @@ def test_when_the_kernel_goes_the_snapshot_of_the_last_result_takes_over(running
 def test_an_uploaded_file_is_imported_also_a_second_time(lab):
     lab.control("import").click()
     for _ in range(2):
-        lab.upload("generation_config.json", b'{"transformers_version": "5.5.0", "top_k": 7}')
+        lab.upload("Modelfile", b"FROM x\nPARAMETER top_k 7\n")
         expect(lab.box("top_k")).to_have_value("7")
         lab.type_value("top_k", 3)
         expect(lab.view.locator("th[data-stage=top_k] small")).to_have_text("3")

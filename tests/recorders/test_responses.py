@@ -172,7 +172,7 @@ def test_a_loop_is_diagnosed():
 
 
 # ipywidgets 7 calls a deprecated method of traitlets.
-@pytest.mark.filterwarnings("error", "ignore:Deprecated in traitlets:DeprecationWarning:ipywidgets")
+@pytest.mark.filterwarnings("error", "ignore:Deprecated in traitlets 4.1, use the instance")
 @pytest.mark.parametrize("name", ["llama.json", "llama_emoji.json"])
 def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):
     from decodekit_widgets import export_html, show
