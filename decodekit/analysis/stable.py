@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import cache
 from hashlib import sha256
 from typing import Any
@@ -38,6 +38,11 @@ def stable_range(trace: TraceData, name: str, values: Iterable[float]) -> Span:
 
 def stable_spans(trace: TraceData, name: str, values: Iterable[float]) -> Iterator[Span]:
     """The span so far: first the current value alone, then after each value tried, outwards."""
+    return (span for span in searching(trace, name, values) if span)
+
+
+def searching(trace: TraceData, name: str, values: Iterable[float]) -> Iterator[Span | None]:
+    """`stable_spans`, with a None after each step replayed, so that it can be dropped there."""
     current = _current(trace, name)
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ValueError(f"values must be a list of numbers, not {values!r:.80}.")
@@ -50,14 +55,14 @@ def stable_spans(trace: TraceData, name: str, values: Iterable[float]) -> Iterat
     return _outwards(current, [_Direction(trace, name, below), _Direction(trace, name, above)])
 
 
-def _outwards(current: float, sides: list[_Direction]) -> Iterator[Span]:
+def _outwards(current: float, sides: list[_Direction]) -> Iterator[Span | None]:
     ends = [current, current]
     yield current, current
     for index in range(max(len(side.values) for side in sides)):
         for end, side in enumerate(sides):
             if index >= len(side.values):
                 continue
-            if side.holds(index):
+            if (yield from side.holds(index)):
                 ends[end] = side.values[index]
             else:
                 side.values.clear()
@@ -105,7 +110,7 @@ class _Direction:
         self.order = list(range(len(self.route)))  # the step likeliest to flip is first
         self.passed: dict[int, tuple[Any, ...]] = {}
 
-    def holds(self, index: int) -> bool:
+    def holds(self, index: int) -> Generator[None, None, bool]:
         plan = self.plan(index)
         if plan is None:
             return False
@@ -119,6 +124,7 @@ class _Direction:
                 return t >= self._textless_from() and same_text(self.trace, plan)
             # Most spans end at once, so looking ahead only pays from the second value.
             self.safe[t] = self._reach(t, index) if index else index
+            yield
         return True
 
     def _plan(self, index: int) -> Plan | None:

@@ -30,7 +30,8 @@ def overruled(facts: Evidence) -> Finding | None:
         return stage is not None and (_is_penalty(stage.name) or stage.name in bans)
 
     def blow(t: int, plan: Plan | None = None) -> StageResult | None:
-        result = _displacer(facts.distribution(t, plan), facts.settings.eos_token_id)
+        sure = _sure_token(facts.raw(t), facts.settings.eos_token_id)
+        result = None if sure is None else _displacer(facts.distribution(t, plan), sure)
         return result if result and suspect(result.stage) else None
 
     if not any(map(suspect, facts.trace.stages)):
@@ -54,7 +55,7 @@ def overruled(facts: Evidence) -> Finding | None:
         f"{facts.cause(result.stage)} {effect}, and {facts.token(facts.ids[t])} came instead."
     )
     if result.name == "repetition_penalty" and not facts.settings.ranks_beams:
-        old, new = (float(r.scores[favourite]) for r in (facts.distribution(t).raw, result))
+        old, new = (float(r.scores[favourite]) for r in (facts.raw(t), result))
         message += f" It scales the logit, which went from {old:.1f} to {new:.1f}."
     if len(blows) > 1:
         message += f" Sure tokens were displaced at {len(blows)} steps."
@@ -71,18 +72,21 @@ def _is_penalty(name: str) -> bool:
     return name in _PENALTIES or bool(re.search("repe(at|tition)", name, re.IGNORECASE))
 
 
-def _displacer(d: Distribution, eos: tuple[int, ...]) -> StageResult | None:
-    """The stage that took the first place for good from a token that the model was sure of."""
-    best = d.raw.best(2)
+def _sure_token(raw: StageResult, eos: tuple[int, ...]) -> int | None:
+    best = raw.best(2)
     if len(best) < 2 or best[0] in eos:
         return None
-    favourite, (before, second) = best[0], d.raw.probs[best].tolist()
-    if not before >= max(_SURE, _LEAD * second):
-        return None
+    first, second = raw.probs[best].tolist()
+    return best[0] if first >= max(_SURE, _LEAD * second) else None
+
+
+def _displacer(d: Distribution, favourite: int) -> StageResult | None:
+    """The stage that took the first place from the model's favourite for good."""
     blamed = None
     for result in d.stages:
         lost = result.scores[favourite] < result.scores.nan_to_num(-math.inf).max()
         blamed = (blamed or result) if lost else None
+    before = float(d.raw.probs[favourite])
     most = before if before >= _CERTAIN else before / _FALL
     return blamed if blamed and float(blamed.probs[favourite]) < most else None
 

@@ -61,8 +61,7 @@ class Evidence:
         """The model's own best tokens at a step with their probabilities, as far as known."""
         if t >= len(self.route):
             return {}
-        step, row, _ = self.route[t]
-        raw = StageResult("raw", None, step.stored[row])
+        raw = self.raw(t)
         return {i: prob for i in raw.best(count) if (prob := probability(raw, i)) > 0}
 
     def spelled(self, ids: Iterable[int]) -> str:
@@ -73,6 +72,11 @@ class Evidence:
     ) -> Finding:
         changes = {} if self.trace.unrepeatable else {"prompt": repaired}
         return Finding(kind, message, (), changes, alarm, tuple(sorted(positions)))
+
+    def raw(self, t: int) -> StageResult:
+        """`distribution(t).raw`, without the work of the stages."""
+        step, row, _ = self.route[t]
+        return StageResult("raw", None, step.stored[row])
 
     def distribution(self, t: int, plan: Plan | None = None) -> Distribution:
         step, row, _ = self.route[t]

@@ -53,7 +53,7 @@ def _demoted_end(facts: Evidence) -> Finding | None:
         for t in (facts.free if eos else ())
         if facts.ids[t] not in eos
         and facts.summaries[t].rank != 1
-        and not set(eos).isdisjoint(facts.distribution(t).raw.best(1))
+        and not set(eos).isdisjoint(facts.raw(t).best(1))
     ]
     blamed = {t: stage for t in wanted if (stage := _demoter(facts.distribution(t), eos))}
     if not blamed:
