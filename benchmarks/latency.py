@@ -14,7 +14,7 @@ SLIDERS = ("temperature", "top_k", "top_p", "repetition_penalty")
 _OPEN = f"""from decodekit_widgets import explore
 explorer = explore(seed=0, **{START | c.LENGTH})
 explorer"""
-# Resolves in the frame after the page has changed: the table's heading for this slider or, with
+# Resolves once the frame with the change is painted: the table's heading for this slider or, with
 # `whole`, the settings of the text on show, which must be finished.
 _PRESS = """(handle, [key, name, whole]) => new Promise((resolve) => {
     const view = handle.closest(".dk"), find = (selector) => view.querySelector(selector);
@@ -24,12 +24,12 @@ _PRESS = """(handle, [key, name, whole]) => new Promise((resolve) => {
     const watch = new MutationObserver(() => {
         if (read() === before || (whole && !find("[data-state=done]"))) return;
         watch.disconnect();
-        requestAnimationFrame(() => resolve({
+        requestAnimationFrame(() => scheduler.postTask(() => resolve({
             seconds: (performance.now() - start) / 1000,
             streaming,
             changed: text() !== old,
             free: find("[data-state]").textContent.includes(" 0 model calls"),
-        }));
+        }), {priority: "user-blocking"}));
     });
     watch.observe(view, {childList: true, subtree: true});
     const start = performance.now();

@@ -29,7 +29,7 @@ def move(explorer, **values):
 
 
 def send(explorer, panel="detail", **message):
-    getattr(explorer._inspector, panel)._handle_custom_msg(message, [])
+    getattr(explorer._inspector, panel).board._handle_custom_msg(message, [])
 
 
 def click(explorer, panel="detail", **message):

@@ -17,7 +17,7 @@ from mock_server import serving, tokenizer
 import decodekit as dk
 from decodekit.config.options import Slider
 from decodekit_widgets import explore
-from decodekit_widgets.session import ahead, knobs, spare
+from decodekit_widgets.session import ahead, knobs, session, spare
 
 OPEN = {"top_k": 8, "temperature": 1.0, "max_new_tokens": 24, "eos_token_id": None}
 FROM = (1, 7, 9)
@@ -103,6 +103,28 @@ def test_a_move_that_is_ready_takes_no_step(monkeypatch):
     monkeypatch.setattr(dk.loop.Run, "advance", None)
     assert len(nudge(explorer, "min_p", 1).steps) == 24
     assert explorer.error is None
+
+
+def test_a_move_that_is_ready_reaches_the_page_in_one_message(monkeypatch):
+    monkeypatch.setattr(session, "_GRACE", 0.5)
+    explorer, sent = rested(opened(**OPEN)), []
+    monkeypatch.setattr(explorer._inspector.board, "_send", lambda m, **_: sent.append(m["state"]))
+    nudge(explorer, "temperature", 1)
+    rested(explorer)
+    assert len(sent) == 1 and {"detail", "origins", "code"} <= set(sent[0])
+
+
+def test_a_move_that_is_ready_but_held_up_by_a_pass_still_shows_its_table():
+    model = toy(eos=None)
+    explorer = rested(opened(model, **OPEN))
+    drawn = threading.Event()
+    explorer._inspector.board.observe(lambda _: drawn.set(), "status")
+    with model.turns.take():
+        explorer.controls["temperature"].value = 1.05
+        assert drawn.wait(60)
+        assert "replayed" in text_of(explorer, "detail")
+        assert "updating" in text_of(explorer, "status")
+    assert explorer.wait(60) and "replayed" not in text_of(explorer, "detail")
 
 
 def test_the_slider_that_was_moved_comes_first_and_reaches_further(monkeypatch):
@@ -311,7 +333,7 @@ def test_a_server_is_asked_ahead_only_on_request():
     with serving() as server:
         model = dk.connect(server.url, tokenizer=tokenizer())
         explorer = rested(opened(model, max_new_tokens=8, temperature=1.5))
-        assert not explorer.look_ahead
+        assert not explorer.look_ahead and not explorer.controls["look_ahead"].value
         calls = model.forward_calls
         assert calls <= 9
         explorer.look_ahead = True
@@ -320,8 +342,20 @@ def test_a_server_is_asked_ahead_only_on_request():
         assert nudge(explorer, "top_k", -1) and was_free(explorer)
 
 
+def test_the_checkbox_and_the_property_follow_each_other():
+    explorer = rested(opened(model := toy(eos=None), **OPEN, look_ahead=False))
+    box = explorer.controls["look_ahead"]
+    assert (box.value, model.forward_calls) == (False, 24)
+    box.value = True
+    assert rested(explorer).look_ahead and model.forward_calls > 24
+    explorer.look_ahead = False
+    assert not box.value
+
+
 def test_it_needs_threads():
-    assert not opened(threads=False).look_ahead
+    explorer = opened(threads=False)
+    box = explorer.controls["look_ahead"]
+    assert (explorer.look_ahead, box.value, box.disabled) == (False, False, True)
     with pytest.raises(ValueError, match="needs threads=True"):
         opened(threads=False, look_ahead=True)
     with pytest.raises(ValueError, match="look_ahead"):

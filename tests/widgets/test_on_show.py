@@ -240,7 +240,7 @@ def test_follow_draws_a_token_that_fell_below_the_near_misses_and_opens_its_tabl
     explorer = searching()
     move(explorer, follow=" 5")
     assert followed_keys(explorer) == ["0:0:5"]
-    assert explorer._inspector.overview.selected == "0:0:5"
+    assert explorer._inspector.board.selected == "0:0:5"
     assert ["·5", "followed"] in [[r[1], r[-1]] for r in rows(explorer._inspector.detail.html)]
 
 

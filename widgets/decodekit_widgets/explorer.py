@@ -28,7 +28,7 @@ class Explorer(Viewer):
         self._session, self._due = session, 0.0
         self._header = Header(session, live=threads)
         self._sidebar = Sidebar(session, self._tag, live=threads)
-        self._code = CodeBar(session)
+        self._code = CodeBar(session, self._inspector.board)
         self._inspector.box.children += (self._code.box,)
         body = styled(w.Box([self._sidebar.box, self._inspector.box]), "dk-body")
         self.widget.children = (self._host, self._header.box, body)
@@ -36,7 +36,8 @@ class Explorer(Viewer):
             self.controls |= group.widgets
         session.on_form = self._show_form
         session.on_bands = lambda: self._sidebar.show_bands(session.bands)
-        session.shown.listeners += [self._code.draw, self._show_busy]
+        self._inspector.on_draw = self._code.draw
+        session.shown.listeners.append(self._show_busy)
         session.submit(session.form.request)
         if session.has_recorded:  # its first result needs no model, and is all but there
             self._due = monotonic() + _FIRST_RUN_SECONDS
@@ -61,7 +62,7 @@ class Explorer(Viewer):
     @property
     def look_ahead(self) -> bool:
         """Whether the sliders' next notches are worked out while the model is idle."""
-        return self._session.form.looks_ahead and self._session.worker.threads
+        return self._session.looks_ahead
 
     @look_ahead.setter
     def look_ahead(self, allowed: bool | None) -> None:

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import ipywidgets as w
+import traitlets
 
-from decodekit_widgets.panel import Panel, hint, set_class, styled
+from decodekit_widgets.panel import Board, Panel, hint, set_class, styled
 from decodekit_widgets.session.actions import read_ids
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.views import page
@@ -17,12 +18,22 @@ from decodekit_widgets.views.scene import Scene, Selection
 from decodekit_widgets.views.table import DRAWS
 
 
+class Views(Board):
+    status, overview, detail, origins, tokens, code, selected = (
+        traitlets.Unicode().tag(sync=True) for _ in range(7)
+    )
+
+
 class Inspector:
     def __init__(self, shown: Shown, on_action: Callable[[str, str], None] | None = None) -> None:
         self._shown, self._on_action = shown, on_action
         self._drawn: dict[Panel, tuple[Any, ...]] = {}  # what each panel's HTML was made from
-        self.status, self.overview, self.detail, self.origins = (Panel() for _ in range(4))
-        self.tokens = Panel()
+        self.board = Views()
+        self.on_draw: Callable[[], None] = lambda: None  # for a further panel of the board
+        self.status, self.overview, self.detail, self.origins, self.tokens = (
+            Panel(self.board, part)
+            for part in ("status", "overview", "detail", "origins", "tokens")
+        )
         self.shade = w.Dropdown(
             description="shade",
             options=[(label, name) for name, label in SHADES.items()],
@@ -42,11 +53,10 @@ class Inspector:
             self.shade.value, shown.focus = PIVOT, replace(shown.focus, shade=PIVOT)
         for name in ("shade", "find", "draws"):
             getattr(self, name).observe(lambda c, name=name: shown.look(**{name: c.new}), "value")
-        for panel in (self.tokens, self.status, self.overview, self.detail):
-            panel.on_msg(lambda _, message, __: self._receive(message))
+        self.board.on_msg(lambda _, message, __: self._receive(message))
         tools = styled(w.HBox([styled(self.find, "dk-grow"), self.draws, self.shade]), "dk-row")
-        parts = [self.status.view, self.overview.view, self.detail.view, tools, self.origins.view]
-        self.box = styled(w.VBox([self.tokens.view, *parts]), "dk-main")
+        parts = [self.tokens, self.status, self.overview, self.detail, tools, self.origins]
+        self.box = styled(w.VBox(parts), "dk-main")
         shown.listeners.append(self._draw)
 
     def forget(self) -> None:
@@ -67,12 +77,14 @@ class Inspector:
         shown = self._shown
         scene, source, selection = shown.scene, shown.table_scene, shown.selection
         status = shown.status
-        if scene and source:
-            try:
-                self._draw_scene(scene, source, selection)
-            except Exception as error:  # a user's stage runs here when it is replayed
-                status = replace(status, error=explain(error))
-        self.status.html = page.status_line(scene, shown.focus, status)
+        with self.board.hold_sync():
+            if scene and source:
+                try:
+                    self._draw_scene(scene, source, selection)
+                except Exception as error:  # a user's stage runs here when it is replayed
+                    status = replace(status, error=explain(error))
+            self.status.html = page.status_line(scene, shown.focus, status)
+            self.on_draw()
 
     def _draw_scene(self, scene: Scene, source: Scene, selection: Selection | None) -> None:
         focus = self._shown.focus
@@ -81,9 +93,8 @@ class Inspector:
         view = (
             page_of(scene.trace, focus) if scene.beams else (focus.sample, focus.shade, focus.zoom)
         )
-        with self.overview.hold_sync():
-            self._paint(self.overview, (scene, view), lambda: page.overview(scene, focus))
-            self.overview.selected = selection.key if selection else ""
+        self._paint(self.overview, (scene, view), lambda: page.overview(scene, focus))
+        self.board.selected = selection.key if selection else ""
         table = (selection, source.comparison, source.followed, focus.find, focus.draws)
         self._paint(self.detail, table, lambda: page.detail(source, focus, selection))
         faults = [f.prompt_positions for f in scene.findings(focus) or () if f.prompt_positions]

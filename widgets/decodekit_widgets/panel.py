@@ -7,24 +7,33 @@ import traitlets
 from decodekit_widgets.views.page import asset
 
 
-class Panel(w.Widget):
-    """Holds the HTML that its `view` shows.
+class Board(w.Widget):
+    """Holds the HTML that panels show, and hears of their clicks.
 
     An anywidget whose script takes over two seconds to start drops every later message from the
-    kernel. So whatever changes is kept in this plain widget, and the view never changes.
+    kernel. So whatever changes is kept in this plain widget, and a panel never changes.
     """
 
     html = traitlets.Unicode().tag(sync=True)
-    selected = traitlets.Unicode().tag(sync=True)
-
-    def __init__(self, *classes: str) -> None:
-        super().__init__()
-        self.view = PanelView(panel=self, _dom_classes=classes)
 
 
-class PanelView(anywidget.AnyWidget):
+class Panel(anywidget.AnyWidget):
+    """Shows one trait of a board. Panels that share a board can change in one frame."""
+
     _esm = str(asset("panel.js"))
-    panel = traitlets.Instance(Panel).tag(sync=True, **w.widget_serialization)
+    board = traitlets.Instance(Board).tag(sync=True, **w.widget_serialization)
+    part = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, board: Board | None = None, part: str = "html") -> None:
+        super().__init__(board=board or Board(), part=part)
+
+    @property
+    def html(self) -> str:
+        return getattr(self.board, self.part)
+
+    @html.setter
+    def html(self, html: str) -> None:
+        setattr(self.board, self.part, html)
 
 
 class Host(anywidget.AnyWidget):
@@ -53,7 +62,7 @@ def set_class(widget: w.DOMWidget, name: str, on: bool) -> None:
 
 def close_tree(widget: w.Widget) -> None:
     """ipywidgets holds every open widget, and with it whatever its callbacks refer to."""
-    parts = [getattr(widget, name, None) for name in ("style", "layout", "panel")]
+    parts = [getattr(widget, name, None) for name in ("style", "layout", "board")]
     for part in [*getattr(widget, "children", ()), *parts]:
         if isinstance(part, w.Widget):
             close_tree(part)

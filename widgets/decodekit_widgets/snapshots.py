@@ -4,6 +4,7 @@ from threading import Timer
 
 from IPython.display import display, update_display
 
+from decodekit_widgets.session.cores import one_core
 from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.views.page import snapshot
 
@@ -40,7 +41,7 @@ class Snapshots:
                 self.renew()
 
     def renew(self) -> None:
-        with self._shown.lock:
+        with self._shown.lock, one_core():
             if self._sent is not None and (bundle := self._bundle()) != self._sent:
                 self._sent, metadata = bundle, {"decodekit": self._tag}
                 update_display(bundle, raw=True, metadata=metadata, display_id=self._tag)

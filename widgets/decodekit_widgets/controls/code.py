@@ -7,19 +7,19 @@ import ipywidgets as w
 from decodekit.checks.wording import plural
 from decodekit.engines.snippets import CAVEAT, ENGINES, snippet
 from decodekit_widgets.controls.group import Group
-from decodekit_widgets.panel import Panel, hint, styled
+from decodekit_widgets.panel import Board, Panel, hint, styled
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.views.markup import render
 
 
 class CodeBar(Group):
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, board: Board) -> None:
         super().__init__(session)
-        self.panel = Panel("dk-grow")
+        self.panel = Panel(board, "code")
         self._drawn: tuple[Any, ...] = ()
         menu = w.Dropdown(description="for", options=ENGINES, **hint("The engine to write it for."))
         self.add("engine", styled(menu, "dk-top"), lambda _: self.draw())
-        self.box = styled(w.HBox([self.panel.view, menu]), "dk-row")
+        self.box = styled(w.HBox([styled(self.panel, "dk-grow"), menu]), "dk-row")
 
     def text(self, engine: str) -> str:
         scene = self.session.shown.scene

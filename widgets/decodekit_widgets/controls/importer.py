@@ -42,7 +42,7 @@ class Importer(Group):
             [self.add("import_text", styled(text, "dk-grow dk-prompt-box"), self._typed)],
             buttons,
         ]
-        parts = [*(styled(w.HBox(row), "dk-row") for row in rows), self.report.view]
+        parts = [*(styled(w.HBox(row), "dk-row") for row in rows), self.report]
         self.box: w.VBox = styled(w.VBox(parts), "dk-hidden")
 
     def show(self, form: Form) -> None:

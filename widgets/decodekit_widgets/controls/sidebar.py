@@ -26,12 +26,15 @@ class Sidebar(Group):
         super().__init__(session)
         self.sliders, self.legend, self._tag = Sliders(session, live), Panel(), tag
         self.sliders.beam.children += self._follow()
+        self.sliders.more.children += (self._look_ahead(),)
         more = w.ToggleButton(tooltip="Show the other stages.")
         self.add("more", styled(more, "dk-more"), session.unfold)
         self._lenses = {COMPARE: self._side_b()}  # the controls that one tab has to itself
-        extras = styled(w.Box([self.legend.view, self._order()]), "dk-group")
+        extras = styled(w.Box([self.legend, self._order()]), "dk-group")
         parts = [*self._lenses.values(), self.sliders.beam, self.sliders.main, extras]
-        self.box = styled(w.VBox([*parts, more, self.sliders.more]), "dk-side")
+        rules = styled(Panel(), "dk-hidden")
+        rules.html = render("help", names=CONTROLS)
+        self.box = styled(w.VBox([*parts, more, self.sliders.more, rules]), "dk-side")
         self.show_bands({})
 
     def show(self, form: Form) -> None:
@@ -42,6 +45,7 @@ class Sidebar(Group):
         with self.showing():
             ui["more"].value = form.unfolded
             ui["more"].description = "Fewer settings ▴" if form.unfolded else "More settings ▾"
+            ui["look_ahead"].value = self.session.looks_ahead
             ui["follow"].value, ui["follow_ends"].value = request.follow, request.follow_ends
             ui["model_b"].value, ui["preset_b"].value = side_b.model, side_b.preset or ""
             ui["changes_b"].value, ui["pin"].value = side_b.changes, side_b.pinned is not None
@@ -88,6 +92,15 @@ class Sidebar(Group):
         )
         controls = {"follow": text, "follow_ends": ends}
         return tuple(self.add(name, c, partial(change, name)) for name, c in controls.items())
+
+    def _look_ahead(self) -> w.DOMWidget:
+        box = w.Checkbox(
+            description="look ahead",
+            indent=False,
+            disabled=not self.session.worker.threads,
+            **hint("While idle, work out the sliders' next notches. It needs threads."),
+        )
+        return self.add("look_ahead", box, self.session.allow_look_ahead)
 
     def _order(self) -> w.Box:
         order = w.Select(description="stage order", rows=4, **hint("The active stages, in order."))

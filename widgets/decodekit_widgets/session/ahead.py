@@ -7,10 +7,12 @@ from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.trace import Trace
 from decodekit_widgets.session import knobs, runner
+from decodekit_widgets.session.cores import one_core
 from decodekit_widgets.session.form import Form
 from decodekit_widgets.session.ready import Ready, key_of
 from decodekit_widgets.session.spare import SpareTime
 from decodekit_widgets.session.worker import SPARE, Job, Worker
+from decodekit_widgets.views import page
 from decodekit_widgets.views.scene import Focus, Scene
 
 # Of one batch. A wider one is slower to give way, and each row has a KV state of its own.
@@ -90,9 +92,12 @@ class LookAhead:
             for run in self._spare.drive(runs):
                 yield
                 if not run.prefixes:
-                    trace = Trace.of(run, self._model)
-                    yield from runner.warm(Scene(trace, ended=True), self._focus)
-                    self._ready.keep(trace)
+                    scene = Scene(Trace.of(run, self._model), ended=True, editable=True)
+                    yield from runner.warm(scene, self._focus)
+                    yield
+                    with one_core():
+                        page.detail(scene, self._focus, scene.locate(self._focus))
+                    self._ready.keep(scene.trace)
         except ValueError:
             # A notch may leave no token to pick. The user hears of that on going there.
             for run in runs if len(runs) > 1 else ():

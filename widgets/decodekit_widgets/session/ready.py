@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import ref
 
-from decodekit.analysis.findings.base import Finding
 from decodekit.config.plan import Plan
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.models.cache import Passes
 from decodekit.tokens.prefix import Prompt
 from decodekit.trace import Trace
-from decodekit_widgets.views.scene import findings_of
+from decodekit_widgets.views.scene import Memo, memo_of
 
 _RUNS, _ROWS = 96, 8192  # the most that are kept
 
@@ -23,7 +22,7 @@ class _Kept(NamedTuple):
     key: tuple[Any, ...]
     hollow: Trace
     rows: list[list[ref[Any]]]  # by step
-    findings: dict[int, list[Finding]]
+    memo: Memo
 
 
 class Ready:
@@ -37,7 +36,7 @@ class Ready:
         key = key_of(trace.plan, trace.prompt)
         steps = tuple(replace(step, stored=()) for step in trace.steps)
         rows = [list(map(ref, step.stored)) for step in trace.steps]
-        new = _Kept(key, replace(trace, steps=steps, model=None), rows, findings_of(trace))
+        new = _Kept(key, replace(trace, steps=steps, model=None), rows, memo_of(trace))
         self._kept = [*(kept for kept in self._kept if kept.key != key), new][-_RUNS:]
         while sum(len(rows) for kept in self._kept for rows in kept.rows) > _ROWS:
             self._kept = self._kept[1:]
@@ -62,7 +61,7 @@ class Ready:
         if conventions != kept.hollow.conventions:
             return None
         trace = replace(kept.hollow, steps=tuple(steps), model=model)
-        findings_of(trace).update(kept.findings)
+        memo_of(trace, kept.memo)
         return trace
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from time import perf_counter
 
-from decodekit.analysis.stable import Span, stable_spans
+from decodekit.analysis.stable import Span, searching
 from decodekit.checks.wording import plural
 from decodekit.config.plan import Plan
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
 from decodekit.trace import Trace
 from decodekit_widgets.session.comparing import compared
+from decodekit_widgets.session.cores import one_core
 from decodekit_widgets.session.growing import grow
 from decodekit_widgets.session.ready import Ready
 from decodekit_widgets.session.request import COMPARE, FUTURES, SAMPLING, Request
@@ -98,7 +99,7 @@ def band(trace: Trace, name: str, values: list[float]) -> Generator[None, None, 
     """None where the stable range cannot be known, as for another engine's samples."""
     span = None
     try:
-        for span in stable_spans(trace, name, values):  # noqa: B007
+        for span in searching(trace, name, values):  # noqa: B007
             yield
     except Exception:  # a user's stage may fail at values that nobody asked for
         return None
@@ -109,16 +110,19 @@ def warm(scene: Scene, focus: Focus) -> Iterator[None]:
     """Work out the ribbon's figures and the findings ahead, so that drawing holds up no slider."""
     if not (scene.beams or scene.tree):
         for step, row, token_id in scene.trace.route(scene.sample(focus)):
-            step.summary(row, token_id)
+            with one_core():
+                step.summary(row, token_id)
             yield
-    scene.findings(focus)
+    with one_core():
+        scene.findings(focus)
 
 
 def _stream(
     model: Model, run: Run, ready: Ready, publish: Callable[[Trace], None] | None = None
 ) -> Generator[None, None, Trace]:
     if ready.expects(run.plan):
-        model.refresh()
+        with one_core():
+            model.refresh()
         if trace := ready.find(model, run):
             return trace
     calls, due = model.forward_calls, 0.0

@@ -25,6 +25,7 @@ from decodekit_widgets.session.worker import Job, Worker
 from decodekit_widgets.views.scene import Scene, Status
 
 Change = Callable[[Request], Request]
+_GRACE = 0.1  # seconds
 
 
 class Session:
@@ -56,6 +57,10 @@ class Session:
         recorded = self._results.recorded
         return bool(recorded and recorded.request.same_run(self.form.request))
 
+    @property
+    def looks_ahead(self) -> bool:
+        return self.form.looks_ahead and self.worker.threads
+
     def check_recorded(self) -> list[str]:
         """If a recorded trace holds its model, check that now. Returns the warnings."""
         recorded = self._results.recorded
@@ -76,13 +81,12 @@ class Session:
             self._fit(request)
             known = self._results.known(request)
             known = None if known and resume and not known.whole else known
-            # A table from the old logits would only hold up a text that is about to come.
-            plan, idle = self.form.plan, self.worker.join(0)
-            imminent = known or (idle and plan and self._results.ready.expects(plan))
             self._cancel()
             self.settled.clear()
             status = self._status(busy=True, stale=not known, timing=self.shown.status.timing)
-            self.shown.preview(request, None if imminent else plan, status)
+            self.shown.preview(
+                request, None if known else self.form.plan, status, 0 if known else self._grace()
+            )
             self.worker.submit(self._answer(request, known, self._turn))
 
     def change(self, change: Change) -> None:
@@ -174,6 +178,12 @@ class Session:
             self.supplier = Supplier(LoadedModels(), None, self._progress)
             self._settle()
 
+    def _grace(self) -> float:
+        """Drawing the wait would only hold up a text that has been worked out ahead."""
+        form, old = self.form, self.shown.request
+        follows = self.worker.threads and old and old.same_start(form.request)
+        return _GRACE if follows and form.plan and self._results.ready.expects(form.plan) else 0
+
     def _rearrange(self, **changes: Any) -> None:
         """A change to the form that leaves the result as it is."""
         with self.lock:
@@ -224,11 +234,11 @@ class Session:
         model = self.supplier.models.ready(form.request.source)
         # A user's stage may print, count or draw random numbers, so it is not run on a guess.
         suited = form.tab != FUTURES and not form.settings.stages
-        if not (model and suited and form.looks_ahead and self.worker.threads):
+        if not (model and suited and self.looks_ahead):
             return bands
 
         def dropped() -> bool:
-            return turn != self._turn or not self.form.looks_ahead
+            return turn != self._turn or not self.looks_ahead
 
         trace, ready = result.scene.trace, self._results.ready
         ahead = LookAhead(model, form, trace, self.shown.focus, ready, dropped)
@@ -254,9 +264,10 @@ class Session:
                 self._present(part, self._status(busy=True, refusal=self.shown.status.refusal))
 
     def _present(self, result: Result, status: Status) -> None:
-        if result.scene.tree or _ends(result.scene) != _ends(self.shown.scene):
-            self._set_bands({})
+        before = _ends(self.shown.scene)
         self.shown.present(result.scene, result.request, status)
+        if result.scene.tree or _ends(result.scene) != before:
+            self._set_bands({})
 
     def _progress(self, source: ModelSource, message: str, fraction: float | None) -> None:
         with self.lock:

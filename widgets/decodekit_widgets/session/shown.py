@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from threading import RLock
+from threading import RLock, Timer
 from typing import Any
 
 from decodekit.config.plan import Plan
+from decodekit_widgets.session.cores import one_core
 from decodekit_widgets.session.request import Request
 from decodekit_widgets.views.scene import Focus, Scene, Selection, Status
 
@@ -48,13 +49,20 @@ class Shown:
                 self._catch_up()
             self.report(status)
 
-    def preview(self, request: Request, plan: Plan | None, status: Status) -> None:
-        """Show the selected step under new settings at once, if its recorded logits still hold."""
+    def preview(self, request: Request, plan: Plan | None, status: Status, delay: float) -> None:
+        """Show the selected step under new settings, if its recorded logits still hold.
+
+        It is drawn after `delay` seconds, unless something newer has been by then.
+        """
         with self.lock:
             scene, old, self._plan = self.table_scene, self.table_request, None
             if plan and scene and old and not scene.comparison and old.same_start(request):
                 self._plan = plan if scene.beams == plan.settings.has_beams else None
-            self.report(status)
+            if delay:
+                self.status = status
+                Timer(delay, self._report_late, [status]).start()
+            else:
+                self.report(status)
 
     def look(self, **changes: Any) -> None:
         with self.lock:
@@ -64,7 +72,7 @@ class Shown:
             self.report(self.status)
 
     def report(self, status: Status) -> None:
-        with self.lock:
+        with self.lock, one_core():
             self.status = status
             for listener in self.listeners:
                 listener()
@@ -73,6 +81,11 @@ class Shown:
         with self.lock:
             self.scene, self.request, self.listeners = None, None, []
             self._catch_up()
+
+    def _report_late(self, status: Status) -> None:
+        with self.lock:
+            if self.status is status:
+                self.report(status)
 
     def _catch_up(self) -> None:
         self.table_scene, self.table_request, self._plan = self.scene, self.request, None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from threading import Condition, Thread, main_thread
 
+from decodekit_widgets.session.cores import free_cores
+
 SPARE = "spare"  # a job yields this once the rest of it is nothing to wait for
 Job = Iterator[str | None]
 
@@ -20,6 +22,8 @@ class Worker:
 
     def submit(self, job: Job | None) -> None:
         """None only cancels."""
+        if job and self.threads:
+            free_cores()
         with self._changed:
             self._job, self._owing = job, self._owing or job is not None
             self._changed.notify_all()

@@ -130,6 +130,30 @@ function handover(old) {
 }
 
 /**
+ * Give `old` the content of `fresh`. Most of it is the same, and styling a new element is slow.
+ * @type {(old: Element, fresh: ParentNode) => void}
+ */
+function morph(old, fresh) {
+  const [olds, news] = [[...old.childNodes], [...fresh.childNodes]];
+  for (const spare of olds.slice(news.length)) spare.remove();
+  const kind = (/** @type {Element} */ e) => `${e.tagName} ${e.getAttribute("data-keep")}`;
+  for (const [i, node] of news.entries()) {
+    const was = olds[i];
+    if (!was) old.append(node);
+    else if (was.isEqualNode(node)) continue;
+    else if (was instanceof Element && node instanceof Element && kind(was) === kind(node)) {
+      for (const name of was.getAttributeNames()) {
+        if (!node.hasAttribute(name)) was.removeAttribute(name);
+      }
+      for (const { name, value } of node.attributes) {
+        if (was.getAttribute(name) !== value) was.setAttribute(name, value);
+      }
+      morph(was, node);
+    } else was.replaceWith(node);
+  }
+}
+
+/**
  * @param {HTMLElement} root
  * @param {Listener} listener
  */
@@ -164,12 +188,17 @@ export function mount(root, listener) {
     listener.pick(key);
   }
 
-  /** @type {(html: string) => void} */
-  function paint(html) {
+  /**
+   * The panels of a board take each turn together, so that the page is laid out only once.
+   * @type {(html: string) => Promise<void>}
+   */
+  async function paint(html) {
     const kept = new Map(all(root, "[data-keep]").map((old) => [old.dataset.keep, handover(old)]));
     const page = () => all(root, "[data-page]")[0]?.dataset.page;
     const before = page();
-    root.innerHTML = html;
+    await null;
+    morph(root, Object.assign(document.createElement("template"), { innerHTML: html }).content);
+    await null;
     for (const element of all(root, "[data-keep]")) kept.get(element.dataset.keep)?.(element);
     select(selected, page() !== before);
   }
@@ -241,7 +270,8 @@ export function browse(page, first) {
 
 /** @type {(context: { model: Model, el: HTMLElement }) => Promise<() => void>} */
 async function render({ model: own, el }) {
-  const model = await own.widget_manager.get_model(own.get("panel").replace("IPY_MODEL_", ""));
+  const model = await own.widget_manager.get_model(own.get("board").replace("IPY_MODEL_", ""));
+  const part = own.get("part");
   el.classList.add("dk-mounted", "mathjax_ignore");
   const view = mount(el, {
     pick: (key) => model.send({ pick: key }),
@@ -250,15 +280,22 @@ async function render({ model: own, el }) {
   // Replacing what is under a pressed pointer would lose the click, so painting waits.
   let pressed = false;
   let shown = "";
-  const paint = () => {
-    if (pressed || shown === model.get("html")) return;
-    shown = model.get("html");
-    view.paint(shown);
+  let selected = "";
+  const update = async () => {
+    if (!pressed && shown !== model.get(part)) {
+      shown = model.get(part);
+      await view.paint(shown);
+    }
+    const key = model.get("selected") ?? "";
+    if (key === selected) return;
+    const moved = key.split(":")[0] !== selected.split(":")[0];
+    selected = key;
+    view.select(key, moved && !el.querySelector("[data-streaming]"));
   };
   const release = () =>
     setTimeout(() => {
       pressed = false;
-      paint();
+      update();
     });
   const listening = new AbortController();
   el.addEventListener("pointerdown", () => {
@@ -269,21 +306,11 @@ async function render({ model: own, el }) {
       pressed && !(/** @type {PointerEvent} */ (event).buttons) && release();
     window.addEventListener(name, lifted, { signal: listening.signal, capture: true });
   }
-  let step = "";
-  const select = () => {
-    const key = model.get("selected");
-    const moved = step !== key.split(":")[0];
-    step = key.split(":")[0];
-    view.select(key, moved && !el.querySelector("[data-streaming]"));
-  };
-  model.on("change:html", paint);
-  model.on("change:selected", select);
-  paint();
-  select();
+  model.on("change", update);
+  await update();
   return () => {
     listening.abort();
-    model.off("change:html", paint);
-    model.off("change:selected", select);
+    model.off("change", update);
   };
 }
 

@@ -12,7 +12,7 @@ from decodekit_widgets.views.futures import futures
 from decodekit_widgets.views.markup import render
 from decodekit_widgets.views.prompt import prompt_tokens
 from decodekit_widgets.views.ribbon import openness, prompt_text, ribbon
-from decodekit_widgets.views.scene import Focus, Scene, Selection, Status, key_of
+from decodekit_widgets.views.scene import Focus, Scene, Selection, Status, key_of, memo_of
 from decodekit_widgets.views.table import table
 from decodekit_widgets.views.versus import versus, versus_step
 
@@ -62,6 +62,15 @@ def detail(scene: Scene, focus: Focus, selection: Selection | None) -> Markup:
         return Markup()
     if scene.comparison and scene.comparison.steps:
         return versus_step(scene.comparison, focus)
+    if not scene.editable or selection.plan or scene.followed or scene.tree:
+        return _step_detail(scene, focus, selection)
+    memo = memo_of(scene.trace)  # looking ahead has often drawn it already
+    if not (known := memo.detail) or known[0] != focus:
+        known = memo.detail = focus, _step_detail(scene, focus, selection)
+    return known[1]
+
+
+def _step_detail(scene: Scene, focus: Focus, selection: Selection) -> Markup:
     d = selection.step.distribution(selection.row, selection.plan)
     label = scene.trace.vocabulary.label
     ids = selection.step.prefixes[selection.row].ids()

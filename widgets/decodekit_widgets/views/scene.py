@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import pandas as pd
+from markupsafe import Markup
 
 from decodekit.analysis.compare import Comparison
 from decodekit.analysis.findings.base import Finding
@@ -22,7 +23,7 @@ from decodekit.search.follow import Followed
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 
-_findings: WeakKeyDictionary[Trace, dict[int, list[Finding]]] = WeakKeyDictionary()  # by sample
+_memos: WeakKeyDictionary[Trace, Memo] = WeakKeyDictionary()
 _steps: WeakKeyDictionary[Futures, dict[Prefix, Step]] = WeakKeyDictionary()
 
 
@@ -80,7 +81,7 @@ class Scene:
         if not self.ended or self.tree:
             return None
         trace, sample = self.trace, self.sample(focus)
-        known = findings_of(trace)
+        known = memo_of(trace).findings
         if sample not in known:
             known[sample] = diagnose(trace, sample)
         # The status line already says that a run met its length limit.
@@ -140,9 +141,17 @@ class Selection:
         return f"{self.step.index}:{self.step.samples[self.row]}:{self.token_id}"
 
 
-def findings_of(trace: Trace) -> dict[int, list[Finding]]:
-    """Those that have been worked out, by sample."""
-    return _findings.setdefault(trace, {})
+@dataclass
+class Memo:
+    """What has been worked out about a trace. It holds no logits."""
+
+    findings: dict[int, list[Finding]] = field(default_factory=dict)  # by sample
+    detail: tuple[Focus, Markup] | None = None  # the latest step drawn in an explorer
+
+
+def memo_of(trace: Trace, known: Memo | None = None) -> Memo:
+    """`known` is that of an equal trace."""
+    return _memos.setdefault(trace, known or Memo())
 
 
 def checked(trace: Any) -> Trace:
