@@ -174,5 +174,5 @@ class Notebook:
 
     def upload(self, name, content):
         with self.page.expect_file_chooser() as chooser:
-            self.control("import_file").get_by_role("button").click()
+            self.view.get_by_role("button", name="Upload").click()
         chooser.value.set_files({"name": name, "mimeType": "text/plain", "buffer": content})

@@ -101,6 +101,16 @@ def test_a_stray_key_in_the_prompt_can_be_undone(lab):
     expect(chips(lab)).to_have_text(forked)
 
 
+def test_an_uploaded_file_is_imported_also_a_second_time(lab):
+    lab.control("import").click()
+    for _ in range(2):
+        lab.upload("Modelfile", b"FROM x\nPARAMETER top_k 7\n")
+        expect(lab.box("top_k")).to_have_value("7")
+        lab.type_value("top_k", 3)
+        expect(lab.view.locator("th[data-stage=top_k] small")).to_have_text("3")
+    lab.control("import").click()
+
+
 def test_the_buttons_reorder_the_stages(lab):
     stages = lab.view.locator("th[data-stage]")
     lab.control("order").locator("select").select_option("top-p")
@@ -227,6 +237,7 @@ def test_stop_works_before_the_cells_first_result(lab):
     lab.page.wait_for_function(SNAPSHOT_HAS, arg="steps=8,")
 
 
+# It leaves no kernel, so it stays last.
 @pytest.mark.parametrize("ending", ["kernel.restart()", "shutdown()"])
 def test_when_the_kernel_goes_the_snapshot_of_the_last_result_takes_over(running, ending):
     lab = running.run_all()
@@ -237,13 +248,3 @@ def test_when_the_kernel_goes_the_snapshot_of_the_last_result_takes_over(running
     expect(snapshot.get_by_text("Run the cell")).to_be_visible()
     expect(snapshot.locator(".dk-ribbon .dk-chip")).to_have_count(3)
     expect(lab.control("temperature")).to_be_hidden()
-
-
-def test_an_uploaded_file_is_imported_also_a_second_time(lab):
-    lab.control("import").click()
-    for _ in range(2):
-        lab.upload("Modelfile", b"FROM x\nPARAMETER top_k 7\n")
-        expect(lab.box("top_k")).to_have_value("7")
-        lab.type_value("top_k", 3)
-        expect(lab.view.locator("th[data-stage=top_k] small")).to_have_text("3")
-    lab.control("import").click()

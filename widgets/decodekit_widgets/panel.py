@@ -24,8 +24,8 @@ class Panel(anywidget.AnyWidget):
     board = traitlets.Instance(Board).tag(sync=True, **w.widget_serialization)
     part = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, board: Board | None = None, part: str = "html") -> None:
-        super().__init__(board=board or Board(), part=part)
+    def __init__(self, board: Board | None = None, part: str = "html", *classes: str) -> None:
+        super().__init__(board=board or Board(), part=part, _dom_classes=classes)
 
     @property
     def html(self) -> str:

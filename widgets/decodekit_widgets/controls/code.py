@@ -15,11 +15,11 @@ from decodekit_widgets.views.markup import render
 class CodeBar(Group):
     def __init__(self, session: Session, board: Board) -> None:
         super().__init__(session)
-        self.panel = Panel(board, "code")
+        self.panel = Panel(board, "code", "dk-grow")
         self._drawn: tuple[Any, ...] = ()
         menu = w.Dropdown(description="for", options=ENGINES, **hint("The engine to write it for."))
         self.add("engine", styled(menu, "dk-top"), lambda _: self.draw())
-        self.box = styled(w.HBox([styled(self.panel, "dk-grow"), menu]), "dk-row")
+        self.box = styled(w.HBox([self.panel, menu]), "dk-row")
 
     def text(self, engine: str) -> str:
         scene = self.session.shown.scene

@@ -32,7 +32,7 @@ class Sidebar(Group):
         self._lenses = {COMPARE: self._side_b()}  # the controls that one tab has to itself
         extras = styled(w.Box([self.legend, self._order()]), "dk-group")
         parts = [*self._lenses.values(), self.sliders.beam, self.sliders.main, extras]
-        rules = styled(Panel(), "dk-hidden")
+        rules = Panel()
         rules.html = render("help", names=CONTROLS)
         self.box = styled(w.VBox([*parts, more, self.sliders.more, rules]), "dk-side")
         self.show_bands({})
