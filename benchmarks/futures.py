@@ -25,8 +25,8 @@ def _tab() -> None:
     explorer = explore(c.ours(c.DISTILGPT2), c.PROMPT, seed=0, **c.SAMPLING)
     explorer.wait(bands=True)
     drawn: list[float] = []
-    explorer._inspector.overview.observe(
-        lambda change: "dk-icicle" in change.new and drawn.append(perf_counter()), "html"
+    explorer._inspector.board.observe(
+        lambda change: "dk-icicle" in change.new and drawn.append(perf_counter()), "overview"
     )
     for name, value in (("tab", "Futures"), ("temperature", 0.75), ("top_p", 0.85)):
         drawn.clear()

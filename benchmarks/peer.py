@@ -1,26 +1,41 @@
 """llama-server and CTranslate2, the fastest peers, which record nothing.
 
-They run last: CTranslate2's threads change how torch's wait, and with that every later timing.
+Each has a process of its own: side by side, two engines' threads slow each other down.
 """
 
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import ctranslate2
 import torch
+from transformers.utils import logging
 
 import decodekit as dk
 from benchmarks import common as c
 from benchmarks.generation import CASES
 
 
-def peer(generator: Any, tokenizer: Any, settings: dict[str, Any]) -> None:
+@cache
+def converted(name: str, threads: int) -> Any:
+    import ctranslate2
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    with TemporaryDirectory() as folder:
+        converter = ctranslate2.converters.TransformersConverter(name)
+        with ThreadPoolExecutor() as pool:  # torch's helper threads end with this one
+            pool.submit(converter.convert, folder, quantization="float32", force=True).result()
+        return ctranslate2.Generator(folder, compute_type="float32", intra_threads=threads)
+
+
+def peer(name: str, threads: int, tokens: list[str], settings: dict[str, Any]) -> None:
     options = {"beam_size": settings.get("num_beams", 1)}
     if settings["do_sample"]:
         options |= {"sampling_temperature": 0.8, "sampling_topk": 50, "sampling_topp": 0.9}
-    generator.generate_batch(
-        [tokenizer.tokenize(c.PROMPT)],
+    converted(name, threads).generate_batch(
+        [tokens],
         min_length=32,
         max_length=32,
         num_hypotheses=settings.get("num_return_sequences", 1),
@@ -55,16 +70,14 @@ def run() -> None:
     c.table("Peers in float32, with no trace", "peer", "model", "", *columns)
     llama_server()
     for name in (c.DISTILGPT2, c.SMOL):
-        with TemporaryDirectory() as folder:
-            converter = ctranslate2.converters.TransformersConverter(name)
-            converter.convert(folder, quantization="float32", force=True)
-            generator = ctranslate2.Generator(
-                folder, compute_type="float32", intra_threads=torch.get_num_threads()
-            )
-        for case, search in CASES.items():
-            sides = {
-                "generate": partial(c.their_generate, name, c.PROMPT, **search | c.LENGTH),
-                "ours": partial(c.cold, c.ours(name), c.PROMPT, **search | c.LENGTH),
-                "peer": partial(peer, generator, c.theirs(name)[1], search),
-            }
-            report("CTranslate2", name, case, sides)
+        run_peer = partial(
+            peer, name, torch.get_num_threads(), c.theirs(name)[1].tokenize(c.PROMPT)
+        )
+        with get_context("spawn").Pool(1) as process:
+            for case, search in CASES.items():
+                sides = {
+                    "generate": partial(c.their_generate, name, c.PROMPT, **search | c.LENGTH),
+                    "ours": partial(c.cold, c.ours(name), c.PROMPT, **search | c.LENGTH),
+                    "peer": partial(process.apply, run_peer, [search]),
+                }
+                report("CTranslate2", name, case, sides)

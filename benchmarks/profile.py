@@ -34,6 +34,14 @@ def split(model: dk.Model, settings: dict[str, Any], multiplying: list[float]) -
     return [sum(passes) / len(passes), sum(multiplying) / len(passes), loop]
 
 
+def on_cached_logits(model: dk.Model, settings: dict[str, Any]) -> float:
+    """The loop's seconds per step, when no pass pushes it out of the CPU's caches."""
+    ends: list[float] = []
+    hooks = [lambda step: ends.append(perf_counter())]
+    dk.generate(model, c.PROMPT, seed=0, hooks=hooks, **settings | c.LENGTH)
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
+
+
 def with_timed_products(name: str, spent: list[float]) -> dk.Model:
     def product(*arguments: Any, make: Any = products.product) -> Callable[..., Any]:
         return timed(make(*arguments), spent)
@@ -44,7 +52,7 @@ def with_timed_products(name: str, spent: list[float]) -> dk.Model:
 
 def run() -> None:
     columns = ("default: model", "its matrix products", "the loop", "ONNX: model", "the loop")
-    c.table("A step", "model", "", *columns)
+    c.table("A step", "model", "", *columns, "the loop, with no pass between")
     for name in (c.DISTILGPT2, c.SMOL):
         spent: list[float] = []
         models = with_timed_products(name, spent), c.ours(name, "onnx")
@@ -52,5 +60,6 @@ def run() -> None:
             rounds = [[t for m in models for t in split(m, settings, spent)] for _ in range(5)]
             times = list(map(median, zip(*rounds, strict=True)))
             del times[4]  # ONNX Runtime's products cannot be timed from here
+            times.append(median(on_cached_logits(models[0], settings) for _ in range(5)))
             cells = (f"{seconds * 1e3:.1f} ms" if seconds else "not packed" for seconds in times)
             c.row(name.partition("/")[2], case, *cells)
