@@ -51,7 +51,7 @@ floor-check: wheel
 	$(BIN)/python tests/browser/check_floors.py dist/*.whl -n 2 --dist=worksteal $(ARGS)
 
 notebooks: $(READY)
-	$(BIN)/jupyter nbconvert --to notebook --execute --inplace \
+	$(BIN)/jupyter nbconvert --to notebook --execute --inplace --coalesce-streams \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False \
 		notebooks/*.ipynb
 
