@@ -38,6 +38,11 @@ SLOW_START = """window.Blob = class extends Blob {
         super(options?.type === "text/javascript" ? [wait, ...parts] : parts, options);
     }
 }; 0"""
+SHOWS = """([table, innerHTML]) => {
+    const fresh = Object.assign(document.createElement("div"), { innerHTML });
+    const live = table.closest(".dk-detail");
+    return table.isConnected && live.isEqualNode(fresh.querySelector(".dk-detail"));
+}"""
 SNAPSHOT_HAS = """(text) => jupyterapp.shell.currentWidget.model.cells.get(0).outputs
     .get(1)?.data["text/plain"].includes(text)"""
 
@@ -109,6 +114,15 @@ def test_an_uploaded_file_is_imported_also_a_second_time(lab):
         lab.type_value("top_k", 3)
         expect(lab.view.locator("th[data-stage=top_k] small")).to_have_text("3")
     lab.control("import").click()
+
+
+def test_a_patched_view_equals_a_fresh_one_and_keeps_its_elements(lab):
+    table = lab.view.locator(".dk-table").element_handle()
+    for changes in ("top_k=2", "min_p=0.3, repetition_penalty=1.5", "top_k=0, top_p=1, min_p=0"):
+        html = lab.execute(
+            f"explorer.set({changes}); explorer.wait(); print(explorer._inspector.detail.html)"
+        )
+        lab.page.wait_for_function(SHOWS, arg=[table, html])
 
 
 def test_the_buttons_reorder_the_stages(lab):
