@@ -19,7 +19,7 @@ from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.supplier import Supplier
 from decodekit_widgets.views.scene import Focus, Scene
 
-_INTERVAL = 0.05  # seconds between snapshots, at least
+_INTERVAL = 0.15  # seconds between snapshots, at least: the browser may need the model's cores
 _DRAWING_SHARE = 0.25  # of the time, at most, however large the views grow
 
 # What each tab that looks at Sampling's run adds to its scene.
