@@ -16,6 +16,9 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).resolve().parents[2]
 # ipywidgets 7 does not say that it needs the page and the kernel of its own time.
 COMPANIONS = ["jupyterlab_widgets<2", "ipykernel<6.18", "ipython<8"]
+# A test would skip an extra that is installed but cannot be imported.
+IMPORT_EXTRAS = """from decodekit.checks.extras import EXTRAS
+[__import__(module) for modules in EXTRAS.values() for module in modules]"""
 # The tests that lean most on other packages.
 TESTS = [
     "tests/models",
@@ -42,6 +45,7 @@ def floors():
 
 def main(wheel, *arguments):
     with environment(wheel, *floors(), *COMPANIONS) as (folder, programs):
+        subprocess.run([programs / "python", "-c", IMPORT_EXTRAS], cwd=folder, check=True)
         offline = ["-m", "not download and not browser", "-p", "no:cacheprovider"]
         subprocess.run(
             [programs / "pytest", *offline, *TESTS, *arguments],

@@ -135,8 +135,8 @@ def gguf_path(tmp_path):
     sizes = {"context_length": 64, "embedding_length": 32, "block_count": 2, "vocab_size": 40}
     sizes |= {"feed_forward_length": 48, "head_count": 4, "head_count_kv": 2, "file_type": 7}
     sizes |= {"rope_dimension_count": 8, "layer_norm_rms_eps": 1e-6, "tokenizer_model": "gpt2"}
-    sizes |= {"token_list": ["<u>", "<s>", "</s>", "AB", *map(chr, range(65, 101))]}
-    sizes |= {"token_types": [3] * 3 + [1] * 37, "token_merges": ["A B"]}
+    sizes |= {"token_list": ["<u>", "<s>", "</s>", "AB", *map(chr, range(65, 100)), "CD"]}
+    sizes |= {"token_types": [3] * 3 + [1] * 37, "token_merges": ["A B", "C D"]}
     for name, value in (sizes | {"bos_token_id": 1, "eos_token_id": 2}).items():
         getattr(writer, f"add_{name}")(value)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
