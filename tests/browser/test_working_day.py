@@ -106,14 +106,16 @@ def test_a_stray_key_in_the_prompt_can_be_undone(lab):
     expect(chips(lab)).to_have_text(forked)
 
 
-def test_an_uploaded_file_is_imported_also_a_second_time(lab):
-    lab.control("import").click()
+def test_an_uploaded_file_is_imported_also_a_second_time(notebook):
+    lab = notebook("upload.ipynb", [CELL])  # its own, because an import changes every setting
+    lab.page.evaluate(SLOW_START)
+    lab.run_all().control("import").click()
     for _ in range(2):
         lab.upload("Modelfile", b"FROM x\nPARAMETER top_k 7\n")
         expect(lab.box("top_k")).to_have_value("7")
         lab.type_value("top_k", 3)
         expect(lab.view.locator("th[data-stage=top_k] small")).to_have_text("3")
-    lab.control("import").click()
+    lab.page.close()
 
 
 def test_a_patched_view_equals_a_fresh_one_and_keeps_its_elements(lab):
