@@ -23,6 +23,15 @@ def distil(real):
     return model
 
 
+@pytest.fixture(params=["bfloat16", "float64"])
+def change_default_dtype(request):
+    """Call it to do what a script does, and transformers too while it loads 16-bit weights."""
+    import torch
+
+    yield lambda: torch.set_default_dtype(getattr(torch, request.param))
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.fixture(scope="session")
 def llama_server():
     """The URL of a llama-server that runs SmolLM2-135M-Instruct in float32."""

@@ -233,13 +233,9 @@ def test_a_rerun_warns_only_of_a_change_that_cannot_act(recwarn):
     assert recwarn[0].filename == __file__
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-def test_torchs_default_dtype_does_not_change_a_run(dtype):
+def test_torchs_default_dtype_does_not_change_a_run(change_default_dtype):
     settings = {"no_repeat_ngram_size": 2, "xtc_probability": 0.5, "num_return_sequences": 40}
     expected = dk.generate(toy(eos=None), [1], max_new_tokens=12, seed=0, **settings)
-    torch.set_default_dtype(dtype)
-    try:
-        trace = dk.generate(toy(eos=None), [1], max_new_tokens=12, seed=0, **settings)
-    finally:
-        torch.set_default_dtype(torch.float32)
+    change_default_dtype()
+    trace = dk.generate(toy(eos=None), [1], max_new_tokens=12, seed=0, **settings)
     assert trace.sequences == expected.sequences

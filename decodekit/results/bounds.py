@@ -7,6 +7,7 @@ from itertools import takewhile
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from decodekit.config.options import setting_ids
 from decodekit.results.distributions import run_stages
@@ -67,7 +68,7 @@ def _on_listed(stage: Stage, row: PartialRow, history: History) -> PartialRow | 
         return None
     ids, places = row.ids.sort()  # ties are settled by id
     # One token at the ceiling stands for the others. It comes first, so it wins a tie.
-    scores = torch.cat([torch.tensor([row.ceiling]), row.values[places]])
+    scores = pad(row.values[places], (1, 0), value=row.ceiling)
     after = run_stages([stage], scores[None], history)[-1][0]
     if after[0] != REMOVED:
         return None

@@ -82,7 +82,7 @@ def _check_last_token(stage: Constraint, prefix: Prefix) -> None:
     """A constraint allows nothing after a token that it had ruled out."""
     if not prefix.parent:
         return
-    flat = torch.zeros(1, stage.vocabulary.size)
+    flat = torch.zeros(1, stage.vocabulary.size, dtype=torch.float32)
     if stage(flat, History((prefix.parent,), (0,), 0, flat.device))[0, prefix.token_id] == REMOVED:
         raise ValueError(
             f"No token is left at step {prefix.position}: {stage.name} does not allow "

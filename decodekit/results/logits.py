@@ -65,8 +65,8 @@ class PartialRow:
         """The same row, listing only these of its ids."""
         kept, values = torch.isin(self.ids, wanted), self.values
         dropped = values[~kept & (values > REMOVED)].double()
-        tail = float(torch.cat([dropped, torch.tensor([self.tail])]).logsumexp(0))
-        ceiling = float(torch.cat([dropped, torch.tensor([self.ceiling])]).max())
+        tail = float(torch.cat([dropped, dropped.new_tensor([self.tail])]).logsumexp(0))
+        ceiling = float(torch.cat([dropped, dropped.new_tensor([self.ceiling])]).max())
         row = self.listing(self.size, self.ids[kept], values[kept], tail, ceiling)
         alive = None if self.alive is None else self.alive + len(dropped)
         return replace(row, alive=alive, entropy=self.entropy, standings=self.standings)
@@ -101,7 +101,8 @@ class PartialRow:
 
     @property
     def normaliser(self) -> float:
-        return float(torch.cat([self.values.double(), torch.tensor([self.tail])]).logsumexp(0))
+        values = self.values.double()
+        return float(torch.cat([values, values.new_tensor([self.tail])]).logsumexp(0))
 
     @property
     def implied_entropy(self) -> float:
@@ -116,7 +117,7 @@ class PartialRow:
 
     def dense(self, others: float = math.nan) -> Tensor:
         """[vocabulary], with one value for all the others unless they are removed."""
-        row = torch.full((self.size,), REMOVED if self.alive == 0 else others)
+        row = torch.full((self.size,), REMOVED if self.alive == 0 else others, dtype=torch.float32)
         return row.index_copy_(0, self.ids, self.values)
 
     def extremes(self, touched: Iterable[int]) -> Tensor:
@@ -133,10 +134,10 @@ class PartialRow:
         plain, marked = (np.flatnonzero(kind == which) for which in (0, 1))
         last, first = (np.concatenate(pair)[:count] for pair in ((plain, marked), (marked, plain)))
         whole, part = divmod(math.exp(min(self.tail - self.ceiling, math.log(count))), 1)
-        steep = self.ceiling - _FAR_BELOW - torch.arange(count)
+        steep = self.ceiling - _FAR_BELOW - torch.arange(count, dtype=rows.dtype)
         steep[: int(whole)] = self.ceiling
         steep[int(whole) : int(whole) + 1] = self.ceiling + math.log(max(part, 1e-30))
-        flat = torch.full((count,), self.tail - math.log(count))
+        flat = rows.new_full((count,), self.tail - math.log(count))
         flat[-1] -= _AGREED  # or a filter that keeps ties would seem sure to keep them all
         array = rows.numpy()  # its indexing is several times faster than torch's
         array[0][last], array[1][last], array[2][first] = flat.numpy(), steep.numpy(), steep.numpy()

@@ -42,7 +42,7 @@ class StageResult:
         if isinstance(self.row, PartialRow):
             row, values = self.row, self.row.values
             listed = (values.double() - row.normaliser).exp().float().where(values != REMOVED, 0.0)
-            others = torch.full((row.size,), 0.0 if row.alive == 0 else math.nan)
+            others = listed.new_full((row.size,), 0.0 if row.alive == 0 else math.nan)
             return others.index_copy_(0, row.ids, listed)
         return self.scores.softmax(-1).nan_to_num(0.0)  # a beam can be left with no token
 

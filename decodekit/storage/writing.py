@@ -56,7 +56,7 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
         "piece_ids": [torch.tensor(shown, dtype=torch.int32)],
         "piece_bytes": [byte_tensor(b"".join(pieces))],
         "piece_ends": [torch.tensor(list(accumulate(map(len, pieces))), dtype=torch.long)],
-        "logits": [row.float()[None] for row in tables.exact] or [torch.empty(0, size)],
+        "logits": [row.float()[None] for row in tables.exact] or [torch.empty(0, size).float()],
         "partial_ids": [byte_tensor(b"".join(r.packed_ids for r in tables.partial), "i4")],
         "partial_values": [byte_tensor(b"".join(r.packed_values for r in tables.partial), "f4")],
     }

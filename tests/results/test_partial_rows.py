@@ -22,7 +22,7 @@ def long_tailed(slope=1.0, salt=0, period=0, eos=None):
     def logits(ids):
         key = len(ids) % period if period else hash(ids)
         order = torch.randperm(SIZE, generator=torch.Generator().manual_seed((key + salt) % 2**32))
-        row = 3 - slope * (order + 1.0).log()
+        row = 3 - slope * (order + 1).float().log()
         if eos is not None and len(ids) > 3:
             row[eos] = 3.5
         return row
@@ -72,6 +72,22 @@ def test_the_frame_and_the_findings_agree_with_a_whole_traces(settings, kind, tm
             comparison = dk.compare(trace, other)
             assert (comparison.first_flip, comparison.unknown_from) == (None, None)
             assert max(step.divergence for step in comparison.steps) < 1e-5
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: ",".join(settings))
+def test_torchs_default_dtype_changes_no_figure(settings, change_default_dtype, tmp_path):
+    def figures():
+        whole, partial = both(long_tailed(2.5, period=2), **settings)
+        whole.save(tmp_path / "compact", compact=True)
+        return [
+            (trace.to_frame().to_csv(), dk.diagnose(trace), repr(dk.compare(trace, changes).steps))
+            for trace in (whole, partial, dk.Trace.load(tmp_path / "compact"))
+            for changes in ({"temperature": 0.9, "top_p": 0.8}, {"min_p": 0.1})
+        ]
+
+    expected = figures()
+    change_default_dtype()
+    assert figures() == expected
 
 
 def assert_right_or_unknown(partial, whole):
