@@ -38,6 +38,7 @@ FUSED = {
     "mistral": (tf.MistralConfig, {"sliding_window": None}),
     "qwen3": (tf.Qwen3Config, {"head_dim": 16}),
 }
+PACKINGS = ["never", "batches", "always"] if torch.backends.mkldnn.is_available() else ["never"]
 NOT_FUSED = {
     "window": (tf.MistralConfig, {"sliding_window": 6}),
     "later layers' window": (
@@ -76,10 +77,10 @@ def assert_follows(model, hf, ids=(1, 7, 9, 11)):
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("packed", [False, torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("packing", PACKINGS)
 @pytest.mark.parametrize("kind", FUSED)
-def test_any_order_of_batches_gives_the_logits_of_a_fresh_pass(kind, packed, tmp_path, monkeypatch):
-    monkeypatch.setattr(products, "packing_wins", lambda weights: packed)
+def test_any_order_of_batches_gives_the_logits_of_one_pass(kind, packing, tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "best_packing", lambda weights: packing)
     hf = saved(tmp_path, *FUSED[kind])
     model, rng = dk.load(tmp_path), random.Random(kind)
     assert is_fused(model)

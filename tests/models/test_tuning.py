@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture(autouse=True)
 def always_tune(monkeypatch):
     """Whether packing wins is decided by a clock, which a test must not depend on."""
-    monkeypatch.setattr(products, "packing_wins", lambda layers: True)
+    monkeypatch.setattr(products, "best_packing", lambda weights: "batches")
 
 
 def is_tuned(hf_model):
@@ -67,10 +67,19 @@ def test_other_precisions_are_left_as_they_are(dtype):
     assert (packing.pack(hf), is_tuned(hf), hf.dtype) == (False, False, dtype)
 
 
-@pytest.mark.parametrize(("plain", "packed"), [(2, 1), (1, 2)])
-def test_the_trial_decides(monkeypatch, plain, packed):
+@pytest.mark.parametrize(
+    ("on_several", "on_one", "packed_rows"),
+    [(3, 3, set()), (3, 1, set()), (1, 3, {3}), (1, 1, {1, 3})],
+)
+def test_the_trial_decides_which_passes_are_packed(monkeypatch, on_several, on_one, packed_rows):
     monkeypatch.undo()
     monkeypatch.setattr(products, "_TRIAL_BYTES", 2**12)
-    monkeypatch.setattr(products, "perf_counter", iter([0, plain, 0, packed] * 3).__next__)
+    clock = [0, 2, 0, on_several] * 3 + [0, 2, 0, on_one] * 3  # the usual layout takes 2
+    monkeypatch.setattr(products, "perf_counter", iter(clock).__next__)
     hf = tiny("gpt2")
-    assert packing.pack(hf) == is_tuned(hf) == (packed < plain)
+    assert packing.pack(hf) == is_tuned(hf) == bool(packed_rows)
+    for rows in (1, 3):
+        with torch.inference_mode(), torch.profiler.profile() as profile:
+            hf(torch.ones(rows, 1, dtype=torch.long))
+        used = "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
+        assert used == (rows in packed_rows)

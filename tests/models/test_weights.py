@@ -22,7 +22,7 @@ def logits(model, steps=6):
 
 @pytest.fixture
 def always_tune(monkeypatch):
-    monkeypatch.setattr(products, "packing_wins", lambda layers: True)
+    monkeypatch.setattr(products, "best_packing", lambda weights: "batches")
 
 
 @pytest.mark.parametrize("kind", TINY)

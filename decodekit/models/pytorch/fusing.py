@@ -20,7 +20,7 @@ class Fusion:
     """Follows a model that its user may still train, edit, hook or move."""
 
     def __init__(self, generator: Any) -> None:
-        self._generator, self._packed = generator, products.packing_wins(_weights(generator))
+        self._generator, self._packing = generator, products.best_packing(_weights(generator))
         self._stamp: object = None  # None while the model does not fit
         self._built: dict[object, Decoder | None] = {}  # for the latest stamp that was used
 
@@ -49,7 +49,7 @@ class Fusion:
         size = self._generator.model.embed_tokens.num_embeddings
         ids, places = torch.arange(1, 5)[None] * size // 5, torch.arange(4)[None]
         try:
-            decoder = Decoder(self._generator, self._packed)
+            decoder = Decoder(self._generator, self._packing)
             _, past = decoder(ids[:, :-1], places[:, :-1], None, 1)
             ours, _ = decoder(ids[:, -1:], places, past, 1)
         except (AttributeError, RuntimeError, TypeError):  # other parts, or other shapes

@@ -12,17 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from decodekit.models.pytorch.past import Past
-from decodekit.models.pytorch.products import product
+from decodekit.models.pytorch.products import Packing, product
+
+_MOST_SPARE = 2**23  # bytes of a joined weight that is worth holding in both layouts
 
 
 class Decoder:
     """It copies most weights, so it stands for the model only while they are unchanged."""
 
-    def __init__(self, generator: Any, packed: bool) -> None:
+    def __init__(self, generator: Any, packing: Packing) -> None:
         trunk, head = generator.model, generator.lm_head
         self._embed, self._rope, self._norm = trunk.embed_tokens, trunk.rotary_emb, trunk.norm
-        self._layers = [_Layer(layer, packed) for layer in trunk.layers]
-        self._head = product(head.weight, head.bias, packed)
+        self._layers = [_Layer(layer, packing) for layer in trunk.layers]
+        self._head = product(head.weight, head.bias, packing)
 
     def __call__(
         self, ids: Tensor, places: Tensor, past: Past | None, keep: int
@@ -42,7 +44,7 @@ class Decoder:
 
 
 class _Layer:
-    def __init__(self, layer: Any, packed: bool) -> None:
+    def __init__(self, layer: Any, packing: Packing) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         q, k, v, o = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
         self._attention, self.size = attention, attention.head_dim
@@ -52,10 +54,12 @@ class _Layer:
         pairs = torch.arange(self.size).view(2, -1).T.flatten()
         order = torch.arange(len(q.weight) + 2 * len(k.weight)).view(-1, self.size)
         order[: -self.kv_heads] = order[: -self.kv_heads, pairs]
-        self._qkv = _after_norm(layer.input_layernorm, [q, k, v], packed, order.flatten())
-        self._out = product(o.weight, o.bias, packed)
-        self._up = _after_norm(layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj], packed)
-        self._down = product(mlp.down_proj.weight, mlp.down_proj.bias, packed)
+        self._qkv = _after_norm(layer.input_layernorm, [q, k, v], packing, order.flatten())
+        self._out = product(o.weight, o.bias, packing)
+        self._up = _after_norm(
+            layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj], packing
+        )
+        self._down = product(mlp.down_proj.weight, mlp.down_proj.bias, packing)
         self._gains = None
         if hasattr(attention, "q_norm"):  # Qwen3 normalises each head's query and key
             norms = [attention.q_norm] * self.heads + [attention.k_norm] * self.kv_heads
@@ -103,13 +107,14 @@ def _mask(places: Tensor, new: int) -> Tensor | None:
 
 
 def _after_norm(
-    norm: Any, layers: list[Any], packed: bool, order: Tensor | slice = slice(None)
+    norm: Any, layers: list[Any], packing: Packing, order: Tensor | slice = slice(None)
 ) -> Callable[[Tensor], Tensor]:
     """An RMS norm and then several linear layers, with its gains folded into their weights."""
     gains, floor = norm.weight * len(norm.weight) ** 0.5, _floor(norm)
     weight = torch.cat([layer.weight for layer in layers])[order].mul_(gains)
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])[order]
-    multiply = product(weight, bias, packed)
+    too_large = packing == "batches" and weight.nbytes > _MOST_SPARE
+    multiply = product(weight, bias, "always" if too_large else packing)
     return lambda x: multiply(_unit(x, floor))
 
 

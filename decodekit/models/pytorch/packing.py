@@ -16,8 +16,8 @@ _packed_from: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # model -> i
 class _Packed:
     """Stands in for a module's `forward`. Training, and any other dtype, get the plain one."""
 
-    def __init__(self, module: Any) -> None:
-        self.module = module
+    def __init__(self, module: Any, packing: products.Packing) -> None:
+        self.module, self.packing = module, packing
         self.packed: Any = None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -28,8 +28,10 @@ class _Packed:
 
     def pack(self) -> Any:
         module = self.module
-        is_gelu = type(module) is NewGELUActivation
-        self.packed = _gelu if is_gelu else products.product(_matrix(module), module.bias, True)
+        if type(module) is NewGELUActivation:
+            self.packed = _gelu
+        else:
+            self.packed = products.product(_matrix(module), module.bias, self.packing)
         return self.packed
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,11 +43,12 @@ def pack(hf_model: Any) -> bool:
     weights = [
         _matrix(module) for module in hf_model.modules() if type(module) in (nn.Linear, Conv1D)
     ]
-    if not (products.can_copy(weights) and products.packing_wins(weights)):
+    if not products.can_copy(weights) or (packing := products.best_packing(weights)) == "never":
         return False
     for module in hf_model.modules():
         if type(module) in (nn.Linear, Conv1D, NewGELUActivation):
-            module.forward = _Packed(module)  # `weight` stays, because some architectures read it
+            # `weight` stays, because some architectures read it.
+            module.forward = _Packed(module, packing)
             module.forward.pack()
     return True
 
