@@ -4,6 +4,8 @@ import argparse
 import os
 import platform
 import re
+import subprocess
+import sys
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -40,12 +42,16 @@ chosen = parser.parse_args().sections or SECTIONS
 if unknown := set(chosen) - set(SECTIONS):
     parser.error(f"no such section: {', '.join(sorted(unknown))}")
 
+if len(chosen) > 1:  # a process each, or one section's models would weigh on the next
+    for section in chosen:
+        subprocess.run([sys.executable, "-m", "benchmarks", section], check=True)
+    sys.exit()
+
 logging.set_verbosity_error()
 logging.disable_progress_bar()
 packages = ("torch", "transformers", "onnxruntime", "ctranslate2")
 print(
-    f"{cpu_name()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores, "
+    f"\n{cpu_name()}, {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores, "
     f"{torch.get_num_threads()} threads; " + ", ".join(f"{p} {version(p)}" for p in packages)
 )
-for section in chosen:
-    import_module(f"benchmarks.{section}").run()
+import_module(f"benchmarks.{chosen[0]}").run()

@@ -43,7 +43,8 @@ def run() -> None:
 
     c.table(f"Peak process memory in MiB, {SIZE:,}-token vocabulary", "tokens", *STAGES)
     for tokens in (400, 4_000):
-        command = [sys.executable, "-m", "benchmarks.memory", str(tokens)]
+        # Linux starts a process's peak at its parent's, so a small shell stands in between.
+        command = ["sh", "-c", '"$0" -m benchmarks.memory "$1"; exit', sys.executable, str(tokens)]
         c.row(f"{tokens:,}", *subprocess.check_output(command, text=True).split())
 
 
