@@ -1,5 +1,6 @@
 """`connect` on a mock of vLLM: its replies, its failures, and the API key."""
 
+import gc
 import pickle
 import time
 import traceback
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from llama_server import free_port
-from mock_server import CHAT_MARK, local, serving, tokenizer
+from mock_server import CHAT_MARK, Handler, local, serving, tokenizer
 
 import decodekit as dk
 from decodekit.models.server import client
@@ -176,6 +177,15 @@ def test_the_key_is_sent_and_is_in_no_trace_or_message(server, tmp_path):
         connect(server, api_key=KEY + "\n")
     texts = ["".join(traceback.format_exception(e)) for e in (*errors, malformed.value)]
     assert KEY not in repr([model, model.name, model.url, *texts])
+
+
+def test_a_model_that_is_dropped_closes_its_connection(server, monkeypatch, recwarn):
+    monkeypatch.setattr(Handler, "protocol_version", "HTTP/1.1")  # which keeps it open
+    gc.collect()
+    recwarn.clear()
+    dk.generate(connect(server), [1], **RUN)
+    gc.collect()
+    assert [str(w.message) for w in recwarn if w.category is ResourceWarning] == []
 
 
 def test_a_redirect_is_not_followed(server):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import weakref
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -172,12 +173,14 @@ class Client:
         import httpx2
 
         local = urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
-        return httpx2.Client(
+        http = httpx2.Client(
             headers=self._headers,
             timeout=httpx2.Timeout(self.timeout, connect=min(self.timeout, _CONNECT_SECONDS)),
             follow_redirects=False,
             trust_env=not local,  # a proxy cannot reach this machine's loopback
         )
+        weakref.finalize(self, http.close)
+        return http
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k != "_http"} | {"_waiting": set()}
