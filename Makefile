@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# What is installed: enough to explore, and everything for the checks.
-LAB := .venv/.onnx
+# What is installed: enough for every notebook, and everything for the checks.
+LAB := .venv/.onnx,ctranslate2,constraints,server
 READY := .venv/.dev
 
 .PHONY: lab quick test lint bench constraints notebooks screenshots
 .PHONY: install-check wheel wheel-check git-check colab-check floor-check
 
+# JupyterLab shows no widget in a notebook that it does not trust. Only the project's own are signed.
 lab: $(LAB)
+	git ls-files 'notebooks/*.ipynb' | xargs -r $(BIN)/jupyter trust
 	$(BIN)/jupyter lab --notebook-dir=notebooks --LabApp.default_url=/lab/tree/01-explore.ipynb $(ARGS)
 
 # The model cache is empty, so that a test that lacks its `download` marker fails on every machine.

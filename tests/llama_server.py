@@ -61,9 +61,9 @@ def gguf_file(quantisation="F32"):
 
 
 @contextmanager
-def running(*arguments, quantisation="F32"):
+def running(*arguments, quantisation="F32", port=None):
     """Start a server with more command-line arguments, and give its URL."""
-    command, port = [program(), "-m", gguf_file(quantisation), "--offline"], free_port()
+    command, port = [program(), "-m", gguf_file(quantisation), "--offline"], port or free_port()
     command += ["--host", "127.0.0.1", "--port", str(port), "-t", "1", "-c", str(CONTEXT)]
     # A float32 KV cache, without which the logits are not those of transformers.
     command += ["-np", "1", "--cache-ram", "0", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]

@@ -60,3 +60,10 @@ def test_conda_is_given_the_same_ranges():
     conda = [Requirement(line) for line in lines if isinstance(line, str)]
     ranges = {CONDA_NAMES.get(r.name, r.name).replace("_", "-"): r.specifier for r in conda}
     assert {name: ranges.get(name) for name in CORE} == {n: r.specifier for n, r in CORE.items()}
+
+
+def test_make_lab_installs_all_that_the_notebooks_ask_for():
+    (extras,) = re.findall(r"^LAB := .venv/\.(.*)$", (ROOT / "Makefile").read_text(), re.M)
+    texts = (path.read_text("utf-8") for path in ROOT.glob("notebooks/*.ipynb"))
+    asked = set().union(*(names for text in texts for names in named_by_pip(text)))
+    assert asked == set().union(*map(OPTIONAL.get, extras.split(",")))

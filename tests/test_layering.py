@@ -84,9 +84,9 @@ def test_the_loop_knows_no_backend(graph):
     assert {name for name in reached if part(name) == "models"} == CORE_MODELS
 
 
-def test_the_session_and_the_views_hold_no_widget(graph):
+def test_the_state_the_session_and_the_views_hold_no_widget(graph):
     for name, used in graph.items():
-        if name.startswith(("decodekit_widgets.session", "decodekit_widgets.views")):
+        if name.startswith(tuple(f"decodekit_widgets.{n}" for n in ("state", "session", "views"))):
             assert not [m for m in used if m.startswith((*JUPYTER, "decodekit_widgets.controls"))]
 
 

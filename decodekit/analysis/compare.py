@@ -63,6 +63,7 @@ class Comparison:
     parts_at: int | None = None  # the first step at which b does not write a's token
     cause: Cause | None = None  # why, if they part
     evidence: tuple[str, ...] = ()
+    b: Trace | None = None  # b's own run, if there is one
 
     @property
     def first_flip(self) -> int | None:
@@ -186,7 +187,7 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
     at, other_id = _parting(a, side, steps, ended and ended[0])
     cause, evidence = Inquiry(a, side, seen, drifts).explain(at, other_id)
     found = tuple(steps), tuple(notes), tuple(seen), side.dtype, at, cause, tuple(evidence)
-    return Comparison(a, plan.settings, name, *found)
+    return Comparison(a, plan.settings, name, *found, b=side.trace)
 
 
 def _parting(

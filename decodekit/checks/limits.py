@@ -17,6 +17,8 @@ SETTINGS_BYTES = 2**22  # a request holds its prompt too
 SETTINGS_YAML_BYTES = 2**14  # its parser is slow, and a preset is a few lines
 SETTINGS_VALUES = 2**20
 SETTINGS_DEPTH = 64
+TEMPLATE_CHARACTERS = 2**16
+TEMPLATE_STEPS = 2**18
 
 
 def check(what: str, size: int, limit: int) -> None:

@@ -153,6 +153,10 @@ def schema(name: str, value: Any) -> str:
     limits.check(f"The length of {name}", len(source), limits.GRAMMAR_CHARACTERS)
     if not isinstance(parsed, dict):
         raise _refuse(name, "a JSON object", value)
+    # OpenAI's response_format wraps the schema in keys that, as a schema, would allow anything.
+    for wrapper in ("response_format", "json_schema", "schema"):
+        if isinstance(parsed.get(wrapper), dict) and "properties" not in parsed:
+            parsed = parsed[wrapper]
     return text(name, json.dumps(parsed, ensure_ascii=False))
 
 

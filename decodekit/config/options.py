@@ -100,7 +100,7 @@ class Options:
     min_p = Option(0.0, FRACTION, "Keep tokens at least this fraction as likely as the best.",
         Slider("min-p", 0, 0.5, 0.01))
     typical_p = Option(1.0, _MASS,
-        "Keep this mass of the tokens whose surprise is nearest the entropy.",
+        "Keep the tokens nearest to average surprise, until their probabilities add up to this.",
         Slider("typical", 0.02, 1, 0.02))
     epsilon_cutoff = Option(0.0, FRACTION, "Drop tokens less likely than this.",
         Slider("epsilon", 0, 0.02, 0.0005))

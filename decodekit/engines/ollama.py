@@ -1,12 +1,14 @@
-"""Ollama: a Modelfile, or a request's options."""
+"""Ollama: a Modelfile, a request's options, and the prompt that its templates write."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from decodekit.engines.base import (
     Engine,
     EngineKey,
+    SettingsDraft,
     names,
     off_when_empty,
     read_length,
@@ -15,6 +17,7 @@ from decodekit.engines.base import (
     read_stops,
     same,
 )
+from decodekit.engines.go_template import GoTemplate
 
 _NAMED = "PARAMETER|MESSAGE"  # a name comes before their value
 _OTHERS = "FROM|TEMPLATE|SYSTEM|ADAPTER|LICENSE|REQUIRES|RENDERER|PARSER|DRAFT"
@@ -39,7 +42,10 @@ def read_modelfile(text: str) -> dict[str, Any]:
     for found in _commands(text):
         value = found["block"] or found["quoted"] or (found["bare"] or "").strip()
         command = (found["command"] or found["other"]).upper()
-        if command != "PARAMETER":
+        if command == "MESSAGE":
+            message = {"role": found["name"].lower(), "content": value}
+            request.setdefault(command, []).append(message)
+        elif command != "PARAMETER":
             request[command] = value
         elif found["name"] == "stop":
             options.setdefault("stop", []).append(value)
@@ -59,6 +65,38 @@ def _commands(text: str) -> Iterator[re.Match[str]]:
             )
         yield found
         at = found.end()
+
+
+def write_prompt(source: str, messages: Sequence[tuple[str, str]]) -> str:
+    """The text that Ollama makes of (role, content) pairs with a Modelfile's TEMPLATE."""
+    template = GoTemplate(source)
+    turns: list[tuple[str, str]] = []
+    for role, group in groupby(messages, lambda message: message[0]):
+        texts = [content for _, content in group]
+        turns += [(role, text) for text in (texts if role == "tool" else ["\n\n".join(texts)])]
+    if "messages" in template.fields:
+        system = "\n\n".join(content for role, content in messages if role == "system")
+        listed = [{"Role": role, "Content": content} for role, content in turns]
+        return template.render({"System": system, "Messages": listed, "Response": ""})
+    # The older kind of template writes one exchange. The last ends where its reply would start.
+    if "response" not in template.fields:
+        template = GoTemplate(source + "{{ .Response }}")
+    parts = {"system": "System", "user": "Prompt", "assistant": "Response"}
+    text, exchange = "", dict.fromkeys(parts.values(), "")
+    for role, content in (turn for turn in turns if turn[0] in parts):
+        answered, asked = exchange["Response"], exchange["Prompt"]
+        if (role == "system" and (asked or answered)) or (role == "user" and answered):
+            text, exchange = text + template.render(exchange), dict.fromkeys(exchange, "")
+        exchange[parts[role]] = content
+    return text + template.render(exchange, until=template.fields["response"])
+
+
+def _finish(draft: SettingsDraft) -> None:
+    for command in ("SYSTEM", "MESSAGE", "TEMPLATE"):
+        if draft.data.get(command):
+            draft.left_out[command] = "it changes the text, but as a part of the prompt"
+    if draft.data.get("ADAPTER"):
+        draft.left_out["ADAPTER"] = "it changes the text, but as a part of the model"
 
 
 def _flatten(data: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -105,4 +143,5 @@ OLLAMA = Engine(
         "repeat_last_n": 64,
     },
     flatten=_flatten,
+    finish=_finish,
 )

@@ -11,21 +11,26 @@ from decodekit.models.server.model import ServerModel
 from decodekit.trace import Trace
 
 
-def write(trace: Trace, files: ModelFiles) -> str:
-    prompt = literal(trace.prompt.given or trace.prompt_ids)
-    return (
-        f"import decodekit as dk\n\n{_loading(trace, files)}trace = dk.generate(\n    model,\n"
-        f"    {prompt},\n{lines(_values(trace.settings))})\nprint(trace.text)\n"
-    )
+def write(trace: Trace, files: ModelFiles, ending: str | None = None) -> str:
+    """`ending` takes the place of the call to `generate`."""
+    ending = ending or f"trace = {call('generate', trace)}\nprint(trace.text)\n"
+    return f"import decodekit as dk\n\n{loading(trace, files)}{ending}"
 
 
-def _loading(trace: Trace, files: ModelFiles) -> str:
+def call(function: str, trace: Trace, model: str = "model", **more: Any) -> str:
+    """A call of `dk.generate`, or of another function that takes a model, a prompt and settings."""
+    prompt, values = trace.prompt.given or trace.prompt_ids, more | _values(trace.settings)
+    return f"dk.{function}(\n    {model},\n    {literal(prompt)},\n{lines(values)})"
+
+
+def loading(trace: Trace, files: ModelFiles, name: str = "model") -> str:
+    """Lines that leave the trace's model in a variable. None do for a user's own kind of model."""
     model = trace.model
     if isinstance(model, ServerModel):
         own = isinstance(model, LlamaModel) and not hasattr(model.vocabulary, "tokenizer")
         named = {} if own else {"tokenizer": files.tokenizer.name}
         server = inline(Location(model.url, named), model=files.base.name)
-        return f"model = dk.connect({server})  # add api_key=... if it asks for one\n"
+        return f"{name} = dk.connect({server})  # add api_key=... if it asks for one\n"
     backend = model.backend if model else "torch"
     if backend not in ("torch", "onnx"):
         return ""
@@ -38,7 +43,7 @@ def _loading(trace: Trace, files: ModelFiles) -> str:
     if files.dtype != "float32" or files.placement:
         options["dtype"] = files.dtype
     imports = "from transformers import AutoTokenizer\n" * ("tokenizer" in options)
-    return f"{imports}model = dk.load({inline(at, **options | files.placement)})\n"
+    return f"{imports}{name} = dk.load({inline(at, **options | files.placement)})\n"
 
 
 def _values(settings: Settings) -> dict[str, Any]:

@@ -26,6 +26,12 @@ from decodekit.engines.webui import WEBUI
 _RECOGNISED = (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, SILLYTAVERN, WEBUI, CTRANSLATE2)
 SOURCES = {engine.name: engine for engine in (*_RECOGNISED, OPENAI, INTERNLM)}
 _WARNINGS = 20  # the keys beyond these share one
+# Files that lie beside a model's generation_config.json, each with keys that only it has.
+_NEIGHBOURS = {
+    "config.json, which describes its architecture": ("architectures", "model_type"),
+    "tokenizer_config.json, which describes its tokenizer": ("tokenizer_class",),
+    "adapter_config.json, which describes an adapter": ("peft_type",),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class ImportedSettings:
     taken: Mapping[str, str]  # key -> the setting that it became
     left_out: Mapping[str, str]  # key that may change the text -> why it, or part of it, was not
     ignored: tuple[str, ...]  # keys that are off, or that decide no token
+    content: Mapping[str, Any]  # all that the source holds, by key
 
 
 def read_settings(source: Any, engine: str | None = None) -> Settings:
@@ -70,6 +77,11 @@ def import_settings(content: Any, engine: str | None = None) -> ImportedSettings
         raise ValueError(f"Expected settings by name, as in JSON, YAML or a Modelfile, not {kind}.")
     files.check_size(data)
     data = {str(key): value for key, value in data.items()}
+    for file, keys in _NEIGHBOURS.items():
+        if any(data.get(key) for key in keys):
+            raise ValueError(
+                f"This is a model's {file}. Its decoding settings are in generation_config.json."
+            )
     best = _best_fits(data, likely)
     if engine in BACK_ENDS and best == [SILLYTAVERN]:
         return _read(data, BACK_ENDS[engine])
@@ -119,7 +131,7 @@ def _read(source: Mapping[str, Any], engine: Engine) -> ImportedSettings:
         if not waits(settings, setting):  # presets put anything in the fields of an unused stage
             raise problem
     ignored = tuple(name for name in data if name not in draft.taken and name not in draft.left_out)
-    return ImportedSettings(settings, engine.name, draft.taken, draft.left_out, ignored)
+    return ImportedSettings(settings, engine.name, draft.taken, draft.left_out, ignored, data)
 
 
 def _take(draft: SettingsDraft, engine: Engine, name: str) -> None:

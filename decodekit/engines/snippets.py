@@ -38,15 +38,18 @@ _BANS = (
 )
 
 
-def snippet(trace: Trace, engine: str = "decodekit") -> str:
-    """Python code, after a line that starts with `CAVEAT` for each way in which it differs."""
+def snippet(trace: Trace, engine: str = "decodekit", *, ending: str | None = None) -> str:
+    """Python code, after a line that starts with `CAVEAT` for each way in which it differs.
+
+    In decodekit's own code, `ending` takes the place of the call to `generate`.
+    """
     if engine not in ENGINES:
         raise unknown("engine", engine, ENGINES)
     files = locate(trace)
     custom = [stage.name for stage in trace.stages if "function" in stage.parameters]
     caveats = [f"your own stage {name!r} is left out." for name in custom] + list(files.notes)
     if engine == "decodekit":
-        code = own.write(trace, files)
+        code = own.write(trace, files, ending)
     else:
         target = _WRITTEN[engine]
         if trace.prompt.source and not target.runs_encoders:

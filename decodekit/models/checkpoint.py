@@ -29,6 +29,7 @@ class Checkpoint:
     gguf_file: str | None = None
     device_map: Any = None
     quantization_config: Any = None
+    local_files_only: bool | None = None
 
     @property
     def folder(self) -> Path:
@@ -43,7 +44,7 @@ class Checkpoint:
     @property
     def access(self) -> dict[str, Any]:
         """The arguments that say where any of its files is."""
-        return self._given("revision", "token", "subfolder")
+        return self._given("revision", "token", "subfolder", "local_files_only")
 
     @property
     def reading(self) -> dict[str, Any]:

@@ -6,11 +6,12 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from threading import RLock
 from traceback import format_exception
 from typing import Any
 
+import huggingface_hub
 import transformers
 from safetensors import SafetensorError
 from tqdm import tqdm
@@ -22,6 +23,30 @@ _TOKENIZER_FILES = ("token*", "*vocab*", "*.model", "*.spm", "tekken*")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _FAILURES = (OSError, ValueError, KeyError, ImportError, SafetensorError, struct.error)
 _logging_lock = RLock()
+_ANSWER_SECONDS = 5
+
+
+def from_cache_if_hub_is_down(source: Checkpoint) -> Checkpoint:
+    """The hub's client would retry every file for half a minute before it looked in the cache."""
+    if _is_local(source) or source.local_files_only:
+        return source
+    at: dict[str, Any] = {"repo_id": source.name, "revision": source.revision}
+    with explained(source):
+        for name in filter(None, (source.gguf_file, "config.json", "adapter_config.json")):
+            file = PurePosixPath(source.subfolder or "", name).as_posix()
+            if isinstance(huggingface_hub.try_to_load_from_cache(filename=file, **at), str):
+                answers = _answers(huggingface_hub.hf_hub_url(filename=file, **at), source.token)
+                return source if answers else replace(source, local_files_only=True)
+    return source
+
+
+def _answers(url: str, token: str | bool | None) -> bool:
+    try:
+        huggingface_hub.get_hf_file_metadata(url, token=token, timeout=_ANSWER_SECONDS)
+    except Exception as error:  # their types depend on the client's HTTP library
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        return status in (401, 403, 404)  # a refusal is an answer
+    return True
 
 
 def fetch_base(source: Checkpoint) -> Checkpoint | None:
@@ -36,7 +61,8 @@ def fetch_base(source: Checkpoint) -> Checkpoint | None:
         base = adapter.get("base_model_name_or_path") if isinstance(adapter, dict) else None
         if not (base and isinstance(base, str)):
             raise ValueError("Its adapter_config.json has no base_model_name_or_path.")
-    return replace(source, name=base, revision=adapter.get("revision"), subfolder=None)
+    base_files = replace(source, name=base, revision=adapter.get("revision"), subfolder=None)
+    return from_cache_if_hub_is_down(base_files)
 
 
 def fetch_config(source: Checkpoint) -> Any:

@@ -108,6 +108,8 @@ def _name(model: str | PathLike[str]) -> str:
     name = fspath(model).strip()
     if not name:
         raise ValueError("The model name is empty.")
+    if re.fullmatch(r"[^/\\\s]+:\d+(/.*)?", name) and not Path(name).exists():
+        raise ValueError("That looks like a server's address. Put http:// in front of it.")
     return str(Path(name).expanduser()) if name.startswith("~") else name
 
 

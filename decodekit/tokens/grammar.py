@@ -1,5 +1,6 @@
 """Which tokens a JSON schema or a regular expression allows after a prefix."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -77,7 +78,7 @@ def _matcher(tokenizer: Any, name: str, source: str) -> Any:
     import llguidance as llg
 
     if name == "regex":
-        grammar = llg.LLMatcher.grammar_from_regex(source)
+        grammar = _regex_grammar(source)
     else:
         grammar = llg.LLMatcher.grammar_from_json_schema(source, defaults=_JSON)  # type: ignore[arg-type]
     state = llg.LLMatcher(tokenizer, grammar, log_level=0)
@@ -85,6 +86,32 @@ def _matcher(tokenizer: Any, name: str, source: str) -> Any:
         reason = " ".join(state.get_error().split())
         raise ValueError(f"{name} is invalid or not supported: {reason:.300}")
     return state
+
+
+def _regex_grammar(pattern: str) -> str:
+    """llguidance has no \\b. At either end of the text, that only asks for a word character."""
+    import llguidance as llg
+
+    flags = found[0] if (found := re.match(r"\(\?[ims]+\)", pattern)) else ""
+    branches: list[list[str]] = [[]]  # the atoms between each "|" that is outside all brackets
+    depth = 0
+    for atom in re.findall(r"(?s)\\.|\[\^?\]?(?:\\.|[^]\\])*\]|.", pattern[len(flags) :]):
+        depth += (atom == "(") - (atom == ")")
+        if atom == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(atom)
+    if not any(r"\b" in atoms for atoms in branches):
+        return llg.LLMatcher.grammar_from_regex(pattern)
+    options = []
+    for atoms in branches:
+        rules = []
+        for end, anchor, rule in ((0, "^", r"(?s:\w.*)"), (-1, "$", r"(?s:.*\w)")):
+            while atoms and atoms[end] in (anchor, r"\b"):
+                rules += [rule] * (atoms.pop(end) != anchor)
+        rules.append(f"{flags}(?:{''.join(atoms)})")
+        options.append(" & ".join(f"/{llg.regex_to_lark(rule, '')}/" for rule in rules))
+    return llg.LLMatcher.grammar_from_lark(f"start: TEXT\nTEXT: ({') | ('.join(options)})")
 
 
 def satisfies(name: str, source: str, text: str) -> bool | None:

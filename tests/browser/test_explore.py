@@ -5,6 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+PROMPT = "The lighthouse keeper opened the door and saw"
+
 
 @pytest.fixture(scope="module")
 def running(notebook):
@@ -22,7 +24,7 @@ def running(notebook):
 def lab(running):
     running.execute("explorer.controls['tab'].value = 'Sampling'")
     running.execute(
-        "explorer.set(prompt=prompt, temperature=0.8, top_k=50, top_p=0.9, seed=3, "
+        f"explorer.set(prompt={PROMPT!r}, temperature=0.8, top_k=50, top_p=0.9, seed=3, "
         "max_new_tokens=32, forced_token_ids=None, no_repeat_ngram_size=0); "
         "explorer.select(0); explorer.wait()"
     )
@@ -34,20 +36,48 @@ def chips(lab):
     return lab.view.locator(".dk-ribbon .dk-chip")
 
 
+def test_the_first_screen_holds_the_whole_text_its_key_and_the_tools(running):
+    running.page.set_viewport_size({"width": 1440, "height": 1000})
+    running.page.get_by_role("heading", name="Explore decoding").scroll_into_view_if_needed()
+    for part in (".dk-ribbon", ".dk-text-key", ".dk-c-find", ".dk-c-shade", "tr.dk-chosen"):
+        expect(running.view.locator(part)).to_be_in_viewport(ratio=0.99)
+    assert running.view.locator(".dk-ribbon").evaluate("e => e.scrollHeight <= e.clientHeight")
+    running.page.set_viewport_size({"width": 1400, "height": 2200})
+
+
+def test_in_the_opening_example_a_small_move_of_each_slider_changes_the_text(running):
+    opening = chips(running).all_text_contents()
+    moves = {"temperature": (-1, 1), "top_k": (-1, 2), "top_p": (-1, 1), "min_p": (3,)}
+    for name, shifts in (
+        moves | {"repetition_penalty": (1,), "no_repeat_ngram_size": (1,)}
+    ).items():
+        for shift in shifts:
+            for _ in range(abs(shift)):
+                handle = running.control(name).locator(".noUi-handle")
+                handle.press("ArrowRight" if shift > 0 else "ArrowLeft")
+            expect(running.control("undo")).to_be_enabled()
+            running.execute("explorer.wait()")
+            running.settled()
+            expect(chips(running)).not_to_have_text(opening)
+            running.execute("while explorer.undo(): pass")
+            expect(chips(running)).to_have_text(opening)
+
+
 def test_a_slider_resamples_and_a_click_forks(lab):
     expect(chips(lab)).to_have_count(32)
-    before, height = chips(lab).all_inner_texts(), lab.view.bounding_box()["height"]
-    assert before[:3] == ["·a", "·white", "·man"]
+    before, height = chips(lab).all_text_contents(), lab.view.bounding_box()["height"]
+    assert before[:3] == [" a", " white", " man"]
 
     lab.slide("temperature", 0.5)
     expect(lab.box("temperature")).to_have_value("1.00")
-    expect(chips(lab).nth(2)).to_have_text("·whale")
+    expect(chips(lab).nth(2)).to_have_text(" whale")
     expect(lab.view.locator("th[data-stage=temperature]")).to_have_count(0)
     lab.settled()
     lab.type_value("temperature", 0.8)
     expect(chips(lab)).to_have_text(before)
-    expect(lab.view.locator(".dk-ribbon .dk-change")).to_have_text("·man")
-    expect(lab.view.locator(".dk-before .dk-change")).to_have_text("·whale")
+    expect(lab.view.locator(".dk-ribbon .dk-change")).to_have_text(" man")
+    expect(lab.view.locator(".dk-before .dk-change")).to_have_text(" whale")
+    lab.settled()
     assert lab.view.bounding_box()["height"] == height
 
     chips(lab).nth(2).click()
@@ -57,7 +87,7 @@ def test_a_slider_resamples_and_a_click_forks(lab):
     expect(cut).to_contain_text("cut by top-p")
     token = cut.locator(".dk-token").inner_text()
     cut.click()
-    expect(lab.view.locator(".dk-ribbon .dk-forced")).to_have_text(token)
+    expect(lab.view.locator(".dk-ribbon .dk-forced")).to_have_text(token.replace("·", " "))
     lab.settled()
     lab.view.get_by_role("button", name="original").click()
     expect(chips(lab)).to_have_text(before)
@@ -78,7 +108,7 @@ def test_the_keyboard_alone_moves_a_slider_selects_a_step_and_forks(lab):
             break
     token = focused.inner_text()
     keyboard.press("Enter")
-    expect(lab.view.locator(".dk-ribbon .dk-forced")).to_have_text(token)
+    expect(lab.view.locator(".dk-ribbon .dk-forced")).to_have_text(token.replace("·", " "))
 
 
 def test_the_band_on_a_track_spans_the_values_that_keep_the_text(lab):
@@ -113,7 +143,7 @@ def test_the_table_stays_in_sight_of_the_last_slider(lab):
 def test_a_finding_names_the_cause_and_its_button_cures_it(lab):
     lab.type_value("top_k", 1)
     finding = lab.view.locator("[data-kind=no_variation]")
-    expect(finding).to_contain_text("top_k")
+    expect(finding).to_contain_text("top-k")
     finding.get_by_role("button").click()
     expect(lab.box("top_k")).not_to_have_value("1")
     lab.settled()
@@ -162,7 +192,7 @@ def test_width_and_length_penalty_change_the_lattice_and_the_ranking(lab):
 
 
 def test_a_bad_model_name_is_explained_and_the_sliders_still_work(lab):
-    before = chips(lab).all_inner_texts()
+    before = chips(lab).all_text_contents()
     lab.control("model").locator("select").select_option("another model…")
     lab.control("other_model").locator("input").fill("./no such model")
     lab.page.keyboard.press("Enter")

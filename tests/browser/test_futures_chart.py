@@ -29,5 +29,5 @@ def test_the_chart_follows_a_slider_and_the_keyboard(notebook):
     expect(lab.view.locator(".dk-heading")).to_contain_text("Step 1")
     expect(lab.page.locator(".dk-static .dk-crumbs")).to_contain_text("19.7% of outputs")
     lab.view.get_by_role("button", name="Send to Sampling").click()
-    expect(lab.view.locator(".dk-ribbon .dk-forced")).to_have_text("·sea")
+    expect(lab.view.locator(".dk-ribbon .dk-forced")).to_have_text(" sea")
     assert lab.problems == []

@@ -16,7 +16,7 @@ def test_a_slider_and_a_click_work_in_notebook_7(browser, server):
     chips = lab.view.locator(".dk-ribbon .dk-chip")
     expect(chips).to_have_count(6)
     lab.type_value("top_k", 1)
-    expect(chips).to_have_text(["·2"] * 6)
+    expect(chips).to_have_text([" 2"] * 6)
     chips.nth(3).click()
     expect(lab.view.locator(".dk-heading")).to_contain_text("Step 3")
     expect(lab.page.locator(".dk-static")).to_be_hidden()

@@ -21,7 +21,7 @@ def test_a_saved_notebook_shows_the_table_and_once_trusted_the_charts_and_no_err
     expect(snapshot.locator("tr.dk-chosen")).to_be_visible()
     expect(snapshot.locator(".dk-figure").first).to_be_hidden()
     expect(snapshot.locator("thead")).to_have_text(
-        "# token raw temp 0.8 top-k 50 top-p 0.9", use_inner_text=True
+        "# token raw temp 0.9 top-k 20 top-p 0.9", use_inner_text=True
     )
 
     # Any other explorer on the page brings the style sheet, but not the charts' tags.
@@ -59,7 +59,7 @@ def test_every_beam_of_an_export_opens_its_own_table(browser, tmp_path):
     expect(outcomes).to_have_count(18)
     for outcome, sequence in zip(outcomes.all(), trace.steps[-1].pool, strict=True):
         outcome.locator(".dk-chip").last.click()
-        place = f"Step {sequence.prefix.position - 1} beam {sequence.prefix.row} "
+        place = f"Step {sequence.prefix.position - 1} beam {sequence.prefix.row + 1} "
         expect(page.locator(".dk-heading")).to_contain_text(place)
     assert page.evaluate(CLIPPED) == []
     page.close()
@@ -74,11 +74,11 @@ def test_an_export_browses_steps_and_beams_with_no_network(browser, tmp_path):
     expect(page.locator(".dk-heading")).to_contain_text("Step 0")
     lost = next(c for c in trace.steps[3].beams if c.fate == "pruned")
     page.locator(f'.dk-node[data-pick="3:{lost.parent}:{lost.token_id}"] rect').click()
-    expect(page.locator(".dk-heading")).to_contain_text(f"Step 3 beam {lost.parent}")
+    expect(page.locator(".dk-heading")).to_contain_text(f"Step 3 beam {lost.parent + 1}")
     row = page.locator("tr", has=page.get_by_title(f"id {lost.token_id}", exact=True))
     expect(row).to_contain_text(trace.vocabulary.label(lost.token_id))
     expect(row).to_contain_text("pruned")
     page.keyboard.press("ArrowLeft")
-    expect(page.locator(".dk-heading")).to_contain_text(f"Step 2 beam {lost.prefix.parent.row}")
+    expect(page.locator(".dk-heading")).to_contain_text(f"Step 2 beam {lost.prefix.parent.row + 1}")
     assert problems == []
     page.close()

@@ -146,7 +146,7 @@ def test_the_ribbon_follows_a_stream_until_it_is_scrolled_and_a_stop_keeps_the_t
 
     ribbon = lab.view.locator(".dk-ribbon")
     lab.execute("permits = threading.Semaphore(0); explorer.set(seed=2, max_new_tokens=5000)")
-    stream(250)
+    stream(900)
     assert ribbon.evaluate("box => box.scrollTop") > 0
     expect(chips(lab).last).to_be_in_viewport()
     ribbon.evaluate("box => box.scrollTo(0, 0)")
@@ -168,9 +168,11 @@ def test_the_ribbon_follows_a_stream_until_it_is_scrolled_and_a_stop_keeps_the_t
 def test_findings_are_shown_in_full_and_trying_one_brings_its_control_into_sight(lab):
     lab.execute("explorer.set(top_k=1, mirostat_tau=3, min_p=0.1, repetition_penalty=1.1)")
     finding = lab.view.locator("[data-kind=inert_setting]")
-    expect(finding).to_contain_text("mirostat_tau")
+    expect(finding).to_contain_text("Mirostat τ 3")
     lab.page.set_viewport_size({"width": 700, "height": 2200})
-    assert lab.view.locator(".dk-findings").evaluate("e => e.scrollHeight <= e.clientHeight")
+    assert lab.view.locator("[data-keep=findings]").evaluate(
+        "e => e.scrollHeight <= e.clientHeight"
+    )
     expect(lab.view.locator(".dk-table").get_by_text("cut by").first).to_be_in_viewport(ratio=0.99)
     lab.page.set_viewport_size({"width": 1400, "height": 2200})
     finding.get_by_role("button").click()
@@ -182,7 +184,7 @@ def test_compare_says_why_and_goes_without_a_setting_that_a_preset_lacks(lab):
     lab.execute("explorer.set(no_repeat_ngram_size=2, temperature=2)")
     lab.tab("Compare")
     lab.control("preset_b").locator("select").select_option("llama.cpp")
-    expect(lab.view.locator(".dk-findings")).to_contain_text("so B goes without")
+    expect(lab.view.locator("[data-keep=findings]")).to_contain_text("so B goes without")
     expect(lab.view.locator(".dk-stages").last).to_contain_text(re.compile("top-k 5 .* temp 2$"))
     lab.control("changes_b").locator("input").fill("top_k=1")
     lab.page.keyboard.press("Enter")
@@ -218,7 +220,7 @@ def test_a_chat_under_beams_gives_the_same_text_on_the_onnx_backend(lab, tmp_pat
     lab.execute(f"explorer.set(model={str(tmp_path)!r}, prompt='w5 w6'); explorer.wait()")
     lab.tab("Beams")
     lab.control("chat").locator("input").check()
-    expect(lab.view.locator(".dk-outcomes .dk-prompt")).to_have_text("w1 w5 w6 w3")
+    expect(lab.view.locator(".dk-outcomes .dk-prompt")).to_have_text("w5 w6 ⇒")
     result = "explorer.wait(); print(explorer.trace.model.backend, explorer.trace.token_ids)"
     before = lab.execute(result)
     lab.control("backend").locator("select").select_option("onnx")

@@ -2,6 +2,7 @@ import json
 import math
 import pickle
 import time
+import warnings
 
 import pytest
 import transformers as tf
@@ -13,6 +14,7 @@ from decodekit.engines.reading import import_settings, read_settings
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SAMPLES = DATA / "settings"
+PROMPT_PARTS = ["SYSTEM", "MESSAGE", "TEMPLATE"]
 ENGINE_OF = {
     "generation_config.json": "transformers",
     "llama_request.json": "llama.cpp",
@@ -40,7 +42,8 @@ def sample(name):
 def test_a_source_is_recognised_in_every_form_and_runs_quietly(name, engine, tmp_path):
     path = SAMPLES / name
     text, found = path.read_text("utf-8"), import_settings(path.read_bytes())
-    assert (found.engine, found.left_out) == (engine, {})
+    assert (found.engine, list(found.left_out)) == (engine, PROMPT_PARTS * (name == "Modelfile"))
+    warnings.filterwarnings("ignore", f"({'|'.join(PROMPT_PARTS)}) is left out")
     from_windows = text.replace("\n", "\r\n").encode("utf-8-sig")
     pasted = (f"```json\n{text}```\n", text.replace("\n", "\r"))
     for form in (path, str(path), text, from_windows, memoryview(from_windows), *pasted):
@@ -132,7 +135,9 @@ def test_the_models_config_fills_gaps_only_where_the_engine_lets_it(engine, top_
 
 
 def test_a_modelfile_has_ollamas_defaults_and_its_blocks_are_only_text():
-    settings = read_settings(SAMPLES / "Modelfile")
+    with pytest.warns(UserWarning, match="changes the text") as caught:
+        settings = read_settings(SAMPLES / "Modelfile")
+    assert [str(warning.message).split()[0] for warning in caught] == PROMPT_PARTS
     assert_holds(settings, temperature=0.4, top_k=40, top_p=0.9, min_p=0, repetition_penalty=1.1)
     assert_holds(settings, max_new_tokens=48, stop_strings=("<|im_end|>", "Frage für dich:"))
     assert (settings.origin("temperature"), settings.origin("top_p")) == ("argument", "imported")

@@ -183,3 +183,8 @@ def test_options_that_would_alter_a_loaded_model_are_refused(options):
     for model in (tiny("gpt2"), dk.load(tiny("gpt2"))):
         with pytest.raises(ValueError, match="apply to a name or a folder"):
             dk.load(model, **options)
+
+
+def test_an_address_is_not_taken_for_a_hub_name():
+    with pytest.raises(ValueError, match="Put http:// in front"):
+        dk.load("127.0.0.1:8080")

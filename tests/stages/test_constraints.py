@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -144,7 +145,7 @@ def test_copied_code_and_the_table_carry_the_rule():
         with warnings.catch_warnings(action="error"):
             assert dk.read_settings(request, engine).json_schema == trace.settings.json_schema
     share = 1 - trace.steps[0].distribution().raw.probs[0]
-    assert f"json_schema removed {share:.1%} of the model" in show(trace)._inspector.detail.html
+    assert f"JSON schema removed {share:.1%} of the" in show(trace)._inspector.detail.html
 
 
 def test_the_masks_are_those_of_llguidance_on_a_real_tokenizer(real):
@@ -195,3 +196,11 @@ def test_a_pattern_that_looks_like_a_list_is_reopened_as_text():
 def test_a_tokenizer_that_starts_every_text_with_a_space_can_spell_forced_text(rule):
     trace = dk.generate(dk.load(FLAN), "Is Paris in France?", seed=0, **rule)
     assert trace.text in ("yes", "no", "true", "false")
+
+
+@pytest.mark.parametrize("pattern", [r"\b[ab ]{1,3}\b", r"^\ba ?|b? \b$", r"(?i)\bA[ b]\b"])
+def test_a_word_boundary_at_either_end_means_what_it_does_to_python(pattern):
+    model = constant([0.0] * 4, 2, tokens=["a", "b", "<eos>", " "])
+    found = dk.futures(model, [0], top=99, regex=pattern).to_frame()
+    texts = ("".join(t) for size in range(5) for t in product("ab ", repeat=size))
+    assert set(found.text) == {text for text in texts if re.fullmatch(pattern, text)}

@@ -5,11 +5,14 @@ import random
 import re
 import threading
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
-from helpers import toy
+from helpers import tiny, toy
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 import decodekit as dk
-from decodekit_widgets import explore
+from decodekit_widgets import explore, viewer
 
 SETTINGS = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "seed": 1, "max_new_tokens": 12}
 
@@ -19,6 +22,12 @@ def opened(model=None, prompt=(1,), **settings):
     explorer = explore(model or toy(eos=None), prompt, **SETTINGS | settings)
     assert explorer.wait(60)
     return explorer
+
+
+def in_cell(monkeypatch, run, saved_work=None, cell="cell"):
+    """From now on, code runs as if JupyterLab had sent it for this run of a cell."""
+    request = {"header": {"msg_id": run}, "metadata": {"cellId": cell, "decodekit": saved_work}}
+    monkeypatch.setattr(viewer, "_kernel", lambda: SimpleNamespace(get_parent=lambda: request))
 
 
 def move(explorer, **values):
@@ -35,6 +44,18 @@ def send(explorer, panel="detail", **message):
 def click(explorer, panel="detail", **message):
     send(explorer, panel, **message)
     assert explorer.wait(60)
+
+
+def press(explorer, button):
+    explorer.controls[button].click()
+    assert explorer.wait(60)
+    return explorer.trace
+
+
+def upload(explorer, content):
+    explorer._inspector.board._handle_custom_msg({"upload": True}, [memoryview(content)])
+    assert explorer.wait(60)
+    return explorer.trace
 
 
 def words(markup):
@@ -88,3 +109,25 @@ class Page(HTMLParser):
 def rows(markup):
     cells = (re.findall("<td.*?>(.*?)</td>", row, re.S) for row in markup.split("<tr")[2:])
     return [[Page(cell).text.strip() for cell in row] for row in cells]
+
+
+def chatty():
+    """A tiny model of the words w3 to w36, with a chat template that marks each role."""
+    roles = {"<system>": 37, "<user>": 38, "<assistant>": 39, "<pad>": 0, "<s>": 1, "</s>": 2}
+    table = Tokenizer(models.WordLevel({f"w{i}": i for i in range(3, 37)} | roles, "w3"))
+    table.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = (
+        "{% for m in messages %}<{{ m.role }}> {{ m.content }}"
+        "{{ ' </s> ' if add_generation_prompt or not loop.last }}{% endfor %}"
+        "{{ '<assistant>' if add_generation_prompt }}"
+    )
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=table, chat_template=template, eos_token="</s>"
+    )
+    return dk.load(tiny("llama"), tokenizer)
+
+
+def chat(*texts):
+    """A system message, and then the user's and the assistant's in turn."""
+    roles = ["system", *["user", "assistant"] * len(texts)]
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]

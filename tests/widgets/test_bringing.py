@@ -3,16 +3,14 @@
 import json
 import pickle
 import re
-from datetime import UTC, datetime
 
 import pytest
 import torch
-from driving import click, move, opened, text_of
+from driving import click, move, opened, press, text_of, upload
 from helpers import tiny, toy
 
 import decodekit as dk
 from decodekit_widgets import explore, export_html, show
-from decodekit_widgets.session.prompt import PromptForm
 
 
 def marked(viewer, mark):
@@ -41,9 +39,8 @@ def test_try_repairs_the_prompt_and_the_old_one_can_be_had_back(padded):
     click(explorer, "overview", act="try:padding")
     assert (explorer.trace.engine, marked(explorer, "dk-faulty")) == ("decodekit", [])
     assert explorer.trace.notes == ()
-    click(explorer, "tokens", act="restore")
+    press(explorer, "undo")
     assert explorer.trace is padded
-    assert "Back to" not in text_of(explorer, "tokens")
 
 
 def test_a_long_prompt_shows_its_ends():
@@ -51,17 +48,9 @@ def test_a_long_prompt_shows_its_ends():
     assert (html.count("dk-chip"), "4,400 more" in html) == (601, True)
 
 
-def test_an_edit_keeps_the_parts_and_tool_calls_of_other_messages():
-    system = {"role": "system", "content": [{"type": "text", "text": "Be brief."}]}
-    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
-    chat = [system, {"role": "user", "content": "Hi"}, call]
-    form = PromptForm.of(chat, None)
-    assert (form.system, form.text, form.prompt) == ("Be brief.", "", chat)
-
-
 def test_pasted_and_uploaded_settings_are_applied_with_a_report():
     explorer = opened()
-    ui, report = explorer.controls, explorer._header._importer.report
+    ui, report = explorer.controls, explorer._importer.report
     ui["import_text"].value = json.dumps({"repeat_penalty": 1.3, "n_probs": 2, "<b>": 1})
     ui["import_apply"].click()
     assert explorer.wait(60)
@@ -74,10 +63,7 @@ def test_pasted_and_uploaded_settings_are_applied_with_a_report():
         "n_probs",
     ):
         assert part in report.html
-    upload = {"name": "Modelfile", "type": "", "size": 25, "last_modified": datetime.now(UTC)}
-    upload |= {"content": memoryview(b"FROM x\nPARAMETER top_k 7\n")}
-    assert move(explorer, import_file=(upload,)).settings.top_k == 7
-    assert ui["import_file"].value == ()
+    assert upload(explorer, b"FROM x\nPARAMETER top_k 7\n").settings.top_k == 7
 
 
 def test_settings_that_fit_several_engines_stay_in_the_box_until_one_is_chosen():
@@ -85,7 +71,7 @@ def test_settings_that_fit_several_engines_stay_in_the_box_until_one_is_chosen()
     ui, before = explorer.controls, explorer.trace
     ui["import_text"].value = '{"temperature": 0.3}'
     ui["import_apply"].click()
-    assert "fit several engines" in explorer._header._importer.report.html
+    assert "fit several engines" in explorer._importer.report.html
     assert (explorer.trace, ui["import_text"].value) == (before, '{"temperature": 0.3}')
     assert move(explorer, import_engine="vllm").settings.temperature == 0.3
 

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-halfway, go_on = threading.Event(), threading.Event()
+halfway, go_on, down = threading.Event(), threading.Event(), threading.Event()
+refused = []  # the requests that came while it was down
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -38,7 +39,10 @@ class Hub(BaseHTTPRequestHandler):
     def answer(self):
         file = self.folder / self.path.partition("?")[0].rpartition("/")[2]
         status, code, body = 200, "", b""
-        if "/gated/" in self.path:
+        if down.is_set():
+            refused.append(self.path)
+            status = 503
+        elif "/gated/" in self.path:
             status, code = 403, "GatedRepo"
         elif "/missing/" in self.path:
             status, code = 404, "RepoNotFound"
@@ -114,6 +118,23 @@ def fail_to_download(name):
     explorer.set(model=name)
     move(explorer)
     return explorer.error, move(explorer, top_k=2).model_name
+
+
+def open_while_the_hub_is_down():
+    from driving import opened
+
+    import decodekit as dk
+
+    dk.load("local/cached")
+    down.set()
+    try:
+        return opened("local/cached").error, len(refused)
+    finally:
+        down.clear()
+
+
+def test_a_cached_model_opens_after_one_request_while_the_hub_is_down(beside_hub):
+    assert beside_hub(open_while_the_hub_is_down) == (None, 1)
 
 
 def test_a_slow_download_can_be_stopped_and_taken_up_again(beside_hub):

@@ -10,11 +10,11 @@ import weakref
 import ipywidgets
 import pytest
 import torch
-from driving import SETTINGS, Gated, click, move, opened, text_of
+from driving import SETTINGS, Gated, click, in_cell, move, opened, text_of
 from helpers import DISTILGPT2, SMOL, constant, tiny, toy
 
 import decodekit as dk
-from decodekit_widgets import explore, show, viewer
+from decodekit_widgets import explore, show
 
 
 @pytest.mark.parametrize("threads", [True, False])
@@ -104,7 +104,7 @@ def test_clicking_a_row_forks_and_the_old_branch_comes_back():
     click(explorer, "overview", pick=f"3:0:{original[3]}")
     click(explorer, act=f"fork:{other}")
     assert explorer.trace.token_ids[:4] == [*original[:3], other]
-    assert "original step 3" in text_of(explorer, "overview")
+    assert "original step 3" in text_of(explorer, "forks")
     click(explorer, "overview", act="branch:0")
     assert explorer.trace.token_ids == original
 
@@ -359,11 +359,11 @@ def test_switching_models_in_mid_stream_ends_on_the_new_one_and_frees_the_old(tm
 
 def test_running_a_cell_again_frees_its_explorer_model_thread_and_widgets(monkeypatch):
     before, model = len(ipywidgets.widgets.widget._instances), toy()
-    monkeypatch.setattr(viewer, "_current_cell", lambda: ("cell", "first run"))
+    in_cell(monkeypatch, "first run")
     first, sibling, alive = opened(model), opened(), weakref.ref(model)
     text, each = first.trace.text, (len(ipywidgets.widgets.widget._instances) - before) // 2
     assert not sibling.closed
-    monkeypatch.setattr(viewer, "_current_cell", lambda: ("cell", "second run"))
+    in_cell(monkeypatch, "second run")
     for explorer in (opened(), first, sibling):
         assert explorer.wait(60, bands=True)
     for thread in threading.enumerate():

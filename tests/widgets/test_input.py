@@ -23,7 +23,8 @@ def test_a_typed_number_is_used_as_it_is(name, text, value, notch):
     explorer = opened()
     assert getattr(move(explorer, **{f"{name}_text": text}).settings, name) == value
     assert float(explorer.controls[f"{name}_text"].value) == explorer.controls[name].value == value
-    assert explorer.controls[name].get_state("value") == {"value": notch}
+    track = explorer.controls[name]
+    assert track.min + track.get_state("value")["value"] * track.step == pytest.approx(notch)
 
 
 @pytest.mark.parametrize(
@@ -91,9 +92,9 @@ def test_undoing_an_edit_of_the_prompt_brings_back_the_fork_and_the_branches(pro
     forked = explorer.trace.token_ids
     for stray in (" 1 4x", " 1 4 5"):
         move(explorer, prompt=stray)
-    assert "branches" not in text_of(explorer, "overview")
+    assert text_of(explorer, "forks") == ""
     assert move(explorer, prompt=" 1 4").token_ids == forked
-    assert "original step 0 · 7 step 0 · 8" in text_of(explorer, "overview")
+    assert "original step 0 · 7 step 0 · 8" in text_of(explorer, "forks")
 
 
 def test_the_branches_outlast_a_visit_to_the_beams_tab():
@@ -102,7 +103,7 @@ def test_the_branches_outlast_a_visit_to_the_beams_tab():
         click(explorer, act=f"fork:{token_id}")
     move(explorer, tab="Beams")
     move(explorer, tab="Sampling")
-    assert "original step 0 · 7 step 0 · 8" in text_of(explorer, "overview")
+    assert "original step 0 · 7 step 0 · 8" in text_of(explorer, "forks")
 
 
 def test_an_empty_prompt_that_the_model_can_start_from_is_pointed_out():

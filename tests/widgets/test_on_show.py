@@ -4,11 +4,11 @@ import threading
 
 import pytest
 import torch
-from driving import Gated, Page, click, move, opened, rows, send, text_of, words
+from driving import Gated, Page, click, in_cell, move, opened, rows, send, text_of, words
 from helpers import constant, tiny, toy, tree
 
 import decodekit as dk
-from decodekit_widgets import explore, snapshots, viewer
+from decodekit_widgets import explore, snapshots
 from decodekit_widgets.session import models
 
 
@@ -39,7 +39,7 @@ def test_a_stopped_run_outlasts_an_error_and_keeps_its_branch():
     assert "outside the vocabulary" in explorer.error
     explorer.set(suppress_tokens=None, forced_token_ids=None)
     move(explorer)
-    assert "original step 0 · 7" in text_of(explorer, "overview")
+    assert "original step 0 · 7" in text_of(explorer, "forks")
 
 
 def test_looking_around_does_not_start_a_stopped_run_again_but_carrying_on_does():
@@ -148,8 +148,7 @@ def test_a_recorded_sample_says_that_a_change_brings_other_noise():
 
 def test_the_snapshot_follows_the_result_and_the_selection(monkeypatch):
     updates = []
-    monkeypatch.setattr(viewer, "_kernel", lambda: True)
-    monkeypatch.setattr(viewer, "_current_cell", lambda: (None, None))
+    in_cell(monkeypatch, "run", cell=None)
     monkeypatch.setattr(snapshots, "update_display", lambda bundle, **_: updates.append(bundle))
     explorer = opened(threads=False)
     explorer._ipython_display_()
@@ -162,7 +161,7 @@ def test_the_snapshot_follows_the_result_and_the_selection(monkeypatch):
 def test_displaying_in_a_notebook_does_not_block_but_code_that_follows_finds_the_result(
     monkeypatch,
 ):
-    monkeypatch.setattr(viewer, "_current_cell", lambda: ("cell", "run"))
+    in_cell(monkeypatch, "run")
     gate = Gated()
     gate.open.clear()
     explorer = explore(gate.model, [1])

@@ -1,7 +1,7 @@
 """`explore` and `show`."""
 
 import sys
-from dataclasses import replace
+from collections.abc import Mapping
 from os import PathLike, fspath
 from typing import Any, Unpack
 from warnings import warn
@@ -19,11 +19,12 @@ from decodekit.models.server.connecting import is_url
 from decodekit.trace import Trace
 from decodekit_widgets.explorer import Explorer, checked_look_ahead
 from decodekit_widgets.inspector import Inspector
-from decodekit_widgets.session.models import ModelSource
-from decodekit_widgets.session.request import NEW_TOKENS, Request
 from decodekit_widgets.session.results import Result
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.session.shown import Shown
+from decodekit_widgets.state.saving import from_data, opening_state
+from decodekit_widgets.state.source import ModelSource
+from decodekit_widgets.state.state import State
 from decodekit_widgets.viewer import Viewer
 from decodekit_widgets.views.scene import Scene, Status, checked, scene_of
 
@@ -37,6 +38,7 @@ def explore(
     *,
     threads: bool | None = None,
     look_ahead: bool | None = None,
+    state: Mapping[str, Any] | None = None,
     **values: Unpack[Keywords],
 ) -> Explorer:
     """Open the explorer on a model or its name, or carry on from a trace.
@@ -46,6 +48,8 @@ def explore(
 
     While idle, the explorer works out the sliders' next notches. `look_ahead=False` stops that,
     and is the default for a server. It needs threads.
+
+    `state` is for the call that a snapshot shows: the tab, other forks, side B and so on.
     """
     recorded, own = None, None
     if isinstance(model, Trace):
@@ -54,30 +58,24 @@ def explore(
         if not own and is_url(model.model_name) and not is_reported(model.model_name):
             raise ValueError("This trace names a URL. Connect, and pass trace.with_model(model).")
         source = ModelSource.of(own) if own else ModelSource(model.model_name)
-        request = Request(source, model.prompt, model.settings)
-        recorded = Result(request, Scene(model))
+        base = State.of(source, model.prompt, model.settings)
+        recorded = Result(base, Scene(model))
     elif isinstance(model, Model):
-        own, request = model, Request(ModelSource.of(model), DEFAULT_PROMPT, Settings())
+        own, base = model, State(ModelSource.of(model)).with_prompt(DEFAULT_PROMPT)
     elif isinstance(model, str | PathLike):
-        request = Request(ModelSource.named(fspath(model)), DEFAULT_PROMPT, Settings())
+        base = State(ModelSource.named(fspath(model))).with_prompt(DEFAULT_PROMPT)
     else:
         raise ValueError(
             f"explore takes a model, its name or a Trace, not {type(model).__name__}. "
             "Wrap a transformers model with dk.load(hf_model, tokenizer)."
         )
-    if prompt is not None:
-        request = request.with_prompt(prompt)
-    merged = Settings.merge(settings or request.settings, values)
-    if merged.max_new_tokens is None and "max_length" not in merged.given and not recorded:
-        merged = merged.replace(max_new_tokens=NEW_TOKENS)
-    request = replace(request, settings=merged).with_settings({})  # which picks a seed
+    first = opening_state(base, prompt, settings, values, has_length=bool(recorded))
+    first = first if state is None else from_data(state, first)
     threads = _has_threads() if threads is None else threads
-    session = Session(request, own, recorded, threads, checked_look_ahead(look_ahead, threads))
+    session = Session(first, own, recorded, threads, checked_look_ahead(look_ahead, threads))
     for note in session.check_recorded():
         warn(note, stacklevel=2)
-    explorer = Explorer(session, threads)
-    explorer.close_earlier_runs()
-    return explorer
+    return Explorer(session, threads)
 
 
 def show(trace: Trace | Comparison | Futures, *, pivots: pd.DataFrame | None = None) -> Viewer:
@@ -88,7 +86,6 @@ def show(trace: Trace | Comparison | Futures, *, pivots: pd.DataFrame | None = N
     shown = Shown(scene_of(trace, pivots))
     viewer = Viewer(shown, Inspector(shown), _has_threads())
     shown.report(Status())
-    viewer.close_earlier_runs()
     return viewer
 
 

@@ -9,9 +9,8 @@ from decodekit.checks import limits
 from decodekit.results.step import Step
 from decodekit.storage.files import replacing
 from decodekit.trace import Trace
-from decodekit_widgets.session.actions import read_ids
 from decodekit_widgets.views import page
-from decodekit_widgets.views.futures import tiles
+from decodekit_widgets.views.futures import read_ids, tiles
 from decodekit_widgets.views.markup import render
 from decodekit_widgets.views.prompt import prompt_tokens
 from decodekit_widgets.views.scene import Focus, Selection, Status, scene_of

@@ -5,13 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 import ipywidgets as w
-import traitlets
 
-from decodekit_widgets.panel import Board, Panel, hint, set_class, styled
-from decodekit_widgets.session.actions import read_ids
+from decodekit_widgets.panel import Board, Panel, hint, part, row, set_class, styled
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.views import page
 from decodekit_widgets.views.chips import PIVOT, SHADES
+from decodekit_widgets.views.futures import read_ids
 from decodekit_widgets.views.lattice import page_of
 from decodekit_widgets.views.prompt import prompt_tokens
 from decodekit_widgets.views.scene import Scene, Selection
@@ -19,59 +18,62 @@ from decodekit_widgets.views.table import DRAWS
 
 
 class Views(Board):
-    status, overview, detail, origins, tokens, code, selected = (
-        traitlets.Unicode().tag(sync=True) for _ in range(7)
-    )
+    status, overview, detail, origins, tokens, selected = (part() for _ in range(6))
+    forks, offers, code, saved_work = (part() for _ in range(4))  # only an explorer draws these
 
 
 class Inspector:
-    def __init__(self, shown: Shown, on_action: Callable[[str, str], None] | None = None) -> None:
-        self._shown, self._on_action = shown, on_action
+    def __init__(self, shown: Shown) -> None:
+        self._shown = shown
         self._drawn: dict[Panel, tuple[Any, ...]] = {}  # what each panel's HTML was made from
         self.board = Views()
-        self.on_draw: Callable[[], None] = lambda: None  # for a further panel of the board
-        self.status, self.overview, self.detail, self.origins, self.tokens = (
-            Panel(self.board, part)
-            for part in ("status", "overview", "detail", "origins", "tokens")
+        self.on_draw: Callable[[], None] = lambda: None  # for further parts of the board
+        self.status, self.overview, self.detail, self.origins, self.tokens, self.forks = (
+            Panel(self.board, name)
+            for name in ("status", "overview", "detail", "origins", "tokens", "forks")
         )
         self.shade = w.Dropdown(
-            description="shade",
-            options=[(label, name) for name, label in SHADES.items()],
-            **hint("Deeper orange marks a less likely token, or a more open step."),
+            description="shade by",
+            options=[(label, name) for name, (label, _) in SHADES.items() if name != PIVOT],
+            **hint("What the orange behind each token stands for."),
         )
         self.find = w.Text(
             description="find",
-            placeholder="tokens: dog, cat, #13",
-            **hint("Adds these tokens to the table. Separate them with commas; #13 is an id."),
+            placeholder="dog, cat, #13",
+            **hint("Adds these words to the table. Separate them with commas; #13 is an id."),
         )
         self.draws = w.ToggleButton(
             description=f"Draw {DRAWS:,} times",
             tooltip="Draws from the final distribution, and marks the counts on its bars.",
         )
         if shown.scene and shown.scene.pivots:
-            self.shade.options = [("change in the outcome", PIVOT), *self.shade.options]
+            self.shade.options = [(SHADES[PIVOT][0], PIVOT), *self.shade.options]
             self.shade.value, shown.focus = PIVOT, replace(shown.focus, shade=PIVOT)
         for name in ("shade", "find", "draws"):
-            getattr(self, name).observe(lambda c, name=name: shown.look(**{name: c.new}), "value")
-        self.board.on_msg(lambda _, message, __: self._receive(message))
-        tools = styled(w.HBox([styled(self.find, "dk-grow"), self.draws, self.shade]), "dk-row")
-        parts = [self.tokens, self.status, self.overview, self.detail, tools, self.origins]
+            control = styled(getattr(self, name), f"dk-c-{name}")
+            control.observe(lambda change, name=name: shown.look(**{name: change.new}), "value")
+        top = row(styled(self.status, "dk-grow"), self.shade, classes="dk-top-row")
+        step = w.VBox([row(self.find, self.draws, classes="dk-tools"), self.detail])
+        parts = [top, self.forks, self.overview, styled(step, "dk-step"), self.origins]
         self.box = styled(w.VBox(parts), "dk-main")
         shown.listeners.append(self._draw)
 
     def forget(self) -> None:
-        self._drawn, self._on_action = {}, None
+        self._drawn = {}
 
-    def _receive(self, message: dict[str, str]) -> None:
-        if "pick" in message:
-            step, sample, token_id = map(int, message["pick"].split(":"))
-            self._shown.look(step=step, sample=sample, token_id=token_id)
-            return
-        action, _, argument = message["act"].partition(":")
+    def receive(self, message: dict[str, str]) -> None:
+        """A click that changes only what is looked at."""
+        action, _, argument = message.get("act", "").partition(":")
         if action == "zoom":
             self._shown.look(zoom=read_ids(argument))
-        elif self._on_action:
-            self._on_action(action, argument)
+        elif "pick" in message:
+            step, sample, token_id = map(int, message["pick"].split(":"))
+            self._shown.look(step=step, sample=sample, token_id=token_id)
+
+    def paint(self, panel: Panel, inputs: tuple[Any, ...], draw: Callable[[], str]) -> None:
+        if self._drawn.get(panel) != inputs:
+            panel.html = draw()
+            self._drawn[panel] = inputs
 
     def _draw(self) -> None:
         shown = self._shown
@@ -93,16 +95,11 @@ class Inspector:
         view = (
             page_of(scene.trace, focus) if scene.beams else (focus.sample, focus.shade, focus.zoom)
         )
-        self._paint(self.overview, (scene, view), lambda: page.overview(scene, focus))
+        self.paint(self.overview, (scene, view), lambda: page.overview(scene, focus))
         self.board.selected = selection.key if selection else ""
         table = (selection, source.comparison, source.followed, focus.find, focus.draws)
-        self._paint(self.detail, table, lambda: page.detail(source, focus, selection))
+        self.paint(self.detail, table, lambda: page.detail(source, focus, selection))
         faults = [f.prompt_positions for f in scene.findings(focus) or () if f.prompt_positions]
-        prompt = (scene.trace.model_name, scene.trace.prompt, faults, scene.restorable)
-        self._paint(self.tokens, prompt, lambda: prompt_tokens(scene, focus))
-        self._paint(self.origins, (scene,), lambda: page.origins(scene.trace))
-
-    def _paint(self, panel: Panel, inputs: tuple[Any, ...], draw: Callable[[], str]) -> None:
-        if self._drawn.get(panel) != inputs:
-            panel.html = draw()
-            self._drawn[panel] = inputs
+        prompt = (scene.trace.model_name, scene.trace.prompt, faults)
+        self.paint(self.tokens, prompt, lambda: prompt_tokens(scene, focus))
+        self.paint(self.origins, (scene,), lambda: page.origins(scene.trace))

@@ -1,4 +1,8 @@
-"""The custom widgets: panels that show HTML and pass on clicks, and the link to the notebook."""
+"""The custom widgets: panels that show HTML, and the host whose script fills them."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
 
 import anywidget
 import ipywidgets as w
@@ -6,42 +10,48 @@ import traitlets
 
 from decodekit_widgets.views.page import asset
 
+_MODULES = ("panel.js", "gestures.js", "notebook.js", "host.js")
+
 
 class Board(w.Widget):
-    """Holds the HTML that panels show, and hears of their clicks.
+    """Holds the HTML of panels that change in one frame, a trait for each, and hears of clicks.
 
     An anywidget whose script takes over two seconds to start drops every later message from the
-    kernel. So whatever changes is kept in this plain widget, and a panel never changes.
+    kernel. So whatever changes is kept in this plain widget, and the host never changes.
     """
 
-    html = traitlets.Unicode().tag(sync=True)
+
+def part() -> Any:
+    """A trait of a board."""
+    return traitlets.Unicode().tag(sync=True)
 
 
-class Panel(anywidget.AnyWidget):
-    """Shows one trait of a board. Panels that share a board can change in one frame."""
+class Panel(w.Box):
+    """An empty box, which the host fills with one trait of a board."""
 
-    _esm = str(asset("panel.js"))
-    board = traitlets.Instance(Board).tag(sync=True, **w.widget_serialization)
-    part = traitlets.Unicode().tag(sync=True)
-
-    def __init__(self, board: Board | None = None, part: str = "html", *classes: str) -> None:
-        super().__init__(board=board or Board(), part=part, _dom_classes=classes)
+    def __init__(self, board: Board, name: str, *classes: str) -> None:
+        super().__init__(_dom_classes=("dk-panel", f"dk-part-{name}", *classes))
+        self.board, self.name = board, name
 
     @property
     def html(self) -> str:
-        return getattr(self.board, self.part)
+        return getattr(self.board, self.name)
 
     @html.setter
     def html(self, html: str) -> None:
-        setattr(self.board, self.part, html)
+        setattr(self.board, self.name, html)
 
 
 class Host(anywidget.AnyWidget):
-    """Brings the style sheets, and minds the keys, the kernel and the snapshot. One per viewer."""
+    """One per viewer. Make it last: its two seconds then start after the other widgets' work."""
 
-    _esm = str(asset("host.js"))
+    # anywidget takes one module, so ours are joined, without their imports of each other.
+    _esm = re.sub(r"(?m)^import .*", "", "\n".join(map(asset, _MODULES)))
     _css = str(asset("views.css") + asset("controls.css"))
     tag = traitlets.Unicode().tag(sync=True)
+    cell = traitlets.Unicode().tag(sync=True)  # the id of the notebook cell that made it
+    board = traitlets.Instance(Board).tag(sync=True, **w.widget_serialization)
+    panels = traitlets.Dict().tag(sync=True, **w.widget_serialization)  # name -> its board
 
 
 def hint(text: str) -> dict[str, str]:
@@ -55,15 +65,19 @@ def styled(widget: w.DOMWidget, classes: str) -> w.DOMWidget:
     return widget
 
 
+def row(*children: w.DOMWidget, classes: str = "") -> w.HBox:
+    return styled(w.HBox(children), f"dk-row {classes}")
+
+
 def set_class(widget: w.DOMWidget, name: str, on: bool) -> None:
     if on != (name in widget._dom_classes):
         (widget.add_class if on else widget.remove_class)(name)
 
 
-def close_tree(widget: w.Widget) -> None:
-    """ipywidgets holds every open widget, and with it whatever its callbacks refer to."""
+def walk(widget: w.Widget) -> Iterator[w.Widget]:
+    """The widget and all that it holds, parts first."""
     parts = [getattr(widget, name, None) for name in ("style", "layout", "board")]
-    for part in [*getattr(widget, "children", ()), *parts]:
-        if isinstance(part, w.Widget):
-            close_tree(part)
-    widget.close()
+    for child in [*getattr(widget, "children", ()), *parts]:
+        if isinstance(child, w.Widget):
+            yield from walk(child)
+    yield widget

@@ -1,5 +1,6 @@
 """The static copy that a saved notebook keeps, held in step with what is on show."""
 
+from collections.abc import Callable
 from threading import Timer
 
 from IPython.display import display, update_display
@@ -12,8 +13,9 @@ _DELAY = 0.2  # seconds; a drag then costs one copy and not one for each notch
 
 
 class Snapshots:
-    def __init__(self, shown: Shown, tag: str, threads: bool) -> None:
-        self._shown, self._tag, self._threads = shown, tag, threads
+    def __init__(self, shown: Shown, tag: str, threads: bool, call: Callable[[], str]) -> None:
+        """`call` gives the code that opens the same page again, if there is any."""
+        self._shown, self._tag, self._threads, self._call = shown, tag, threads, call
         self._timer: Timer | None = None
         self._sent: dict[str, str] | None = None  # None until there is an output to update
 
@@ -58,4 +60,5 @@ class Snapshots:
     def _bundle(self) -> dict[str, str]:
         scene, focus, status = self._shown.scene, self._shown.focus, self._shown.status
         text = repr(scene.trace) if scene else status.error or "No result yet."
-        return {"text/html": str(snapshot(scene, focus, self._tag, status)), "text/plain": text}
+        html = snapshot(scene, focus, self._tag, status, self._call())
+        return {"text/html": str(html), "text/plain": text}

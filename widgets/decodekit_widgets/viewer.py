@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from secrets import token_hex
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import ipywidgets as w
@@ -14,12 +15,20 @@ from IPython.display import display
 from decodekit.checks.values import COUNT
 from decodekit.trace import Trace
 from decodekit_widgets.inspector import Inspector
-from decodekit_widgets.panel import Host, close_tree, styled
+from decodekit_widgets.panel import Host, Panel, styled, walk
 from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.snapshots import Snapshots
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _open: WeakSet[Viewer] = WeakSet()
+
+
+class NotebookCell(NamedTuple):
+    """The notebook cell that is running. nbconvert and its kind name none."""
+
+    id: str | None = None
+    run: str | None = None  # differs each time that it runs
+    saved_work: Any = None  # from its metadata, and so not to be trusted
 
 
 class Viewer:
@@ -28,14 +37,20 @@ class Viewer:
     def __init__(self, shown: Shown, inspector: Inspector, threads: bool) -> None:
         self._shown, self._inspector, self._tag = shown, inspector, token_hex(4)
         self._last: Trace | None = None
-        self.closed = False
-        self._snapshots = Snapshots(shown, self._tag, threads)
+        self.closed, self._cell = False, current_cell()
+        self._snapshots = Snapshots(shown, self._tag, threads, self._reopening_call)
         shown.listeners.append(self._snapshots.renew_soon)
-        self._host = Host(tag=self._tag)
-        self._host.on_msg(self._mounted)
-        self.widget = styled(w.VBox([self._host, inspector.box]), f"dk dk-live-{self._tag}")
-        self.controls = {name: getattr(inspector, name) for name in ("shade", "find", "draws")}
-        self._cell, self._execution = _current_cell()
+        self.controls: MutableMapping[str, w.DOMWidget] = {
+            name: getattr(inspector, name) for name in ("shade", "find", "draws")
+        }
+        parts = self._parts()
+        panels = {p.name: p.board for part in parts for p in walk(part) if isinstance(p, Panel)}
+        board, cell = inspector.board, self._cell.id or ""
+        self._host = Host(tag=self._tag, cell=cell, board=board, panels=panels)
+        board.on_msg(lambda _, message, buffers: self._receive(message, buffers))
+        self.widget = styled(w.VBox([self._host, *parts]), f"dk dk-live-{self._tag}")
+        for earlier in self._earlier_runs():
+            earlier.close()
         _open.add(self)
 
     @property
@@ -56,18 +71,28 @@ class Viewer:
             self._snapshots.close()
             self._shown.forget()
             self._inspector.forget()
-            close_tree(self.widget)
+            # ipywidgets holds every open widget, and with it whatever its callbacks refer to.
+            for widget in list(walk(self.widget)):
+                widget.close()
             _open.discard(self)
 
-    def close_earlier_runs(self) -> None:
-        """Running a cell again wipes its output, but ipywidgets would hold on to the widgets."""
-        for other in list(_open):
-            if self._cell and other._cell == self._cell and other._execution != self._execution:
-                other.close()
+    def _parts(self) -> Sequence[w.DOMWidget]:
+        return [self._inspector.tokens, self._inspector.box]
 
-    def _mounted(self, *_: Any) -> None:
-        """As a callback of a widget, this also ties the viewer's life to it."""
-        self._snapshots.renew_soon(lost=True)
+    def _earlier_runs(self) -> list[Viewer]:
+        """Running a cell again wipes its output, but ipywidgets would hold on to the widgets."""
+        same_cell = (other for other in list(_open) if other._cell.id == self._cell.id)
+        return [other for other in same_cell if self._cell.id and other._cell.run != self._cell.run]
+
+    def _receive(self, message: dict[str, str], buffers: list[memoryview]) -> None:
+        """From the page. As a callback of a widget, this also ties the viewer's life to it."""
+        if "mounted" in message:
+            self._snapshots.renew_soon(lost=True)
+        else:
+            self._inspector.receive(message)
+
+    def _reopening_call(self) -> str:
+        return ""
 
     def _await_snapshot(self) -> None:
         pass
@@ -75,10 +100,12 @@ class Viewer:
     def _ipython_display_(self) -> None:
         if self.closed:
             return display({"text/plain": repr(self)}, raw=True)
+        # Colab learns from anywidget's metadata that it has to load a third party's widgets.
+        data, metadata = self._host._repr_mimebundle_()
+        view = data[_WIDGET_VIEW] | {"model_id": self.widget.model_id}
         # Where no widget can be drawn, the plain text stands in for it.
         stand_in = f"Run this cell to open the {type(self).__name__.lower()}."
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
-        display({_WIDGET_VIEW: view, "text/plain": stand_in}, raw=True)
+        display({_WIDGET_VIEW: view, "text/plain": stand_in}, metadata=metadata, raw=True)
         try:
             self._await_snapshot()
         finally:  # an interrupt ends the wait, and the snapshot is filled in later
@@ -89,16 +116,12 @@ class Viewer:
         return f"<decodekit {'closed ' * self.closed}{type(self).__name__.lower()}>"
 
 
-def in_notebook_cell() -> bool:
-    """Whether a page is running the cell. nbconvert and its kind name no cell."""
-    return _current_cell()[0] is not None
+def current_cell() -> NotebookCell:
+    """JupyterLab sends a cell's metadata along with its code."""
+    request = kernel.get_parent() if (kernel := _kernel()) else {}
+    metadata, header = request.get("metadata", {}), request.get("header", {})
+    return NotebookCell(metadata.get("cellId"), header.get("msg_id"), metadata.get("decodekit"))
 
 
 def _kernel() -> Any:
     return getattr(get_ipython(), "kernel", None)
-
-
-def _current_cell() -> tuple[str | None, str | None]:
-    """The id of the running notebook cell, and of this run of it."""
-    request = kernel.get_parent() if (kernel := _kernel()) else {}
-    return request.get("metadata", {}).get("cellId"), request.get("header", {}).get("msg_id")

@@ -75,13 +75,17 @@ class Growth:
         self._queue: list[tuple[float, int, Future, NextTokens, int]] = []
         self._order = count()
         self._unlisted = -math.inf  # the best log-probability that a dropped child can have
+        self._elsewhere = -math.inf  # and one that `grow_below` has set aside
         self._add(self._root)
 
     @property
     def bound(self) -> float:
         """No output outside `finished` has a higher log-probability."""
-        queued = [-self._queue[0][0]] if self._queue else []
-        return max([self._unlisted, *queued, *(node.logprob for node in self._waiting)])
+        return max(self._unlisted, self._elsewhere, self._best_open())
+
+    def _best_open(self) -> float:
+        queued = -self._queue[0][0] if self._queue else -math.inf
+        return max([queued, *(node.logprob for node in self._waiting)])
 
     def grow(
         self, budget: int, done: Callable[[], bool], only: Container[Prefix] | None = None
@@ -107,9 +111,28 @@ class Growth:
         finally:
             self._waiting += skipped
 
+    def grow_below(self, start: tuple[int, ...], more: int) -> Iterator[None]:
+        """Expand up to `more` further prefixes, among those that start with these tokens."""
+
+        def inside(node: Future) -> bool:
+            return node.branch.prefix.output()[: len(start)] == start
+
+        waiting, queue = self._waiting, self._queue
+        self._waiting = list(filter(inside, waiting))
+        self._queue = sorted(entry for entry in queue if inside(entry[2]))  # and so a heap
+        waiting = [node for node in waiting if not inside(node)]
+        queue = [entry for entry in queue if not inside(entry[2])]
+        # `bound` must still count what is set aside.
+        self._elsewhere = max([-math.inf, *(n.logprob for n in waiting), *(-e[0] for e in queue)])
+        try:
+            yield from self.grow(len(self.expanded) + more, lambda: False)
+        finally:
+            self._waiting, self._queue = self._waiting + waiting, sorted(self._queue + queue)
+            self._elsewhere = -math.inf
+
     def _take(self, most: int) -> None:
         """Move the likeliest queued children into the tree."""
-        floor = self.bound if self._waiting else -self._queue[0][0]
+        floor = self._best_open()
         for _ in range(most - len(self._waiting)):
             if not self._queue or -self._queue[0][0] < floor + math.log(_COMPANY):
                 return

@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from hashlib import sha256
 from itertools import islice
@@ -97,7 +97,8 @@ class _Handle:
                 "trust_remote_code": type(generator).__module__.startswith("transformers_modules."),
             }
         if source:
-            options |= source.reading | source.placement
+            # Each worker finds out for itself whether the hub answers.
+            options |= replace(source, local_files_only=None).reading | source.placement
         name = source.name if source else model.name
         arguments = name, options, model.generation_config, _fingerprint(model)
         return sha256(repr(arguments).encode()).hexdigest(), partial(_reload, *arguments)

@@ -27,6 +27,7 @@ def load(source: Checkpoint) -> OnnxModel:
         given = " or ".join(source.placement) or "GGUF file"
         raise ValueError(f"The ONNX backend takes no {given}. Use backend='torch'.")
     extras.require("onnx")
+    source = hub.from_cache_if_hub_is_down(source)
     if hub.fetch_base(source):
         raise ValueError(f"{name!r} is an adapter. Merge it first, or use backend='torch'.")
     config, tokenizer = hub.fetch_config(source), hub.fetch_tokenizer(source)

@@ -10,6 +10,7 @@ from decodekit.models.pytorch.model import TorchModel
 
 
 def load(source: Checkpoint) -> TorchModel:
+    source = hub.from_cache_if_hub_is_down(source)
     base = hub.fetch_base(source)
     hf_model, tokenizer = _adapted(source, base) if base else _whole(source)
     if source.tune:

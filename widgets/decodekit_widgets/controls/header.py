@@ -1,6 +1,7 @@
-"""The model, preset, prompt, seed and tabs."""
+"""The model, the preset, undo and redo; and the tabs, with the seed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ipywidgets as w
@@ -8,14 +9,15 @@ import ipywidgets as w
 from decodekit.config.options import OPTIONS
 from decodekit.config.presets import PRESETS
 from decodekit.models.loading import BACKENDS, DEFAULT_MODEL
+from decodekit_widgets.controls.exact import NumberBox
 from decodekit_widgets.controls.group import Group
-from decodekit_widgets.controls.importer import Importer
-from decodekit_widgets.controls.prompt import PromptBox
-from decodekit_widgets.panel import hint, set_class, styled
+from decodekit_widgets.panel import hint, row, set_class, styled
 from decodekit_widgets.session.form import Form
-from decodekit_widgets.session.models import ModelSource
-from decodekit_widgets.session.request import TABS
+from decodekit_widgets.session.gestures import choose_model, type_into
+from decodekit_widgets.session.knobs import SEED
 from decodekit_widgets.session.session import Session
+from decodekit_widgets.state.source import ModelSource
+from decodekit_widgets.state.state import TABS
 
 MODELS = (
     DEFAULT_MODEL,
@@ -24,90 +26,78 @@ MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "google/flan-t5-small",
 )
-PRESET_OPTIONS = [(name or "none", name or "") for name in PRESETS]
 _OTHER = "another model…"
 
 
+def preset_options(chosen: str | None) -> tuple[tuple[str, str], ...]:
+    """A saved trace can bring a preset that is not registered."""
+    return tuple((name or "none", name or "") for name in dict.fromkeys([*PRESETS, chosen]))
+
+
 class Header(Group):
-    def __init__(self, session: Session, live: bool) -> None:
+    def __init__(self, session: Session, import_button: w.DOMWidget) -> None:
         super().__init__(session)
-        self._prompt = PromptBox(session, live)
-        self._importer = Importer(session)
-        self.widgets |= self._prompt.widgets | self._importer.widgets
 
-        def menu(name: str, options: Any, tip: str, handler: Callable[[str], None]) -> w.Dropdown:
-            return self.add(
-                name, w.Dropdown(description=name, options=options, **hint(tip)), handler
-            )
-
-        def button(name: str, label: str, tip: str, handler: Callable[[], None]) -> w.Button:
-            return self.add(name, w.Button(description=label, tooltip=tip), lambda _: handler())
+        def menu(name: str, tip: str, handler: Callable[[str], None]) -> w.Dropdown:
+            return self.add(name, w.Dropdown(description=name, **hint(tip)), handler)
 
         other = w.Text(
-            placeholder="hub name, folder or URL, then Enter",
+            placeholder="hub name, folder or server address, then Enter",
             **hint("Any text generator on the Hugging Face Hub, in a folder or on a llama-server."),
             continuous_update=False,
         )
         tabs = w.ToggleButtons(options=list(TABS), tooltips=list(TABS.values()))
-        seed = w.IntText(description="seed", **hint(OPTIONS["seed"].help))
-        seeding = [
-            self.add("seed", seed, lambda value: self.set(seed=value)),
-            button("new_seed", "New seed", "Draw again.", lambda: self.set(seed=None)),
-        ]
-        first = [
-            menu("model", [*MODELS, _OTHER], "Downloaded on first use.", self._model),
-            styled(self.add("other_model", other, self._model), "dk-grow dk-hidden"),
-            menu(
-                "backend",
-                list(BACKENDS),
-                "ONNX is exported once, and then runs faster.",
-                self._backend,
-            ),
-            menu("preset", PRESET_OPTIONS, "An engine's defaults, order and rules.", self._preset),
-            self._importer.toggle,
-            styled(w.HBox(seeding), "dk-row dk-push"),
-        ]
-        last = [
-            styled(self.add("tab", tabs, self._tab), "dk-tabs"),
-            styled(
-                button("stop", "Stop", "Stop, and keep the text so far.", session.stop), "dk-push"
-            ),
-        ]
-        top, bottom = styled(w.HBox(first), "dk-row"), styled(w.HBox(last), "dk-row dk-tab-row")
-        self.box = w.VBox([top, self._importer.box, *self._prompt.rows, bottom])
+        seed = NumberBox(description=SEED, **hint(OPTIONS[SEED].help), continuous_update=False)
+        undo = self.button(
+            "undo", "↶ Undo", "Take back the last change.", partial(session.move, -1)
+        )
+        redo = self.button("redo", "↷ Redo", "Make that change again.", partial(session.move, 1))
+        self.top = row(
+            menu("model", "Downloaded on first use.", self._model),
+            styled(self.add("other_model", other, self._model), "dk-grow"),
+            menu("backend", "ONNX is exported once, and then runs faster.", self._backend),
+            menu("preset", "An engine's defaults, order and rules.", self._preset),
+            import_button,
+            row(undo, redo, classes="dk-push"),
+        )
+        self._seeding = row(
+            self.add(SEED, seed, lambda value: type_into(session, SEED, str(value))),
+            self.button("new_seed", "New seed", "Draw again.", lambda: self.set({SEED: None})),
+            self.button("stop", "Stop", "Stop, and keep the text so far.", session.stop),
+            classes="dk-push",
+        )
+        tabs = styled(self.add("tab", tabs, self._tab), "dk-tabs")
+        self.tabs = row(tabs, self._seeding, classes="dk-tab-row")
 
-    def show(self, form: Form) -> None:
-        request, source, ui = form.request, form.request.source, self.widgets
-        self._prompt.show(form.prompt)
-        self._importer.show(form)
-        with self.showing():
-            for name, value in (("model", source.name), ("backend", source.backend)):
-                if value not in ui[name].options:
-                    ui[name].options = (value, *ui[name].options)
-                ui[name].value = value
-            set_class(ui["other_model"], "dk-hidden", True)
-            ui["backend"].disabled = source.backend == "server"
-            ui["preset"].value = request.settings.preset or ""
-            ui["seed"].value = request.settings.seed
-            ui["tab"].value = form.tab
+    def draw(self, form: Form) -> None:
+        source, preset, ui = form.state.source, form.state.choices.preset, self.widgets
+        names = dict.fromkeys([*MODELS, *form.models, source.name, _OTHER])
+        self.put("model", source.name, tuple(names))
+        self.put("backend", source.backend, tuple(dict.fromkeys([*BACKENDS, source.backend])))
+        ui["backend"].disabled = source.backend not in BACKENDS
+        # A name that was typed and did not load stays in its box, to be mended.
+        typo = form.failed.name if form.failed and form.failed.name not in names else ""
+        self.put("other_model", typo)
+        set_class(ui["other_model"], "dk-hidden", not (typo or ui["model"].value == _OTHER))
+        self.put("preset", preset or "", preset_options(preset))
+        self.put(SEED, form.text(SEED) if SEED in form.drafts else form.settings.seed)
+        set_class(self._seeding, "dk-refused", SEED in form.drafts)
+        self.put("tab", form.tab)
+        history = self.session.history
+        ui["undo"].disabled, ui["redo"].disabled = not history.can_undo, not history.can_redo
 
     def _model(self, name: str) -> None:
         if name == _OTHER:
-            with self.showing():
-                self.widgets["other_model"].value = ""
             set_class(self.widgets["other_model"], "dk-hidden", False)
-        elif name := name.strip():
-            with self.showing():  # the notebook saves this box, even while it is hidden
-                self.widgets["other_model"].value = ""
-            self.session.change(lambda request: request.with_model(self.session.source_named(name)))
+        elif name.strip():
+            choose_model(self.session, name.strip())
 
     def _backend(self, backend: str) -> None:
-        source = ModelSource(self.session.form.request.source.name, backend)
-        self.session.change(lambda request: request.with_model(source))
+        self.session.change(lambda state: state.with_model(ModelSource(state.source.name, backend)))
 
-    def _preset(self, preset: str) -> None:
-        self.session.change(lambda request: request.with_preset(preset or None))
+    def _preset(self, preset: Any) -> None:
+        self.session.change(lambda state: state.with_preset(preset or None))
 
     def _tab(self, tab: str) -> None:
         in_beams = self.session.form.settings.has_beams
-        self.session.change(lambda request: request.with_tab(tab, in_beams))
+        self.session.change(lambda state: state.with_tab(tab, in_beams))

@@ -11,48 +11,55 @@ from decodekit.analysis.stable import Span
 from decodekit.config.options import OPTIONS
 from decodekit.stages import stage_label
 from decodekit_widgets.controls.group import Group
-from decodekit_widgets.controls.header import MODELS, PRESET_OPTIONS
+from decodekit_widgets.controls.header import MODELS, preset_options
 from decodekit_widgets.controls.sliders import Sliders
-from decodekit_widgets.panel import Panel, hint, set_class, styled
+from decodekit_widgets.panel import Board, Panel, hint, set_class, styled
 from decodekit_widgets.session.form import Form
-from decodekit_widgets.session.knobs import CONTROLS, SLIDERS
-from decodekit_widgets.session.request import COMPARE, LOW_PRECISION, SAME
+from decodekit_widgets.session.knobs import SLIDERS
 from decodekit_widgets.session.session import Session
+from decodekit_widgets.state.source import ModelSource
+from decodekit_widgets.state.state import COMPARE, LOW_PRECISION, SAME
+from decodekit_widgets.views.labels import CONTROLS
 from decodekit_widgets.views.markup import render
 
 
 class Sidebar(Group):
-    def __init__(self, session: Session, tag: str, live: bool) -> None:
+    def __init__(self, session: Session, board: Board, tag: str, live: bool) -> None:
         super().__init__(session)
-        self.sliders, self.legend, self._tag = Sliders(session, live), Panel(), tag
+        self.sliders, self.legend, self._tag = Sliders(session, live), Panel(board, "legend"), tag
         self.sliders.beam.children += self._follow()
         self.sliders.more.children += (self._look_ahead(),)
         more = w.ToggleButton(tooltip="Show the other stages.")
-        self.add("more", styled(more, "dk-more"), session.unfold)
-        self._lenses = {COMPARE: self._side_b()}  # the controls that one tab has to itself
+        self.add("more", styled(more, "dk-more"), lambda on: session.rearrange(unfolded=on))
+        self._b = self._side_b()
         extras = styled(w.Box([self.legend, self._order()]), "dk-group")
-        parts = [*self._lenses.values(), self.sliders.beam, self.sliders.main, extras]
-        rules = Panel()
+        parts = [self._b, self.sliders.beam, self.sliders.main, extras]
+        rules = Panel(board, "help")
         rules.html = render("help", names=CONTROLS)
         self.box = styled(w.VBox([*parts, more, self.sliders.more, rules]), "dk-side")
-        self.show_bands({})
+        self.draw_bands({})
 
-    def show(self, form: Form) -> None:
-        self.sliders.show(form)
-        ui, request, side_b = self.widgets, form.request, form.request.side_b
-        for tab, box in self._lenses.items():
-            set_class(box, "dk-hidden", tab != form.tab)
-        with self.showing():
-            ui["more"].value = form.unfolded
-            ui["more"].description = "Fewer settings ▴" if form.unfolded else "More settings ▾"
-            ui["look_ahead"].value = self.session.looks_ahead
-            ui["follow"].value, ui["follow_ends"].value = request.follow, request.follow_ends
-            ui["model_b"].value, ui["preset_b"].value = side_b.model, side_b.preset or ""
-            ui["changes_b"].value, ui["pin"].value = side_b.changes, side_b.pinned is not None
-            if form.plan:
-                self._show_order([stage.name for stage in form.plan.stages])
+    def draw(self, form: Form) -> None:
+        self.sliders.draw(form)
+        state, side_b = form.state, form.state.side_b
+        set_class(self._b, "dk-hidden", form.tab != COMPARE)
+        self.put("more", form.unfolded)
+        self.widgets["more"].description = (
+            "Fewer settings ▴" if form.unfolded else "More settings ▾"
+        )
+        self.put("look_ahead", self.session.looks_ahead)
+        self.put("follow", state.follow)
+        self.put("follow_ends", state.follow_ends)
+        named = (name for name, source in form.models.items() if source == ModelSource.named(name))
+        models = dict.fromkeys([SAME, LOW_PRECISION, *MODELS, *named, side_b.model])
+        self.put("model_b", side_b.model, tuple(models))
+        self.put("preset_b", side_b.preset or "", ((SAME, SAME), *preset_options(None)))
+        self.put("changes_b", side_b.changes)
+        self.put("pin", side_b.pinned is not None)
+        if form.plan:
+            self._draw_order([stage.name for stage in form.plan.stages])
 
-    def show_bands(self, spans: Mapping[str, Span]) -> None:
+    def draw_bands(self, spans: Mapping[str, Span]) -> None:
         bands = []
         for name, (low, high) in spans.items():
             track = SLIDERS[name]
@@ -64,20 +71,14 @@ class Sidebar(Group):
         helps = {name: OPTIONS[name].help for name in CONTROLS}
         self.legend.html = render("legend", tag=self._tag, bands=bands, spans=spans, helps=helps)
 
-    def _show_order(self, stages: list[str]) -> None:
-        order, names = (
-            self.widgets["order"],
-            [n for n in stages if n not in ("greedy", "log_softmax")],
-        )
-        options, chosen = tuple((stage_label(name), name) for name in names), order.value
-        if options != tuple(order.options):
-            order.options = options
-            order.index = None  # or ipywidgets 7 would not draw the choice again
-            order.value = chosen if chosen in names else next(iter(names), None)
+    def _draw_order(self, stages: list[str]) -> None:
+        names = [name for name in stages if name not in ("greedy", "log_softmax")]
+        chosen, options = self.widgets["order"].value, tuple((stage_label(n), n) for n in names)
+        self.put("order", chosen if chosen in names else next(iter(names), None), options)
 
     def _follow(self) -> tuple[w.DOMWidget, ...]:
         def change(name: str, value: Any) -> None:
-            self.session.change(lambda request: replace(request, **{name: value}))
+            self.session.change(lambda state: replace(state, **{name: value}))
 
         text = w.Text(
             description="follow",
@@ -100,7 +101,7 @@ class Sidebar(Group):
             disabled=not self.session.worker.threads,
             **hint("While idle, work out the sliders' next notches. It needs threads."),
         )
-        return self.add("look_ahead", box, self.session.allow_look_ahead)
+        return self.add("look_ahead", box, lambda on: self.session.rearrange(look_ahead=on))
 
     def _order(self) -> w.Box:
         order = w.Select(description="stage order", rows=4, **hint("The active stages, in order."))
@@ -119,26 +120,24 @@ class Sidebar(Group):
         order = self.widgets["order"]
         names, at = [name for _, name in order.options], order.index
         if not shift:
-            self.set(order=None)
+            self.set({"order": None})
         elif at is not None and 0 <= at + shift < len(names):
             names.insert(at + shift, names.pop(at))
-            self.set(order=names)
+            self.set({"order": names})
 
     def _side_b(self) -> w.Box:
         def change(**values: Any) -> None:
-            self.session.change(lambda request: request.with_side_b(**values))
+            self.session.change(lambda state: state.with_side_b(**values))
 
         def pin(on: bool) -> None:
-            self.session.change(lambda request: request.with_pin(on))
+            self.session.change(lambda state: state.with_pin(on))
 
         model = w.Dropdown(
             description="B's model",
-            options=[SAME, LOW_PRECISION, *MODELS],
             **hint("It must share A's vocabulary."),
         )
         preset = w.Dropdown(
             description="B's preset",
-            options=[(SAME, SAME), *PRESET_OPTIONS],
             **hint("A's settings, in this engine's order and with its defaults for the rest."),
         )
         changes = w.Text(

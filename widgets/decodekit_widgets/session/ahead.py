@@ -74,10 +74,10 @@ class LookAhead:
         runs = []
         if value is not None:
             with suppress(ValueError):  # the settings refuse it
-                request = self._form.request.with_settings(knobs.slid(name, value))
-                runs.append(request.start(self._model))
+                state = self._form.state.with_settings(knobs.slid(name, value))
+                runs.append(state.start(self._model))
                 if runs[0].plan.settings.has_beams:
-                    runs.append(runner.greedy_beside(request, runs[0].plan).start(self._model))
+                    runs.append(runner.greedy_beside(state, runs[0].plan).start(self._model))
         known = [key_of(run.plan, run.prompt) for run in planned]
         with self._spare.turn():
             return [

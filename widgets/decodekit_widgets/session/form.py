@@ -1,41 +1,47 @@
-"""What the controls show: a request, fitted to its model, and any text that was refused."""
+"""What the controls draw: the state as it reads on its model, and how the page is arranged.
+
+Nothing that decides a result is stored here.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, inherit
 from decodekit.config.settings import Settings
 from decodekit.engines.reading import ImportedSettings
-from decodekit.models.base import Model
-from decodekit.tokens.vocabulary import Vocabulary
-from decodekit_widgets.keywords import read_keywords, write_keywords
+from decodekit.models.base import Model, ModelUnavailable
 from decodekit_widgets.session import knobs as k
-from decodekit_widgets.session.prompt import PromptForm
-from decodekit_widgets.session.request import BEAMS, SAMPLING, Request
+from decodekit_widgets.state.keywords import write_keywords
+from decodekit_widgets.state.source import ModelSource
+from decodekit_widgets.state.state import BEAMS, SAMPLING, State
 
 
 class Draft(NamedTuple):
+    """Text that was refused."""
+
     text: str
     problem: str
 
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    request: Request
+    state: State
     settings: Settings  # with what the model's config supplies
     plan: Plan | None = None  # None until the model is there, or while the settings clash
-    prompt: PromptForm | None = None
     drafts: Mapping[str, Draft] = field(default_factory=dict)  # by the name of their box
     unfolded: bool = False  # whether "More settings" is open
     marked: tuple[str, ...] = ()  # the controls that were just changed from elsewhere
     imported: ImportedSettings | str | None = None  # the last import, or why it failed
     moved: str = "temperature"  # the slider that was last moved, or else the likeliest to be
     look_ahead: bool | None = None  # None leaves it to the model
+    models: Mapping[str, ModelSource] = field(default_factory=dict)  # that have worked, by name
+    failed: ModelSource | None = None  # a model that was just asked for, and did not come
 
     @cached_property
     def knobs(self) -> dict[str, k.Knob]:
@@ -43,32 +49,36 @@ class Form:
 
     @property
     def tab(self) -> str:
-        return self.request.lens or (BEAMS if self.settings.has_beams else SAMPLING)
+        return self.state.view or (BEAMS if self.settings.has_beams else SAMPLING)
 
     @property
     def looks_ahead(self) -> bool:
         """A server's time may be paid for, or shared with others."""
-        is_local = self.request.source.backend != "server"
+        is_local = self.state.source.backend != "server"
         return is_local if self.look_ahead is None else self.look_ahead
 
+    def source_named(self, name: str) -> ModelSource:
+        return self.models.get(name) or ModelSource.named(name)
+
     def text(self, box: str) -> str:
-        """What a slider's box or "others" holds."""
+        """What a number's box or "others" holds."""
         return self.drafts[box].text if box in self.drafts else self._in_force(box)
 
-    def typed(self, box: str, text: str) -> Request:
-        if box == k.OTHERS:
-            return self.request.with_settings(read_keywords(text), unset=k.others(self.settings))
-        return self.request.with_settings(k.slid(box, k.read_number(k.SLIDERS[box], text)))
+    def fitted(self, state: State, model: Model | None, is_encoded: bool = False) -> Form:
+        """The form for another state. A draft stays until its setting changes in another way.
 
-    def fitted(self, request: Request, model: Model | None, known: Vocabulary | None) -> Form:
-        """The form for another request. A draft stays until its setting changes in another way."""
-        settings, plan = request.settings, None
+        A server encodes prompts itself, and may be slow or gone. So the plan for a new prompt
+        waits until the worker has asked for its tokens, which `is_encoded` says.
+        """
+        settings, plan, models = state.settings, None, self.models
         if model:
-            with suppress(ValueError):  # the worker meets the same error, and reports it
+            models = {**models, state.source.name: state.source}
+            is_encoded = is_encoded or bool(self.plan and self.state.same_start(state))
+            with suppress(ValueError, ModelUnavailable):  # the worker meets and reports these
                 settings = inherit(settings, model.generation_config)
-                plan = request.start(model).plan
-        prompt = request.form or PromptForm.of(request.prompt, model.vocabulary if model else known)
-        new = replace(self, request=request, settings=settings, plan=plan, prompt=prompt, marked=())
+                if is_encoded or model.backend != "server":
+                    plan = state.start(model).plan
+        new = replace(self, state=state, settings=settings, plan=plan, models=models)
         drafts = {b: d for b, d in self.drafts.items() if new._in_force(b) == self._in_force(b)}
         moved = [name for name in k.SLIDERS if new.knobs[name].value != self.knobs[name].value]
         return replace(new, drafts=drafts, moved=moved[0] if len(moved) == 1 else self.moved)
@@ -77,13 +87,17 @@ class Form:
         rest = {name: other for name, other in self.drafts.items() if name != box}
         return replace(self, drafts=rest | ({box: draft} if draft else {}))
 
-    def pointing_at(self, settings: Iterable[str]) -> Form:
-        """Mark the controls of these settings, and unfold those that are out of sight."""
-        marked = tuple(dict.fromkeys(filter(None, map(k.control_of, settings))))
+    def marking_changes(self, old: Form) -> Form:
+        """Mark the controls whose settings differ, and unfold those that are out of sight."""
+        changed = (n for n in OPTIONS if getattr(self.settings, n) != getattr(old.settings, n))
+        controls = dict.fromkeys(filter(None, map(k.control_of, changed)))
+        marked = tuple(controls) if self.tab == old.tab else ()
         folded = any(name in (*k.MORE, k.OTHERS) for name in marked)
         return replace(self, marked=marked, unfolded=self.unfolded or folded)
 
     def _in_force(self, box: str) -> str:
         if box == k.OTHERS:
             return write_keywords(k.others(self.settings))
+        if box == k.SEED:
+            return str(self.settings.seed)
         return k.write_number(k.SLIDERS[box], self.knobs[box].value)

@@ -1,8 +1,9 @@
 """Which settings have a control, and the state that each control is in."""
 
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from decodekit.config.no_effect import inert_settings
@@ -10,39 +11,10 @@ from decodekit.config.options import OPTIONS, Slider
 from decodekit.config.plan import Plan, switched_on
 from decodekit.config.settings import Settings
 from decodekit.stages import STAGES
-from decodekit_widgets.session.request import NEW_TOKENS
+from decodekit_widgets.state.rules import RULES
+from decodekit_widgets.state.state import FORK, NEW_TOKENS
+from decodekit_widgets.views.labels import CONTROLS, Menu
 
-Menu = tuple[str, dict[str, dict[str, Any]]]  # a label, and the settings behind each choice
-
-_MENUS: dict[str, Menu] = {
-    "early_stopping": (
-        "stop early",
-        {
-            "when unlikely": {"early_stopping": False},
-            "at once": {"early_stopping": True},
-            "never": {"early_stopping": "never"},
-        },
-    ),
-    "stochastic_beams": (
-        "search",
-        {
-            "best first": {"do_sample": False, "stochastic_beams": False},
-            "beam sampling": {"do_sample": True, "stochastic_beams": False},
-            "stochastic": {"do_sample": True, "stochastic_beams": True},
-        },
-    ),
-    "do_sample": ("search", {"sample": {"do_sample": True}, "greedy": {"do_sample": False}}),
-    "penalize_prompt": (
-        "penalise",
-        {
-            "each stage's way": {"penalize_prompt": None},
-            "prompt and output": {"penalize_prompt": True},
-            "output only": {"penalize_prompt": False},
-        },
-    ),
-    "mirostat": ("Mirostat", {"off": {"mirostat": 0}, "v2": {"mirostat": 2}}),
-}
-CONTROLS = {n: spec for n, option in OPTIONS.items() if (spec := option.slider or _MENUS.get(n))}
 SLIDERS = {name: spec for name, spec in CONTROLS.items() if isinstance(spec, Slider)}
 BEAM = ("num_beams", "length_penalty", "early_stopping", "stochastic_beams")
 MAIN = (
@@ -51,9 +23,10 @@ MAIN = (
 )
 MORE = tuple(name for name in CONTROLS if name not in (*BEAM, *MAIN))
 OTHERS = "others"  # the box for settings that have no control
+SEED = "seed"  # a box with no slider
 _SAMPLING_ONLY = ("do_sample", "num_return_sequences", "mirostat", "mirostat_tau", "mirostat_eta")
 _NO_BAND = ("max_new_tokens", "num_return_sequences", "num_beams")
-_ELSEWHERE = ("prompt", "seed", "order", "stages", "forced_token_ids", "max_length")
+_ELSEWHERE = (SEED, "order", "stages", FORK, "max_length", *RULES)
 
 
 @dataclass(frozen=True)
@@ -109,8 +82,20 @@ def others(settings: Settings) -> dict[str, Any]:
 
 
 def slid(name: str, value: float) -> dict[str, Any]:
-    """The change that a slider's number stands for. It has no other place for None than 0."""
-    return {name: None if OPTIONS[name].default is None and value == 0 else value}
+    """The change that a slider's number stands for. A track that starts at 0 has None there."""
+    is_off = OPTIONS[name].default is None and value == SLIDERS[name].low == 0
+    return {name: None if is_off else value}
+
+
+def typed(box: str, text: str) -> dict[str, Any]:
+    """The change that the text in a number's box stands for."""
+    if box == SEED:
+        return {SEED: _read_number(SEED, text, whole=True)}
+    return slid(box, _read_number(label_of(box), text, isinstance(SLIDERS[box].step, int)))
+
+
+def label_of(box: str) -> str:
+    return SLIDERS[box].label if box in SLIDERS else box
 
 
 def notches(spec: Slider) -> list[float]:
@@ -130,16 +115,17 @@ def write_number(spec: Slider, value: float) -> str:
     return text if float(text) == value and len(text) < 12 else repr(value)
 
 
-def read_number(spec: Slider, text: str) -> float:
+def _read_number(label: str, text: str, whole: bool) -> float:
     """A comma is a decimal point, except among whole numbers, where it could be either."""
-    whole, plain = isinstance(spec.step, int), text.strip().replace("−", "-")
-    if re.fullmatch(r"[+-]?\d{1,18}", plain):
-        return int(plain)
-    try:
-        return float(plain if whole else plain.replace(",", "."))
-    except ValueError:
-        kind = "a whole number, such as 5" if whole else "a number, such as 0.7"
-        raise ValueError(f"{spec.label} needs {kind}, not {text[:40]!r}.") from None
+    plain = text.strip().replace("−", "-")
+    with suppress(ArithmeticError):
+        number = Decimal(plain if whole else plain.replace(",", "."))
+        if not whole:
+            return float(number)
+        if abs(number) < 10**40 and number == int(number):  # a float would round a long seed
+            return int(number)
+    kind = "a whole number, such as 5" if whole else "a number, such as 0.7"
+    raise ValueError(f"{label} needs {kind}, not {text[:40]!r}.")
 
 
 def _choice(menu: Menu, values: Mapping[str, Any]) -> str:

@@ -1,35 +1,15 @@
 """The models that one explorer is using."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
 from threading import Event, Lock, Thread
 from weakref import WeakValueDictionary
 
 from decodekit.models.base import Model
 from decodekit.models.checkpoint import Progress
 from decodekit.models.loading import load
-from decodekit.models.server.connecting import is_url
+from decodekit_widgets.state.source import ModelSource
 
 _POLL_SECONDS = 0.05
-
-
-@dataclass(frozen=True)
-class ModelSource:
-    name: str
-    backend: str = "torch"
-
-    @classmethod
-    def named(cls, name: str) -> "ModelSource":
-        if is_url(name) and any(mark in name for mark in "@?"):
-            raise ValueError(
-                "The notebook would save a key that is part of a URL. Use "
-                "explore(dk.connect(url, api_key=...))."
-            )
-        return cls(name, "server" if is_url(name) else "torch")
-
-    @classmethod
-    def of(cls, model: Model) -> "ModelSource":
-        return cls(model.name, model.backend)
 
 
 class Load:
@@ -82,6 +62,15 @@ class LoadedModels:
             if role == "A":
                 self._rounded = None
         return model
+
+    def disconnect(self, source: ModelSource) -> None:
+        """After a server has failed. It may come back with another model or other settings."""
+        if own := self._own.get(source):
+            own.clear_cache()
+        _shared.pop(source, None)
+
+    def is_own(self, source: ModelSource) -> bool:
+        return source in self._own
 
     def stands_in(self, source: ModelSource) -> bool:
         """Whether this is the user's own model by name only, loaded anew for another backend."""

@@ -1,23 +1,19 @@
-"""What an explorer remembers: the last result, a recorded run, and each prompt's branches."""
+"""The results that an explorer holds: the last one, a recorded one, and those worked out ahead."""
 
 from dataclasses import dataclass, replace
 
 from decodekit.analysis.replay import is_foreign_draw
-from decodekit.tokens.prefix import Prompt
+from decodekit.checks.wording import listing
 from decodekit.trace import Trace
 from decodekit_widgets.session.ready import Ready
-from decodekit_widgets.session.request import Request
+from decodekit_widgets.state.conversation import text_of
+from decodekit_widgets.state.state import LACKING, State
 from decodekit_widgets.views.scene import Scene
-
-_BRANCHES = 12
-_TREES = 16
-
-Branches = dict[tuple[int, ...], str]  # forced ids -> text
 
 
 @dataclass(frozen=True)
 class Result:
-    request: Request
+    state: State
     scene: Scene
     timing: str = ""
     whole: bool = True  # False while it runs, and once it has been stopped
@@ -28,67 +24,43 @@ class Results:
         self.recorded = recorded
         self.last: Result | None = None
         self.ready = Ready()
-        self._trees: dict[tuple[str, Prompt, bool], Branches] = {}
 
-    def known(self, request: Request) -> Result | None:
+    def known(self, state: State) -> Result | None:
         """A recorded or stopped run keeps its tokens, and a change of view needs no new ones."""
         for result in filter(None, (self.last, self.recorded)):
-            if result.request.same_run(request):
-                scene = result.scene
-                plain = replace(scene, comparison=None, followed=None, unfollowed="")
-                branches = {} if scene.tree else self._branches(request, scene.trace)
-                scene = replace(
-                    plain, branches=branches, editable=True, restorable=bool(request.before_try)
-                )
-                return replace(result, request=request, scene=scene)
+            if result.state.same_run(state):
+                plain = replace(result.scene, comparison=None, followed=None, unfollowed="")
+                return replace(result, state=state, scene=replace(plain, editable=True))
         return None
 
-    def keep(self, result: Result) -> None:
-        self.last, key = result, _tree(result.request, result.scene.trace)
-        if len(result.scene.branches) > 1:
-            self._trees.pop(key, None)
-            self._trees[key] = dict(result.scene.branches)
-            self._trees = dict(list(self._trees.items())[-_TREES:])
-
-    def scene(self, request: Request, trace: Trace) -> Scene:
-        """A new trace, beside the text and the branches that came before it."""
+    def scene(self, state: State, trace: Trace) -> Scene:
+        """A new trace, beside the text that came before it."""
         last, previous = self.last, []
-        same_model = last and last.request.source.name == request.source.name
         if (
             last
-            and same_model
             and not last.scene.tree
-            and last.scene.beams == trace.settings.has_beams
+            and _kind(last.state, last.scene.trace) == _kind(state, trace)
         ):
             previous = [sequence.prefix for sequence in last.scene.trace.sequences]
-        return Scene(
-            trace,
-            previous,
-            branches=self._branches(request, trace),
-            notices=self._notices(request, trace),
-            editable=True,
-            restorable=bool(request.before_try),
-        )
+        return Scene(trace, previous, notices=self._notices(state, trace), editable=True)
 
-    def _branches(self, request: Request, trace: Trace) -> Branches:
-        branches: Branches = {(): ""}
-        branches |= self._trees.get(_tree(request, trace), {})
-        branches[trace.settings.forced_token_ids] = trace.text
-        if len(branches) > _BRANCHES:
-            del branches[list(branches)[1]]
-        return branches
-
-    def _notices(self, request: Request, trace: Trace) -> tuple[str, ...]:
+    def _notices(self, state: State, trace: Trace) -> tuple[str, ...]:
         """Where the run is not quite what its controls would lead one to expect."""
         notices, settings, recorded = [], trace.settings, self.recorded
+        last = state.conversation.turns[-1]
         if trace.prompt.given == "":
             notices.append("The prompt is empty, so the model starts from its special token alone.")
-        elif request.form and request.form.chat and not request.form.text:
-            notices.append("The message is empty, so the model sees only its chat template.")
-        asked = request.settings.num_return_sequences
+        elif state.conversation.chat and last["role"] == "user" and not text_of(last):
+            notices.append("The last message is empty. Type it above; this is a reply to nothing.")
+        asked = state.settings.num_return_sequences
         if asked > settings.num_return_sequences and not settings.has_beams:
             notices.append(f"Greedy search has one outcome, so it stands for all {asked} samples.")
-        if recorded and settings.sampling and recorded.request.same_start(request):
+        if lacking := list(state.aside.get(LACKING, ())):
+            notices.append(
+                f"The {settings.preset} preset has no {listing(lacking)}. It is set aside until "
+                "you choose a preset that has."
+            )
+        if recorded and settings.sampling and recorded.state.same_start(state):
             original = recorded.scene.trace
             if is_foreign_draw(original):
                 notices.append(
@@ -99,5 +71,6 @@ class Results:
         return tuple(notices)
 
 
-def _tree(request: Request, trace: Trace) -> tuple[str, Prompt, bool]:
-    return request.source.name, trace.prompt, trace.settings.has_beams
+def _kind(state: State, trace: Trace) -> tuple[str, bool, int]:
+    """A text is set against the one before it only if these are the same."""
+    return state.source.name, trace.settings.has_beams, len(state.conversation.turns)

@@ -1,4 +1,4 @@
-"""Turn a request into results. Every function here yields often, so that it can be dropped."""
+"""Turn a state into results. Every function here yields often, so that it can be dropped."""
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
@@ -8,80 +8,74 @@ from decodekit.analysis.stable import Span, searching
 from decodekit.checks.wording import plural
 from decodekit.config.plan import Plan
 from decodekit.loop import Run, drive
-from decodekit.models.base import Model
+from decodekit.models.base import Model, ModelUnavailable
 from decodekit.trace import Trace
 from decodekit_widgets.session.comparing import compared
 from decodekit_widgets.session.cores import one_core
 from decodekit_widgets.session.growing import grow
 from decodekit_widgets.session.ready import Ready
-from decodekit_widgets.session.request import COMPARE, FUTURES, SAMPLING, Request
 from decodekit_widgets.session.results import Result, Results
 from decodekit_widgets.session.supplier import Supplier
+from decodekit_widgets.state.state import COMPARE, FUTURES, SAMPLING, State
 from decodekit_widgets.views.scene import Focus, Scene
 
 _INTERVAL = 0.15  # seconds between snapshots, at least: the browser may need the model's cores
 _DRAWING_SHARE = 0.25  # of the time, at most, however large the views grow
 
-# What each tab that looks at Sampling's run adds to its scene.
-LENSES: dict[str | None, Callable[..., Generator[None, None, Scene]]] = {COMPARE: compared}
-
 
 def generate(
-    request: Request,
+    state: State,
     model: Model,
     notes: tuple[str, ...],
     results: Results,
     shown: Scene | None,
     publish: Callable[[Result], None],
 ) -> Generator[None, None, Result]:
-    if request.lens == FUTURES:
-        return (yield from grow(request, model, notes, shown.tree if shown else None, publish))
+    if state.view == FUTURES:
+        return (yield from grow(state, model, notes, shown.tree if shown else None, publish))
 
     def scene(trace: Trace) -> Scene:
-        return results.scene(
-            request, trace if trace.notes == notes else replace(trace, notes=notes)
-        )
+        return results.scene(state, trace if trace.notes == notes else replace(trace, notes=notes))
 
     started, calls = perf_counter(), model.forward_calls
     trace = yield from _stream(
         model,
-        request.start(model),
+        state.start(model),
         results.ready,
-        lambda part: publish(Result(request, scene(part), whole=False)),
+        lambda part: publish(Result(state, scene(part), whole=False)),
     )
     calls = model.forward_calls - calls
     timing = f"{perf_counter() - started:.2f} s, {plural(calls, 'model call')}"
-    return Result(request, scene(trace), timing)
+    return Result(state, scene(trace), timing)
 
 
-def explain_run(
-    scene: Scene, request: Request, supplier: Supplier, ready: Ready
-) -> Generator[None, None, Scene]:
-    """Add what needs the whole run: a tab's own view of it, or greedy's and the followed text."""
-    if request.lens in LENSES:
-        return (yield from LENSES[request.lens](scene, request, supplier))
+def explain_run(result: Result, supplier: Supplier, ready: Ready) -> Generator[None, None, Scene]:
+    """Add what needs the whole run: the comparison, or greedy's and the followed text."""
+    scene, state = result.scene, result.state
+    if state.view == COMPARE:
+        return (yield from compared(result, supplier))
     trace = scene.trace
     if scene.beams and trace.model and not scene.greedy and not trace.model_mismatch():
-        greedy = greedy_beside(request, trace.plan).start(trace.model)
+        greedy = greedy_beside(state, trace.plan).start(trace.model)
         scene = replace(scene, greedy=(yield from _stream(trace.model, greedy, ready)))
-    if scene.beams and request.follow:
-        scene = yield from _followed(scene, request, supplier)
+    if scene.beams and state.follow:
+        scene = yield from _followed(scene, state, supplier)
     return scene
 
 
-def greedy_beside(request: Request, beams: Plan) -> Request:
+def greedy_beside(state: State, beams: Plan) -> State:
     """The greedy search that the Beams tab sets against its result."""
-    plain = replace(request, parked=None).with_tab(SAMPLING, in_beams=True)
+    plain = replace(state, aside={}).with_tab(SAMPLING, in_beams=True)
     forced = beams.settings.forced_token_ids
     return plain.with_settings({"do_sample": False, "forced_token_ids": forced})
 
 
-def _followed(scene: Scene, request: Request, supplier: Supplier) -> Generator[None, None, Scene]:
+def _followed(scene: Scene, state: State, supplier: Supplier) -> Generator[None, None, Scene]:
     """Only the search's own model may complete the text. Without it, the record says less."""
     trace = scene.trace
     try:
-        model = yield from supplier.side_a(request)
-        doubts = [n for n in supplier.notes(request.source, model) if n not in trace.notes]
+        model = yield from supplier.side_a(state)
+        doubts = [n for n in supplier.notes(state.source, model) if n not in trace.notes]
     except ValueError as error:
         doubts = [str(error)]
     if doubts:
@@ -90,7 +84,7 @@ def _followed(scene: Scene, request: Request, supplier: Supplier) -> Generator[N
     elif not trace.model:
         trace = trace.with_model(model)
     try:
-        return replace(scene, followed=trace.follow(request.follow, ends=request.follow_ends))
+        return replace(scene, followed=trace.follow(state.follow, ends=state.follow_ends))
     except ValueError as error:  # the search itself is sound, so it stays on show
         return replace(scene, unfollowed=str(error))
 
@@ -126,12 +120,17 @@ def _stream(
         if trace := ready.find(model, run):
             return trace
     calls, due = model.forward_calls, 0.0
-    for _ in drive(model, [run]):
-        # Cached steps fly by. Showing them would only make the text blink.
-        if publish and run.prefixes and model.forward_calls > calls and perf_counter() >= due:
-            started = perf_counter()
+    try:
+        for _ in drive(model, [run]):
+            # Cached steps fly by. Showing them would only make the text blink.
+            if publish and run.prefixes and model.forward_calls > calls and perf_counter() >= due:
+                started = perf_counter()
+                publish(Trace.of(run, model))
+                due = started + max(_INTERVAL, (perf_counter() - started) / _DRAWING_SHARE)
+            yield
+    except ModelUnavailable:
+        if publish and due:  # with the steps since the last picture
             publish(Trace.of(run, model))
-            due = started + max(_INTERVAL, (perf_counter() - started) / _DRAWING_SHARE)
-        yield
+        raise
     ready.keep(trace := Trace.of(run, model))
     return trace

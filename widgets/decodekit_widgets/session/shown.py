@@ -6,14 +6,16 @@ from threading import RLock, Timer
 from typing import Any
 
 from decodekit.config.plan import Plan
+from decodekit.models.base import ModelUnavailable
 from decodekit_widgets.session.cores import one_core
-from decodekit_widgets.session.request import Request
+from decodekit_widgets.state.state import State
 from decodekit_widgets.views.scene import Focus, Scene, Selection, Status
 
 
 def explain(error: Exception) -> str:
     """The library's own errors are sentences. Anything else also needs its type."""
-    return str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+    is_sentence = isinstance(error, ValueError | ModelUnavailable)
+    return str(error) if is_sentence else f"{type(error).__name__}: {error}"
 
 
 class Shown:
@@ -25,8 +27,8 @@ class Shown:
         self.status, self.focus = Status(), Focus()
         # Until a run gets as far as the selected step, the table keeps the old text's.
         self.scene = self.table_scene = scene
-        self.request: Request | None = None  # what each of the two answers
-        self.table_request: Request | None = None
+        self.state: State | None = None  # what each of the two answers
+        self.table_state: State | None = None
         self._plan: Plan | None = None  # newer settings, to replay the table under
 
     @property
@@ -34,29 +36,29 @@ class Shown:
         scene = self.table_scene
         return scene.locate(self.focus, self._plan) if scene else None
 
-    def present(self, scene: Scene, request: Request, status: Status) -> None:
+    def present(self, scene: Scene, state: State, status: Status) -> None:
         with self.lock:
             if self.scene and self.scene.beams != scene.beams:
                 self.focus = replace(self.focus, sample=0, token_id=None)
-            if (lost := scene.lost) and self.request and self.request.follow != request.follow:
+            if (lost := scene.lost) and self.state and self.state.follow != state.follow:
                 step, token_id = lost.step.index, lost.token_id
                 self.focus = replace(self.focus, step=step, sample=lost.row, token_id=token_id)
-            if self.request and not self.request.same_start(request):
+            if self.state and not self.state.same_start(state):
                 self.focus = replace(self.focus, zoom=())
-            self.scene, self.request = scene, request
+            self.scene, self.state = scene, state
             reached = scene.tree or len(scene.trace.steps) > self.focus.step
             if self.table_scene is None or reached or not status.busy:
                 self._catch_up()
             self.report(status)
 
-    def preview(self, request: Request, plan: Plan | None, status: Status, delay: float) -> None:
+    def preview(self, state: State, plan: Plan | None, status: Status, delay: float) -> None:
         """Show the selected step under new settings, if its recorded logits still hold.
 
         It is drawn after `delay` seconds, unless something newer has been by then.
         """
         with self.lock:
-            scene, old, self._plan = self.table_scene, self.table_request, None
-            if plan and scene and old and not scene.comparison and old.same_start(request):
+            scene, old, self._plan = self.table_scene, self.table_state, None
+            if plan and scene and old and not scene.comparison and old.same_start(state):
                 self._plan = plan if scene.beams == plan.settings.has_beams else None
             if delay:
                 self.status = status
@@ -79,7 +81,7 @@ class Shown:
 
     def forget(self) -> None:
         with self.lock:
-            self.scene, self.request, self.listeners = None, None, []
+            self.scene, self.state, self.listeners = None, None, []
             self._catch_up()
 
     def _report_late(self, status: Status) -> None:
@@ -88,4 +90,4 @@ class Shown:
                 self.report(status)
 
     def _catch_up(self) -> None:
-        self.table_scene, self.table_request, self._plan = self.scene, self.request, None
+        self.table_scene, self.table_state, self._plan = self.scene, self.state, None

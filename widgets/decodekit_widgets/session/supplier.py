@@ -5,9 +5,10 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from decodekit.models.base import Model
-from decodekit_widgets.session.models import LoadedModels, ModelSource
-from decodekit_widgets.session.request import Request
+from decodekit_widgets.session.models import LoadedModels
 from decodekit_widgets.session.results import Result
+from decodekit_widgets.state.source import ModelSource
+from decodekit_widgets.state.state import State
 
 
 class Supplier:
@@ -23,11 +24,11 @@ class Supplier:
         self._mismatches = WeakKeyDictionary()
         self._warnings: list[str] = []
 
-    def side_a(self, request: Request) -> Generator[None, None, Model]:
+    def side_a(self, state: State) -> Generator[None, None, Model]:
         recorded = self._recorded
-        if recorded and recorded.scene.trace.unrepeatable and recorded.request.same_start(request):
+        if recorded and recorded.scene.trace.unrepeatable and recorded.state.same_start(state):
             recorded.scene.trace.require_model("Generating again")
-        return self.models.fetch(request.source, partial(self._progress, request.source))
+        return self.models.fetch(state.source, partial(self._progress, state.source))
 
     def side_b(self, source: ModelSource) -> Generator[None, None, Model]:
         return self.models.fetch(source, partial(self._progress, source), "B")
@@ -49,7 +50,7 @@ class Supplier:
         return taken
 
     def _mismatch(self, source: ModelSource, model: Model) -> str | None:
-        if self._recorded is None or source.name != self._recorded.request.source.name:
+        if self._recorded is None or source.name != self._recorded.state.source.name:
             return None
         recorded = self._recorded.scene.trace
         model.refresh()

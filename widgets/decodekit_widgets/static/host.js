@@ -1,72 +1,140 @@
-// What a viewer needs of the notebook around it. The parts that only JupyterLab has are optional.
+// The one script of a viewer. It fills each panel with its board's HTML, and keeps it current.
 
-const SUPPRESS = "data-lm-suppress-shortcuts";
+import { focusViews, holdFocus, offerUpload, reportGestures, shareKeys } from "./gestures.js";
+import { keepInNotebook } from "./notebook.js";
+import { mount } from "./panel.js";
 
 /**
- * JupyterLab would take Enter, the arrows and plain letters. Saving and running stay its own.
- * @type {(root: Element, event: KeyboardEvent) => void}
+ * ipywidgets draws the other parts of a viewer in its own time, and says nothing when it is done.
+ * @type {(find: () => Element | null, signal: AbortSignal) => Promise<HTMLElement>}
  */
-function shareKeys(root, event) {
-  const command =
-    event.ctrlKey ||
-    event.metaKey ||
-    event.key === "Escape" ||
-    (event.key === "Enter" && event.shiftKey);
-  root.toggleAttribute(SUPPRESS, !command);
+const appearing = (find, signal) =>
+  new Promise((resolve) => {
+    const look = () => {
+      const found = find();
+      if (found) resolve(/** @type {HTMLElement} */ (found));
+      else if (!signal.aborted) setTimeout(look, 20);
+    };
+    look();
+  });
+
+/**
+ * @param {HTMLElement} box
+ * @param {any} board
+ * @param {string} part the board's trait that holds the HTML
+ * @param {() => void} onPainted
+ * @param {AbortSignal} signal
+ */
+async function fillPanel(box, board, part, onPainted, signal) {
+  box.classList.add("dk-mounted", "mathjax_ignore");
+  const view = mount(box, {
+    pick: (key) => board.send({ pick: key }),
+    act: (action) => board.send({ act: action }),
+  });
+  // Replacing what is under a pressed pointer would lose the click, so painting waits.
+  let [pressed, shown, selected] = [false, "", ""];
+  const update = async () => {
+    if (!pressed && shown !== board.get(part)) {
+      shown = board.get(part);
+      await view.paint(shown);
+      onPainted();
+    }
+    const key = board.get("selected") ?? "";
+    if (key === selected) return;
+    const moved = key.split(":")[0] !== selected.split(":")[0];
+    selected = key;
+    view.select(key, moved && !box.querySelector("[data-streaming]"));
+  };
+  const release = () =>
+    setTimeout(() => {
+      pressed = false;
+      update();
+    });
+  box.addEventListener("pointerdown", () => {
+    pressed = true;
+  });
+  for (const name of ["pointerup", "pointercancel", "pointermove"]) {
+    const lifted = (/** @type {Event} */ event) =>
+      pressed && !(/** @type {PointerEvent} */ (event).buttons) && release();
+    window.addEventListener(name, lifted, { signal, capture: true });
+  }
+  board.on("change", update);
+  signal.addEventListener("abort", () => board.off("change", update));
+  await update();
 }
 
 /**
- * A reloaded page has forgotten which output a display id names, and would save a stale snapshot.
- * @type {(notebook: any, tag: string, content: any) => void}
+ * Scroll the column of controls to one that was changed from elsewhere. The notebook stays put.
+ * @type {(root: HTMLElement, names: string) => void}
  */
-function renewSnapshot(notebook, tag, { data, metadata }) {
-  for (const { outputs } of notebook?.cells ?? []) {
-    for (let i = 0; i < (outputs?.length ?? 0); i++) {
-      const output = outputs.get(i);
-      if (output.metadata.decodekit === tag && output.data["text/html"] !== data["text/html"]) {
-        outputs.set(i, { output_type: "display_data", data, metadata });
-      }
+function revealControl(root, names) {
+  const side = root.querySelector(".dk-side");
+  const control = side?.querySelector(`.dk-c-${names.split(" ")[0]}`);
+  if (!side || !control) return;
+  const [inner, outer] = [control.getBoundingClientRect(), side.getBoundingClientRect()];
+  if (inner.top < outer.top || inner.bottom > outer.bottom) {
+    side.scrollTop += inner.top - outer.top - outer.height / 2;
+  }
+}
+
+/**
+ * A slider counts its notches, which would mean nothing when read aloud.
+ * @type {(event: Event) => void}
+ */
+function nameSliderValue(event) {
+  const handle = /** @type {Element} */ (event.target);
+  if (handle.getAttribute("role") !== "slider") return;
+  const name = () => {
+    const value = handle.closest(".dk-slider")?.querySelector("input")?.value;
+    handle.setAttribute("aria-valuetext", value ?? "");
+  };
+  name();
+  setTimeout(name, 200); // the kernel writes the number
+}
+
+/** @type {(host: any, el: HTMLElement, signal: AbortSignal) => Promise<void>} */
+async function start(host, el, signal) {
+  /** @type {(reference: string) => Promise<any>} */
+  const modelOf = (reference) => host.widget_manager.get_model(reference.replace("IPY_MODEL_", ""));
+  const [root, views] = await Promise.all([
+    appearing(() => el.closest(".dk"), signal),
+    modelOf(host.get("board")),
+  ]);
+  /** @type {import("./gestures.js").Send} */
+  const send = (message, buffers) => views.send(message, undefined, buffers);
+  const notebook = keepInNotebook(host, views, () => root.classList.add("dk-dead"), signal);
+  const refocus = holdFocus(root, signal);
+  root.tabIndex = -1; // a click on any part of it keeps the keys here
+  shareKeys(root, notebook.expectSave, signal);
+  reportGestures(root, send);
+  offerUpload(root, send);
+  for (const name of ["focusin", "keyup"]) root.addEventListener(name, nameSliderValue);
+  root.addEventListener("click", (event) => {
+    if (
+      /** @type {Element} */ (event.target).closest("[data-jump], [data-pick]:not([data-keys] *)")
+    ) {
+      focusViews(root);
+    }
+  });
+  send({ mounted: true });
+  for (const [part, reference] of Object.entries(host.get("panels"))) {
+    const box = appearing(() => root.querySelector(`.dk-part-${part}`), signal);
+    const board = await modelOf(reference);
+    box.then((found) => fillPanel(found, board, part, refocus, signal));
+    if (part === "legend") {
+      const reveal = () => setTimeout(() => revealControl(root, board.get("marked")), 50);
+      board.on("change:marked", reveal);
+      signal.addEventListener("abort", () => board.off("change:marked", reveal));
     }
   }
 }
 
 /** @type {(context: { model: any, el: HTMLElement }) => () => void} */
 function render({ model, el }) {
-  const { kernel, context } = model.widget_manager;
-  const tag = model.get("tag");
   const listening = new AbortController();
   el.hidden = true;
-
-  /** @type {(event: KeyboardEvent) => void} */
-  const onKey = (event) => {
-    const root = el.closest(".dk");
-    if (root) shareKeys(root, event);
-  };
-  window.addEventListener("keydown", onKey, { signal: listening.signal, capture: true });
-
-  // ipywidgets notices a restart, but neither a crash nor a shutdown.
-  const onStatus = () => {
-    if (kernel.isDisposed || /dead|restarting/.test(kernel.status)) {
-      el.closest(".dk")?.classList.add("dk-dead");
-    }
-  };
-  /** @type {(sender: unknown, message: any) => void} */
-  const onMessage = (_, { header, content }) => {
-    if (header.msg_type === "update_display_data" && content.metadata.decodekit === tag) {
-      renewSnapshot(context?.model, tag, content);
-    }
-  };
-  const signals = [
-    [kernel?.statusChanged, onStatus],
-    [kernel?.disposed, onStatus],
-    [kernel?.iopubMessage, onMessage],
-  ];
-  for (const [signal, slot] of signals) signal?.connect(slot);
-  model.send({ mounted: true });
-  return () => {
-    listening.abort();
-    for (const [signal, slot] of signals) signal?.disconnect(slot);
-  };
+  start(model, el, listening.signal);
+  return () => listening.abort();
 }
 
 export default { render };

@@ -3,10 +3,10 @@
 // The HTML speaks to it through attributes:
 //   data-pick   selectable, as "step:sample:token"    data-from  the pick that this one extends
 //   data-jump   selects another element's pick        data-act   an action for Python
-//   data-keep   keeps scroll, focus and folding       data-keys  arrow keys move the selection
+//   data-keep   keeps its size, scroll and focus      data-keys  arrow keys move the selection
 //   data-lane   a row of picks                        data-copy  copies the nearby <pre>
 //   data-page   which part of a long view this is     data-turn  goes to the next or last part
-//   data-hold   keeps its height while it is empty    data-streaming  text is being added
+//   data-hold   does not shrink while it is filled    data-streaming  text is being added
 //   data-sample belongs to one sample, in an exported page
 //   data-tiles  a chart of buttons, among which arrow keys move the focus
 
@@ -114,11 +114,13 @@ function isFollowing(box) {
 function handover(old) {
   const at = { left: old.scrollLeft, top: old.scrollTop };
   const [open, height] = [old.hasAttribute("open"), old.offsetHeight];
+  const dragged = old.style.height; // by the handle in its corner
   const focused = document.activeElement?.closest("[data-keep]") === old;
   const following = "streaming" in old.dataset ? isFollowing(old) : undefined;
   return (element) => {
     element.toggleAttribute("open", open);
-    if ("hold" in element.dataset) element.style.minHeight = `${height}px`;
+    if (dragged) element.style.height = dragged;
+    else if ("hold" in element.dataset) element.style.minHeight = `${height}px`;
     if (at.left || at.top) element.scrollTo(at);
     const tail = (following ?? "streaming" in element.dataset) && newest(element);
     if (tail) {
@@ -258,60 +260,3 @@ export function browse(page, first) {
   mount(overview, { pick, act }).select(first);
   pick(first);
 }
-
-/**
- * @typedef {object} Model
- * @property {(name: string) => string} get
- * @property {(event: string, callback: () => void) => void} on
- * @property {(event: string, callback: () => void) => void} off
- * @property {(message: object) => void} send
- * @property {{ get_model: (id: string) => Promise<Model> }} widget_manager
- */
-
-/** @type {(context: { model: Model, el: HTMLElement }) => Promise<() => void>} */
-async function render({ model: own, el }) {
-  const model = await own.widget_manager.get_model(own.get("board").replace("IPY_MODEL_", ""));
-  const part = own.get("part");
-  el.classList.add("dk-mounted", "mathjax_ignore");
-  const view = mount(el, {
-    pick: (key) => model.send({ pick: key }),
-    act: (action) => model.send({ act: action }),
-  });
-  // Replacing what is under a pressed pointer would lose the click, so painting waits.
-  let pressed = false;
-  let shown = "";
-  let selected = "";
-  const update = async () => {
-    if (!pressed && shown !== model.get(part)) {
-      shown = model.get(part);
-      await view.paint(shown);
-    }
-    const key = model.get("selected") ?? "";
-    if (key === selected) return;
-    const moved = key.split(":")[0] !== selected.split(":")[0];
-    selected = key;
-    view.select(key, moved && !el.querySelector("[data-streaming]"));
-  };
-  const release = () =>
-    setTimeout(() => {
-      pressed = false;
-      update();
-    });
-  const listening = new AbortController();
-  el.addEventListener("pointerdown", () => {
-    pressed = true;
-  });
-  for (const name of ["pointerup", "pointercancel", "pointermove"]) {
-    const lifted = (/** @type {Event} */ event) =>
-      pressed && !(/** @type {PointerEvent} */ (event).buttons) && release();
-    window.addEventListener(name, lifted, { signal: listening.signal, capture: true });
-  }
-  model.on("change", update);
-  await update();
-  return () => {
-    listening.abort();
-    model.off("change", update);
-  };
-}
-
-export default { render };

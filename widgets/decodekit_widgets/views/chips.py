@@ -2,18 +2,19 @@
 
 import math
 from codecs import getincrementaldecoder
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from decodekit.results.step import TokenSummary
 from decodekit.tokens.vocabulary import Vocabulary, visible
 
 PIVOT = "pivot"  # a shade that only a scene with pivots has
-SHADES = {
-    "raw_prob": "raw probability",
-    "prob": "final probability",
-    "entropy": "entropy",
-    "rank": "rank",
+SHADES = {  # name -> its label in the menu, and what more orange means
+    "raw_prob": ("raw probability", "less likely under the model alone"),
+    "prob": ("final probability", "less likely after your settings"),
+    "entropy": ("entropy", "the model was less sure"),
+    "rank": ("rank", "further down the model's list"),
+    PIVOT: ("effect on the outcome", "changed the outcome more"),
 }
 
 
@@ -27,13 +28,25 @@ class Chip:
     part: bool = False  # the character goes on in the next chip
 
 
-def spell(vocabulary: Vocabulary, ids: Sequence[int]) -> list[tuple[str, bool]]:
-    """Each token's visible text, and whether it leaves a character unfinished."""
+def marked(text: str) -> str:
+    """With a mark for each space and line break."""
+    return visible(text.encode())
+
+
+def readable(text: str) -> str:
+    """As it would be printed, but for characters that would not be seen."""
+    return "".join(c if c in " \n\t" or c.isprintable() else marked(c) for c in text)
+
+
+def spell(
+    vocabulary: Vocabulary, ids: Sequence[int], write: Callable[[str], str] = marked
+) -> list[tuple[str, bool]]:
+    """Each token's text, and whether it leaves a character unfinished."""
     decoder, spelled = getincrementaldecoder("utf-8")("backslashreplace"), []
     for place, token_id in enumerate(ids):
         text = decoder.decode(vocabulary.piece(token_id), final=place == len(ids) - 1)
         part = bool(decoder.getstate()[0])
-        spelled.append((visible(text.encode()) or ("" if part else f"<{token_id}>"), part))
+        spelled.append((write(text) or ("" if part else f"<{token_id}>"), part))
     return spelled
 
 

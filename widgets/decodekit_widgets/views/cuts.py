@@ -102,7 +102,7 @@ def _caption(before: StageResult, after: StageResult) -> str:
     share = math.nan if after.unknown.any() else float(before.probs[after.keep].sum())
     if after.survivors is not None and after.survivors == before.survivors:
         share = 1.0
-    return f"{figure(before.survivors)} → {figure(after.survivors)}, mass {percent(share)}"
+    return f"{figure(before.survivors)} → {figure(after.survivors)} tokens, keeps {percent(share)}"
 
 
 def _rule(before: StageResult, after: StageResult, best: float, ranks: int) -> Rule | None:
@@ -110,7 +110,7 @@ def _rule(before: StageResult, after: StageResult, best: float, ranks: int) -> R
         case ("rank", k, _) if k <= ranks:
             return Rule("rank", _x(k, ranks), f"rank {k:,}")
         case ("mass", p, _):
-            return Rule("mass", 100 - 100 * p, f"mass {p:g}")
+            return Rule("mass", 100 - 100 * p, f"total {p:g}")
         case ("probability", p, symbol):
             level = percent(p) if p >= 0.01 else f"{p:.2g}"
             return Rule("probability", max(100 - 100 * p / best, 0), f"{symbol} = {level}")

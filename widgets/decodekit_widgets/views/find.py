@@ -17,7 +17,7 @@ class Found(NamedTuple):
 
 
 def find_tokens(vocabulary: Vocabulary, query: str) -> Found:
-    """For each comma-separated item, its first token, with and without a leading space."""
+    """For each comma-separated item, the tokens that spell it, or else those that start it."""
     found, remarks = [], []
     for item in filter(None, (part.strip() for part in query.split(","))) if query != "," else ",":
         text = item.replace("\\n", "\n").replace("↵", "\n").replace("·", " ")
@@ -39,6 +39,8 @@ def _tokenized(vocabulary: Vocabulary, text: str) -> tuple[list[int], str]:
     for variant in [text] if text[0].isspace() else [f" {text}", text]:
         with suppress(ValueError):  # the tokenizer makes nothing of it
             spellings.append(encode_continuation(vocabulary, Prompt(()), variant))
+    if whole := [ids[0] for ids in spellings if not ids[1:]]:
+        return whole, ""
     split = dict.fromkeys("|".join(map(vocabulary.label, ids)) for ids in spellings if ids[1:])
     remark = f"“{text}” is spelled {' or '.join(split)}; the first token is listed."
     return [ids[0] for ids in spellings], remark if split else ""

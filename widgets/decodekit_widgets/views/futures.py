@@ -22,8 +22,9 @@ class Tile:
     slab: Slab
     label: str
     title: str
-    key: str  # the ids up to its first token; empty for what is left of a parent
+    key: str  # the ids up to its last token; empty for what is left of a parent
     hue: str
+    is_cut: bool = False  # by the length limit
 
 
 def futures(scene: Scene, focus: Focus) -> Markup:
@@ -33,14 +34,16 @@ def futures(scene: Scene, focus: Focus) -> Markup:
     root = path[-1] if path else tree.nodes[0]
     start = root.branch.prefix.output()
     words = spell(tree.plan.vocabulary, start)
-    masses: dict[str, float] = defaultdict(float)
+    masses: dict[tuple[str, bool], float] = defaultdict(float)  # by text, and whether it was cut
     for row in (r for r in tree.rows if r.branch.prefix.output()[: len(start)] == start):
-        masses[text_of(row)] += row.prob
+        masses[text_of(row), _is_cut(row)] += row.prob
     return render(
         "futures",
         prompt=text if len(text := prompt_tail(scene.trace)) <= _PROMPT else f"…{text[-_PROMPT:]}",
         crumbs=[(text, key_of(node)) for (text, _), node in zip(words, path, strict=True)],
         root=root,
+        ending=_ending(root),
+        is_open=root.prob - sum(masses.values()) > 1e-6 * root.prob,
         tiles=tiles(tree, root),
         rows=_ROWS,
         answers=sorted(masses.items(), key=lambda item: -item[1])[:_ANSWERS],
@@ -62,13 +65,27 @@ def tiles(tree: Futures, root: Future) -> list[Tile]:
             what = "not explored" if slab.kind == "unexplored" else "too thin to draw here"
             found.append(Tile(slab, "", f"{percent(slab.prob)} {what}", "", hue))
             continue
-        ids = slab.run[-1].branch.prefix.output()
+        last = slab.run[-1]
+        ids = last.branch.prefix.output()
         label = "".join(text for text, _ in spell(tree.plan.vocabulary, ids)[-len(slab.run) :])
-        title = f"{percent(slab.prob)} of outputs start “{text_of(slab.run[-1])}”"
-        title += " and end there" * (slab.kind == "finished")
-        found.append(Tile(slab, label, title, key_of(slab.run[0]), hue))
+        title = f"{percent(last.prob)} of outputs start “{text_of(last)}”{_ending(last)}"
+        found.append(Tile(slab, label, title, key_of(last), hue, _is_cut(last)))
     return found
 
 
 def key_of(node: Future) -> str:
     return ",".join(map(str, node.branch.prefix.output()))
+
+
+def read_ids(key: str) -> tuple[int, ...]:
+    return tuple(map(int, filter(None, key.split(","))))
+
+
+def _is_cut(node: Future) -> bool:
+    return node.branch.finish_reason in ("length", "context")
+
+
+def _ending(node: Future) -> str:
+    if _is_cut(node):
+        return ", and the length limit cuts them off there"
+    return ", and they end there" if node.branch.finish_reason else ""

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from decodekit.checks import wording
 from decodekit.stages import stage_label
+from decodekit_widgets.views.labels import changes_in_words, in_words
 
 _MOST_DIGITS = 6
 
@@ -43,7 +44,7 @@ def digits(values: Iterable[float], least: int) -> int:
 def ending(reason: str | None) -> str:
     return {
         None: "running",
-        "eos": "ended on EOS",
+        "eos": "ended by the model",
         "length": "hit the length limit",
         "stop": "met a stop condition",
         "context": "filled the context",
@@ -68,6 +69,8 @@ _environment.filters.update(
     plural=wording.plural,
     ending=ending,
     stage_label=stage_label,
+    in_words=in_words,
+    changes_in_words=changes_in_words,
 )
 
 

@@ -50,7 +50,7 @@ def overview(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
         return beams(scene, focus, whole) + _findings(scene, focus)
     shown = scene.sample(focus)
     samples = {
-        i: openness(scene, i) + _findings(scene, replace(focus, sample=i))
+        i: _findings(scene, replace(focus, sample=i)) + openness(scene, i)
         for i in (range(len(scene.trace.sequences)) if whole else [shown])
     }
     return ribbon(scene, focus, whole) + render("samples", samples=samples, shown=shown)
@@ -79,7 +79,7 @@ def _step_detail(scene: Scene, focus: Focus, selection: Selection) -> Markup:
         selection=selection,
         several=len(scene.trace.sequences) > 1,
         context=("…" if len(ids) > _CONTEXT else "") + "".join(map(label, ids[-_CONTEXT:])),
-        table=table(selection, d, focus, scene.editable),
+        table=table(scene, selection, d, focus),
         cuts=cuts(d),
     )
 
@@ -102,11 +102,11 @@ def whole_prompt(trace: Trace, unfolded: bool = False) -> Markup:
     return render("prompt", text=prompt_text(trace), unfolded=unfolded)
 
 
-def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status) -> Markup:
+def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status, call: str = "") -> Markup:
     """Static HTML, which hides itself while the widget with the same tag is alive on the page."""
     parts = [Markup("<p>{}</p>").format(status.error or "There was no result yet.")]
     if scene:
-        scene = scene.read_only()
+        scene = replace(scene, editable=False)
         parts = [
             prompt_tokens(scene, focus),
             status_line(scene, focus, Status()),
@@ -115,7 +115,7 @@ def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status) -> Mar
             whole_prompt(scene.trace),
             origins(scene.trace),
         ]
-    return render("snapshot", tag=tag, css=asset("views.css"), parts=parts)
+    return render("snapshot", tag=tag, css=asset("views.css"), parts=parts, call=call)
 
 
 def _findings(scene: Scene, focus: Focus) -> Markup:
@@ -130,8 +130,6 @@ def _findings(scene: Scene, focus: Focus) -> Markup:
         ready=findings is not None,
         sample=sample if trace.sequences[1:] and not scene.beams else None,
         notes=(*trace.notes, *scene.notices),
-        branches=scene.branches,
-        forced=trace.settings.forced_token_ids,
-        label=trace.vocabulary.label,
+        vocabulary=trace.vocabulary,
         editable=scene.editable,
     )

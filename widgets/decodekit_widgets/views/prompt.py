@@ -28,4 +28,4 @@ def prompt_tokens(scene: Scene, focus: Focus) -> Markup:
             marks = "dk-special " * special + "dk-masked " * masked + "dk-faulty" * (at in faults)
             chips.append(Chip(label, title=", ".join(filter(None, facts)), marks=marks))
     kinds = list(dict.fromkeys(faults.values()))
-    return render("tokens", items=chips, count=len(tokens), kinds=kinds, undo=scene.restorable)
+    return render("tokens", items=chips, count=len(tokens), kinds=kinds)

@@ -1,20 +1,28 @@
 """The sampled text, the text before it, and how open each step was."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 from markupsafe import Markup
 
 from decodekit.analysis.replay import is_foreign_draw
 from decodekit.checks.wording import figure
 from decodekit.results.step import TokenSummary
+from decodekit.tokens.vocabulary import Vocabulary
 from decodekit.trace import Trace
-from decodekit_widgets.views.chips import PIVOT, Chip, heat, spell
+from decodekit_widgets.views.chips import PIVOT, SHADES, Chip, heat, readable, spell
 from decodekit_widgets.views.markup import largest, number, percent, render
 from decodekit_widgets.views.scene import Focus, Scene, key_of
 from decodekit_widgets.views.strip import Series, strip
 
 _PROMPT_TAIL = 120  # characters
 _LISTED_SAMPLES = 64
+_BEFORE_CHANGE = 5  # tokens of the old text
+_ENTROPY = (
+    "How unsure the model was at each step. 0 nats is certain, 0.7 is like a choice between 2 "
+    "equal tokens, and 4.6 between 100."
+)
+_LEFT = "How many tokens could still be drawn after your filters, on a logarithmic scale."
 
 
 def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
@@ -32,16 +40,16 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
         }
         for i, sequence in enumerate(trace.sequences[:listed])
     ]
-    before = [
-        Chip(text, part=part, marks=_relative(t, change))
-        for t, (text, part) in enumerate(spell(trace.vocabulary, old))
-    ]
+    shared = min(len(old), len(trace.sequences[sample].token_ids)) if change is None else change
+    before_from = max(shared - _BEFORE_CHANGE, 0)
     return render(
         "ribbon",
         prompt=prompt_tail(trace),
         lines=lines,
         unlisted=len(trace.sequences) - len(lines),
-        before=before,
+        shading=SHADES[focus.shade][1],
+        before=other_text(trace.vocabulary, old, change)[before_from:],
+        before_from=before_from,
         same=old == trace.sequences[sample].token_ids,
         editable=scene.editable,
         drawn_by=is_foreign_draw(trace) and trace.engine,
@@ -54,21 +62,31 @@ def prompt_text(trace: Trace) -> str:
 
 
 def prompt_tail(trace: Trace) -> str:
-    ids = trace.prompt_ids
-    text = trace.vocabulary.spell(ids[-_PROMPT_TAIL:]).decode(errors="replace")
-    cut = len(text) > _PROMPT_TAIL or len(ids) > _PROMPT_TAIL
-    text = text[-_PROMPT_TAIL:].replace("\n", "↵")
-    return f"{'…' if cut else ''}{text}{' ⇒' if trace.prompt.source else ''}"
+    """The words that lead into the output, on one line. An arrow follows what is answered."""
+    prompt, tail = trace.prompt, trace.prompt_ids[-_PROMPT_TAIL:]
+    last = prompt.given[-1] if prompt.given else None
+    if isinstance(last, Mapping) and isinstance(last.get("content"), str):
+        text, is_answered = last["content"], last["role"] != "assistant"
+    else:
+        text, is_answered = trace.vocabulary.spell(tail).decode(errors="replace"), prompt.source
+        text = "…" * (len(tail) < len(trace.prompt_ids)) + text
+    text = "…" * (len(text) > _PROMPT_TAIL) + readable(text[-_PROMPT_TAIL:])
+    return text.replace("\n", "↵") + " ⇒ " * bool(is_answered)
 
 
-def _relative(step: int, change: int | None) -> str:
-    return "dk-shared" if change is None or step < change else "dk-change" * (step == change)
+def other_text(vocabulary: Vocabulary, ids: Sequence[int], change: int | None) -> list[Chip]:
+    """A text to set against the one on show, from which it parts at step `change`."""
+    shared = len(ids) if change is None else change
+    return [
+        Chip(text, part=part, marks="dk-shared" if t < shared else "dk-change" * (t == shared))
+        for t, (text, part) in enumerate(spell(vocabulary, ids, readable))
+    ]
 
 
 def _chips(scene: Scene, sample: int, shade: str, change: int | None) -> list[Chip]:
     trace = scene.trace
     sequence, forced = trace.sequences[sample], len(trace.settings.forced_token_ids)
-    spelled = spell(trace.vocabulary, sequence.token_ids)
+    spelled = spell(trace.vocabulary, sequence.token_ids, readable)
     shifts = scene.pivots.get(tuple(sequence.token_ids), [math.nan] * len(spelled))
     tokens = zip(sequence.prefix.path(), trace.summaries(sample), spelled, strict=True)
     return [
@@ -86,8 +104,8 @@ def _chips(scene: Scene, sample: int, shade: str, change: int | None) -> list[Ch
 
 def _describe(step: int, s: TokenSummary) -> str:
     return (
-        f"step {step}: {percent(s.raw_prob)} → {percent(s.prob)}, rank {figure(s.rank)}, "
-        f"entropy {number(s.entropy)}, {figure(s.survivors)} left"
+        f"step {step}: {percent(s.raw_prob)} from the model, {percent(s.prob)} after the settings; "
+        f"rank {figure(s.rank)}, entropy {number(s.entropy)}, {figure(s.survivors)} left"
     )
 
 
@@ -99,8 +117,8 @@ def openness(scene: Scene, sample: int) -> Markup:
     return strip(
         [key_of(trace, node) for node in trace.sequences[sample].prefix.path()],
         [_describe(t, s) for t, s in enumerate(summaries)],
-        Series("entropy", f"{top:.1f} nats", [e / (top or 1) for e in entropies]),
-        Series("survivors", f"{most:,.0f}", [math.log(n, max(most, 2)) for n in left]),
+        Series("uncertainty", f"{top:.1f} nats", [e / (top or 1) for e in entropies], _ENTROPY),
+        Series("tokens left", f"{most:,.0f}", [math.log(n, max(most, 2)) for n in left], _LEFT),
         # A running text grows into its final width.
         slots=len(summaries) if scene.ended else min(trace.plan.max_steps, 256),
     )

@@ -14,6 +14,7 @@ from decodekit.analysis.compare import Comparison
 from decodekit.analysis.findings.base import Finding
 from decodekit.analysis.findings.diagnose import diagnose
 from decodekit.analysis.futures.tree import Futures
+from decodekit.analysis.other_side import is_logged
 from decodekit.checks.values import expect
 from decodekit.config.plan import Plan
 from decodekit.loop import Run
@@ -37,9 +38,7 @@ class Scene:
     followed: Followed | None = None
     unfollowed: str = ""  # why the wanted text could not be followed
     comparison: Comparison | None = None
-    branches: Mapping[tuple[int, ...], str] = field(default_factory=dict)  # forced ids -> text
     editable: bool = False  # whether forks and suggestions can be acted on
-    restorable: bool = False  # whether a suggestion has replaced the prompt
     tree: Futures | None = None
     # For a sequence's ids, how much each token changed the probability of an outcome.
     pivots: Mapping[tuple[int, ...], list[float]] = field(default_factory=dict)
@@ -58,6 +57,11 @@ class Scene:
         return self.trace.settings.has_beams
 
     @property
+    def knows_vocabulary(self) -> bool:
+        """A reply that is read without its model has an assumed size, and may have made-up ids."""
+        return bool(self.trace.model) or not is_logged(self.trace)
+
+    @property
     def lost(self) -> Selection | None:
         """The token at which the search let go of the followed text."""
         if not self.followed or (at := self.followed.pruned_at) is None:
@@ -68,9 +72,6 @@ class Scene:
 
     def cancelled(self) -> Scene:
         return replace(self, trace=self.trace.cancelled(), ended=True)
-
-    def read_only(self) -> Scene:
-        return replace(self, editable=False, restorable=False, branches={})
 
     def sample(self, focus: Focus) -> int:
         """The sequence that is being looked at. Beams and comparisons are about the first."""
@@ -108,6 +109,7 @@ class Status:
     stale: bool = False  # the scene is from before the last change
     stopped: bool = False
     error: str = ""  # why the last change has no result
+    retry: bool = False  # whether the same state may work at another try
     refusal: str = ""  # why a click or a choice was not taken
     drafts: tuple[str, ...] = ()  # what is wrong with the text in each box that was refused
 
@@ -178,7 +180,7 @@ def scene_of(subject: Trace | Comparison | Futures, pivots: Any = None) -> Scene
             raise ValueError("Spellings leave most outputs out, so they have no chart.")
         return Scene.of_tree(subject, ended=True)
     if isinstance(subject, Comparison):
-        return Scene(checked(subject.a), comparison=subject)
+        return Scene(checked(subject.a), ended=True, comparison=subject)
     if isinstance(subject, Trace) and subject.failure:  # even with no step, it has a finding
         return Scene(subject, ended=True)
     return Scene(checked(subject), ended=True)

@@ -14,6 +14,7 @@ class Series:
     name: str
     top: str  # the value at full height
     values: Sequence[float]  # 0 to 1, or NaN where unknown
+    meaning: str  # shown on hover
 
     @property
     def known(self) -> dict[int, str]:

@@ -16,8 +16,9 @@ from decodekit.stages import stage_label
 from decodekit.stages.base import REMOVED
 from decodekit.stages.constraints import Constraint
 from decodekit_widgets.views.find import find_tokens
+from decodekit_widgets.views.labels import in_words
 from decodekit_widgets.views.markup import digits, largest, number, percent, render
-from decodekit_widgets.views.scene import Focus, Selection
+from decodekit_widgets.views.scene import Focus, Scene, Selection
 
 ROWS = 10
 DRAWS = 1_000
@@ -35,14 +36,15 @@ class Row:
     count: int = 0
 
 
-def table(selection: Selection, d: Distribution, focus: Focus, editable: bool) -> Markup:
+def table(scene: Scene, selection: Selection, d: Distribution, focus: Focus) -> Markup:
     results, notes = _columns(d), _notes(selection, d)
     found, remarks = find_tokens(d.vocabulary, focus.find)
     ids = _listed(d, [*notes, *found])
     probs = torch.stack([result.probs[ids] for result in results], 1)  # [tokens, columns]
     gone = torch.stack([~(r.keep[ids] | r.unknown[ids]) for r in results], 1).tolist()
     for name in (result.name for result in results if isinstance(result.stage, Constraint)):
-        remarks.append(f"{name} removed {percent(d.removed_mass(name))} of the model's mass here.")
+        removed_share = percent(d.removed_mass(name))
+        remarks.append(in_words(f"Here, {name} removed {removed_share} of the probability."))
     drawable = not d.probs.isnan().any()
     if focus.draws and not drawable:
         remarks.append("Some final probabilities are unknown, so nothing can be drawn.")
@@ -65,7 +67,8 @@ def table(selection: Selection, d: Distribution, focus: Focus, editable: bool) -
         longest=largest(p for row in rows for p in (row.probs[0], row.probs[-1])) or 1.0,
         draws=DRAWS if focus.draws and drawable else 0,
         remarks=remarks,
-        editable=editable,
+        editable=scene.editable,
+        knows_vocabulary=scene.knows_vocabulary,
     )
 
 

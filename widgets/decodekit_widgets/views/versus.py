@@ -11,15 +11,18 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.settings import PRESET
 from decodekit.results.distributions import UNKNOWN, Distribution
 from decodekit.stages import STAGES, stage_label
-from decodekit_widgets.views.chips import Chip, spell
+from decodekit_widgets.views.chips import Chip, readable, spell
 from decodekit_widgets.views.find import find_tokens
 from decodekit_widgets.views.markup import digits, largest, percent, render
-from decodekit_widgets.views.ribbon import prompt_tail
+from decodekit_widgets.views.ribbon import other_text, prompt_tail
 from decodekit_widgets.views.scene import Focus, key_of
 from decodekit_widgets.views.strip import Series, strip
 from decodekit_widgets.views.table import ROWS, cut_by
 
 _ONLY = 14  # tokens named for each side
+_UNLISTED = ("do_sample", "num_return_sequences")  # "sampling" stands for one; B has one text
+_APART = "The share of the probability that A and B give to different tokens, after A's text."
+_ALONE = "How many tokens one side could draw and the other could not."
 
 
 class SideFigures(NamedTuple):
@@ -38,7 +41,8 @@ def versus(comparison: Comparison, editable: bool) -> Markup:
         + (f"B picks {label(s.pick_b)}" if s.known else "the picks are unknown")
         for s in steps
     ]
-    spelled, top = spell(a.vocabulary, a.token_ids), largest(s.divergence for s in steps)
+    spelled = spell(a.vocabulary, a.token_ids, readable)
+    top = largest(s.divergence for s in steps)
     chips = [
         Chip(text, key, s.divergence / max(top, 0.25), title, _marks(comparison, s), part)
         for s, key, title, (text, part) in zip(steps, keys, titles, spelled, strict=False)
@@ -47,12 +51,15 @@ def versus(comparison: Comparison, editable: bool) -> Markup:
         math.nan if s.only_a is None or s.only_b is None else s.only_a + s.only_b for s in steps
     ]
     most, flip = largest(alone), comparison.first_flip
-    raw = [s.raw_divergence for s in steps]
+    raw, differences = [s.raw_divergence for s in steps], _differences(comparison)
     return render(
         "versus",
         prompt=prompt_tail(a),
         items=chips,
-        differences=_differences(comparison),
+        text_b=_text_b(comparison),
+        has_b=bool(comparison.b),
+        differences=differences,
+        shares_seed=all(name != "seed" for name, *_ in differences),
         orders=[_order(d) for d in comparison.distributions(0)] if steps else [],
         flip=None if flip is None else steps[flip],
         flip_key="" if flip is None else keys[flip],
@@ -69,9 +76,9 @@ def versus(comparison: Comparison, editable: bool) -> Markup:
         strip=strip(
             keys,
             titles,
-            Series("divergence", percent(top), [s.divergence / (top or 1) for s in steps]),
+            Series("divergence", percent(top), [s.divergence / (top or 1) for s in steps], _APART),
             Series(
-                "tokens that only one side keeps", f"{most:,.0f}", [n / (most or 1) for n in alone]
+                "kept by one side only", f"{most:,.0f}", [n / (most or 1) for n in alone], _ALONE
             ),
         ),
     )
@@ -108,6 +115,20 @@ def versus_step(comparison: Comparison, focus: Focus) -> Markup:
     )
 
 
+def _text_b(comparison: Comparison) -> list[Chip]:
+    """Without a run of its own, B's text is known as far as its first flip."""
+    a, flip = comparison.a, comparison.first_flip
+    if b := comparison.b:
+        pairs = enumerate(zip(a.token_ids, b.token_ids, strict=False))
+        return other_text(
+            b.vocabulary, b.token_ids, next((t for t, (x, y) in pairs if x != y), None)
+        )
+    if flip is None:
+        return other_text(a.vocabulary, a.token_ids[: comparison.unknown_from], None)
+    pick = comparison.steps[flip].pick_b
+    return other_text(a.vocabulary, a.token_ids[:flip] + ([] if pick is None else [pick]), flip)
+
+
 def _by_stage(other: Distribution, ids: list[int]) -> dict[str, list[int]]:
     """Tokens, under the stage that removed them on the other side."""
     groups: dict[str, list[int]] = {}
@@ -133,12 +154,13 @@ def _marks(comparison: Comparison, step: ComparedStep) -> str:
 
 def _differences(comparison: Comparison) -> list[tuple[str, object, object]]:
     a, b = comparison.a.settings, comparison.settings_b
+    b = b.replace(seed=comparison.b.settings.seed) if comparison.b and b.sampling else b
     # A preset's options, such as its penalty window, matter only through its stages.
     names = [n for n in OPTIONS if n in STAGES or PRESET not in (a.origin(n), b.origin(n))]
     pairs = [
         ("model", comparison.a.model_name, comparison.name_b),
         ("preset", a.preset or "none", b.preset or "none"),
         ("sampling", a.sampling, b.sampling),
-        *((name, getattr(a, name), getattr(b, name)) for name in names if name != "do_sample"),
+        *((name, getattr(a, name), getattr(b, name)) for name in names if name not in _UNLISTED),
     ]
     return [(name, left, right) for name, left, right in pairs if left != right]

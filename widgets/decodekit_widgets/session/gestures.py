@@ -1,0 +1,105 @@
+"""The gestures that take more than one call on the state: clicks in a view, typing, imports."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from decodekit.analysis.futures.search import BUDGET
+from decodekit.engines.reading import import_settings
+from decodekit_widgets.session import knobs
+from decodekit_widgets.session.form import Draft
+from decodekit_widgets.session.importing import imported
+from decodekit_widgets.session.session import Session
+from decodekit_widgets.session.shown import Shown, explain
+from decodekit_widgets.state.keywords import read_keywords
+from decodekit_widgets.state.state import FORK, FUTURES, State
+from decodekit_widgets.views.futures import read_ids
+
+
+def click(session: Session, action: str, argument: str) -> None:
+    """The argument is token ids, a fork's place or a finding's kind."""
+    with session.lock:
+        if action == "resume":
+            session.resume()
+        else:
+            session.change(lambda s: _clicked(s, session.shown, action, argument), mark=True)
+
+
+def _clicked(state: State, shown: Shown, action: str, argument: str) -> State:
+    if action == "branch":
+        forks = ((), *state.here.forks)
+        return state.with_fork(forks[int(argument)]) if int(argument) < len(forks) else state
+    origin = shown.table_state if action == "fork" else shown.state
+    if not (origin and origin.same_start(state)):
+        raise ValueError(
+            "Not applied: that belongs to the text from before the change of model or prompt."
+        )
+    if action == "more" and argument:
+        return state.with_box_explored(read_ids(argument))
+    if action == "more":
+        return replace(state, budget=min(2 * state.budget, int(BUDGET.high)))
+    if not (changes := _changes(shown, action, argument)):
+        return state
+    if state.view == FUTURES:  # a fork is one text, which the Sampling tab shows
+        state = replace(state, view=None)
+    return state.with_suggestion(changes)
+
+
+def _changes(shown: Shown, action: str, argument: str) -> Mapping[str, Any]:
+    scene, selection = shown.scene, shown.selection
+    if selection and action == "fork":
+        return {FORK: (*selection.step.prefixes[selection.row].output(), int(argument))}
+    if action == "sample":
+        return {FORK: read_ids(argument)}
+    if scene and action == "try":
+        findings = scene.findings(shown.focus) or ()
+        return next((finding.suggestion for finding in findings if finding.kind == argument), {})
+    return {}
+
+
+def type_into(session: Session, box: str, text: str) -> None:
+    """Text for a number's box or "others". If it is refused, it stays there to be mended."""
+    with session.lock:
+        form = session.form
+        try:
+            if box == knobs.OTHERS:
+                state = form.state.with_settings(read_keywords(text), knobs.others(form.settings))
+            else:
+                state = form.state.with_settings(knobs.typed(box, text))
+        except ValueError as error:
+            problem = explain(error).replace(box, knobs.label_of(box), 1)
+            session.form = form.with_draft(box, Draft(text, problem))
+            session.refuse("")
+        else:
+            session.form = form.with_draft(box, None)
+            # A setting that has a control leaves "others" for it.
+            session.apply(state, mark=box == knobs.OTHERS)
+
+
+def keep_reply(session: Session) -> None:
+    with session.lock:
+        if (reply := session.reply) is None:
+            session.refuse("There is no reply to this prompt yet.")
+        else:
+            session.edit(lambda conversation: conversation.with_reply(reply))
+
+
+def choose_model(session: Session, name: str) -> None:
+    """Choosing the same one again is a retry."""
+    session.change(lambda state: state.with_model(session.form.source_named(name)), resume=True)
+
+
+def import_from(session: Session, content: str | bytes, engine: str | None) -> bool:
+    """False if the settings could not be read."""
+    with session.lock:
+        try:
+            found = import_settings(content, engine)
+            state, report = imported(session.state, found, session.vocabulary)
+        except ValueError as error:
+            session.rearrange(
+                imported=explain(error).replace("with engine=", "under “written for”")
+            )
+            return False
+        session.form = replace(session.form, imported=report)
+        session.apply(state, mark=True)
+        return True
