@@ -5,7 +5,7 @@ LAB := .venv/.onnx,ctranslate2,constraints,server
 READY := .venv/.dev
 
 .PHONY: lab quick test lint bench constraints notebooks screenshots
-.PHONY: install-check wheel wheel-check git-check colab-check floor-check
+.PHONY: install-check wheel wheel-check git-check colab-check floor-check firefox-check
 
 # JupyterLab shows no widget in a notebook that it does not trust. Only the project's own are signed.
 lab: $(LAB)
@@ -51,6 +51,11 @@ colab-check: wheel
 
 floor-check: wheel
 	$(BIN)/python tests/browser/check_floors.py dist/*.whl -n 2 --dist=worksteal $(ARGS)
+
+# Later versions of Playwright send a command that Firefox ESR does not know.
+firefox-check: $(READY)
+	$(BIN)/pip install -q --upgrade --target .venv/firefox 'playwright==1.60.*'
+	PYTHONPATH=.venv/firefox:tests:tests/widgets $(BIN)/python tests/browser/check_firefox.py $(ARGS)
 
 notebooks: $(READY)
 	$(BIN)/jupyter nbconvert --to notebook --execute --inplace --coalesce-streams \

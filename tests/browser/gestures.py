@@ -42,7 +42,7 @@ READ_PAGE = """(root, names) => {
         chat: field("chat").checked,
         turns: boxes.map((box) => box.value),
         tab: root.querySelector(".dk-c-tab .mod-active").textContent.trim(),
-        tokens: all(".dk-ribbon [data-pick]").map((chip) => Number(chip.dataset.pick.split(":")[2])),
+        tokens: all(".dk-ribbon [data-pick]").map((e) => Number(e.dataset.pick.split(":")[2])),
         forks: all(".dk-branches button").map((button) => button.ariaPressed === "true"),
         undo: !root.querySelector(".dk-c-undo").disabled,
         redo: !root.querySelector(".dk-c-redo").disabled,
@@ -172,7 +172,7 @@ class Visitor:
     def mistype(self):
         box = self.lab.box(self.rng.choice(["top_k", "max_new_tokens"]))
         good = box.input_value()
-        self.retype(box, self.rng.choice(["-1", "1.5", "many"]))
+        self.retype(box, self.rng.choice(["-7", "1.5", "many"]))
         expect(self.lab.view.get_by_role("alert")).to_be_visible()
         self.retype(box, good)
 

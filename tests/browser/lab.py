@@ -108,11 +108,8 @@ class Notebook:
             kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
             code = [nbformat.v4.new_code_cell(source) for source in cells]
             nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), path)
-        self.page = browser.new_page(
-            viewport={"width": width, "height": 2200},
-            permissions=["clipboard-read", "clipboard-write"],
-            **options,
-        )
+        options.setdefault("permissions", ["clipboard-read", "clipboard-write"])
+        self.page = browser.new_page(viewport={"width": width, "height": 2200}, **options)
         self.page.set_default_timeout(PATIENCE)
         self.problems = []
         self.page.on("request", lambda r: self._watch(r.url, server["url"]))

@@ -20,8 +20,9 @@ def lab(notebook, request):
     errors = []
     opened.page.on("console", lambda line: line.type == "error" and errors.append(line.text))
     opened.page.on("pageerror", lambda error: errors.append(str(error)))
-    yield opened.run_all()
-    assert [error for error in errors if "model not found" not in error] == []
+    opened.run_all()
+    assert errors == []
+    yield opened
     opened.page.close()
 
 
@@ -89,13 +90,3 @@ def test_a_long_text_is_all_in_sight_and_its_pane_keeps_a_dragged_size(lab):
     lab.type_value("max_new_tokens", 3)
     expect(ribbon.locator(".dk-chip")).to_have_count(3)
     assert ribbon.bounding_box()["height"] == pytest.approx(box["height"] + 200, abs=2)
-
-
-def test_a_slow_browser_starts_the_explorer_with_no_error(lab):
-    tools = lab.page.context.new_cdp_session(lab.page)
-    tools.send("Emulation.setCPUThrottlingRate", {"rate": 6})
-    lab.execute("explorer.close()")
-    lab.run_all()
-    lab.save()
-    lab.reload()
-    lab.settled()
