@@ -52,7 +52,7 @@ def main(folder, width="1400"):
         lab.tab("Compare")
         lab.execute("explorer.set(temperature=1.3, max_new_tokens=10)")
         lab.control("preset_b").locator("select").select_option("llama.cpp")
-        expect(lab.view.locator(".dk-findings")).to_contain_text("llama.cpp")
+        expect(lab.view.locator("[data-keep=findings]")).to_contain_text("llama.cpp")
         lab.execute("explorer.wait()")
         lab.view.locator(".dk-verdict .dk-jump").click()
         capture(lab, folder / "compare.png")
@@ -61,7 +61,7 @@ def main(folder, width="1400"):
         lab.tab("Beams")
         expect(lab.view.locator(".dk-lattice")).to_be_visible()
         lab.execute("explorer.set(eos_token_id=13, max_new_tokens=14, no_repeat_ngram_size=2)")
-        lab.control("follow").locator("input").fill(" a large man")
+        lab.control("follow").locator("input").fill(" a young woman")
         lab.page.keyboard.press("Enter")
         expect(lab.view.locator(".dk-follow .dk-badge")).to_be_visible()
         capture(lab, folder / "beams.png")
@@ -72,7 +72,7 @@ def main(folder, width="1400"):
         capture(lab, folder / "futures.png")
 
         lab = run("wrong.ipynb", [WRONG])
-        expect(lab.view.locator(".dk-findings")).to_contain_text("space")
+        expect(lab.view.locator("[data-keep=findings]")).to_contain_text("space")
         capture(lab, folder / "diagnosis.png")
 
 
