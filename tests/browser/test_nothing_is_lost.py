@@ -90,3 +90,14 @@ def test_a_long_text_is_all_in_sight_and_its_pane_keeps_a_dragged_size(lab):
     lab.type_value("max_new_tokens", 3)
     expect(ribbon.locator(".dk-chip")).to_have_count(3)
     assert ribbon.bounding_box()["height"] == pytest.approx(box["height"] + 200, abs=2)
+
+
+def test_letters_typed_on_any_control_do_not_reach_the_notebooks_shortcuts(lab):
+    for control in (lab.control("new_seed"), lab.view.locator(".dk-ribbon"), lab.view):
+        control.focus()
+        lab.page.keyboard.type("xadd")
+        assert lab.page.evaluate("jupyterapp.shell.currentWidget.model.cells.length") == 2
+        expect(control).to_be_focused()
+    lab.settled()
+    lab.control("keep_reply").click()
+    expect(prompt(lab)).to_be_focused()

@@ -1,7 +1,19 @@
 """Every turn can be seen and changed, and none is lost."""
 
 import pytest
-from driving import SETTINGS, chat, chatty, click, move, opened, press, text_of, upload, words
+from driving import (
+    SETTINGS,
+    Gated,
+    chat,
+    chatty,
+    click,
+    move,
+    opened,
+    press,
+    text_of,
+    upload,
+    words,
+)
 from helpers import SMOL
 
 import decodekit as dk
@@ -86,3 +98,14 @@ def test_a_modelfiles_system_message_and_template_change_what_is_sent(model):
     assert "no effect" not in report
     move(explorer, template="")
     assert sent(explorer) == chat("w10 w11", "w5")
+
+
+def test_a_reply_that_is_still_being_written_is_not_kept():
+    gate = Gated(free=3)
+    explorer = opened(gate.model, " 1")
+    gate.open.clear()
+    explorer.set(seed=5)
+    assert gate.waiting.wait(60)
+    explorer.controls["keep_reply"].click()
+    gate.open.set()
+    assert move(explorer).prompt.given == " 1"

@@ -269,3 +269,17 @@ def test_a_server_that_hangs_on_a_new_prompt_holds_up_no_control():
         assert server.hanging.wait(60)
         explorer.stop()
         assert press(explorer, "undo").prompt.given == "w5 w6"
+
+
+def test_the_undo_button_takes_back_a_refused_number_and_nothing_else():
+    explorer = opened()
+    move(explorer, top_k=7)
+    move(explorer, top_p_text="1.5")
+    assert press(explorer, "undo").settings.top_k == 7
+    assert (explorer.error, explorer.controls["top_p_text"].value) == (None, "0.90")
+
+
+def test_pinning_keeps_the_changes_that_were_typed_for_b():
+    explorer = opened()
+    move(explorer, tab="Compare", changes_b="top_k=2", pin=True)
+    assert explorer.controls["changes_b"].value == "top_k=2"

@@ -56,7 +56,7 @@ def test_draws_add_up_and_follow_the_bars():
 def test_each_cut_is_drawn_in_its_own_terms():
     trace = dk.generate(constant(HALVES), [0], top_k=3, top_p=0.8, min_p=0.1, max_new_tokens=1)
     text = Page(detail(trace)).text
-    for expected in ("5 → 3 tokens, keeps 87.5%", "rank 3", "total 0.8", "0.1 × best = 6.7%"):
+    for expected in ("5 → 3, keeps 87.5%", "rank 3", "total 0.8", "0.1 × best = 6.7%"):
         assert expected in text
 
 

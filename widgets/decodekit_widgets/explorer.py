@@ -192,6 +192,7 @@ class Explorer(Viewer):
         self._offers.draw()
         self._code.draw()
         self.controls["stop"].disabled = not self._shown.status.busy
+        self.controls["keep_reply"].disabled = self._shown.status.busy
 
 
 def checked_look_ahead(allowed: bool | None, threads: bool) -> bool | None:

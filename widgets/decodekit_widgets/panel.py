@@ -46,7 +46,7 @@ class Host(anywidget.AnyWidget):
     """One per viewer. Make it last: its two seconds then start after the other widgets' work."""
 
     # anywidget takes one module, so ours are joined, without their imports of each other.
-    _esm = re.sub(r"(?m)^import .*", "", "\n".join(map(asset, _MODULES)))
+    _esm = re.sub(r"(?m)^import [^;]*;", "", "\n".join(map(asset, _MODULES)))
     _css = str(asset("views.css") + asset("controls.css"))
     tag = traitlets.Unicode().tag(sync=True)
     cell = traitlets.Unicode().tag(sync=True)  # the id of the notebook cell that made it

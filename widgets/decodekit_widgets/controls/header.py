@@ -13,7 +13,7 @@ from decodekit_widgets.controls.exact import NumberBox
 from decodekit_widgets.controls.group import Group
 from decodekit_widgets.panel import hint, row, set_class, styled
 from decodekit_widgets.session.form import Form
-from decodekit_widgets.session.gestures import choose_model, type_into
+from decodekit_widgets.session.gestures import choose_model, take_back, type_into
 from decodekit_widgets.session.knobs import SEED
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.state.source import ModelSource
@@ -49,7 +49,7 @@ class Header(Group):
         tabs = w.ToggleButtons(options=list(TABS), tooltips=list(TABS.values()))
         seed = NumberBox(description=SEED, **hint(OPTIONS[SEED].help), continuous_update=False)
         undo = self.button(
-            "undo", "↶ Undo", "Take back the last change.", partial(session.move, -1)
+            "undo", "↶ Undo", "Take back the last change.", partial(take_back, session)
         )
         redo = self.button("redo", "↷ Redo", "Make that change again.", partial(session.move, 1))
         self.top = row(
@@ -84,7 +84,8 @@ class Header(Group):
         set_class(self._seeding, "dk-refused", SEED in form.drafts)
         self.put("tab", form.tab)
         history = self.session.history
-        ui["undo"].disabled, ui["redo"].disabled = not history.can_undo, not history.can_redo
+        ui["undo"].disabled = not (history.can_undo or form.drafts)
+        ui["redo"].disabled = not history.can_redo
 
     def _model(self, name: str) -> None:
         if name == _OTHER:

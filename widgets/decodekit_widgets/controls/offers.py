@@ -35,7 +35,9 @@ class Offers:
         if (state := self._session.state) is not self._drawn:
             self._drawn, self._board.saved_work = state, json.dumps(self.entries())
             waiting = [work for tag, work in self._works.items() if tag not in state.dismissed]
-            self.panel.html = offers([work.described(state) for work in waiting])
+            self.panel.html = offers(
+                [work.described(self._session.history.first, state) for work in waiting]
+            )
 
     def click(self, action: str, tag: str) -> None:
         work = self._works[tag]

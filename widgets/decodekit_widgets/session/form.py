@@ -91,8 +91,11 @@ class Form:
         """Mark the controls whose settings differ, and unfold those that are out of sight."""
         changed = (n for n in OPTIONS if getattr(self.settings, n) != getattr(old.settings, n))
         controls = dict.fromkeys(filter(None, map(k.control_of, changed)))
-        marked = tuple(controls) if self.tab == old.tab else ()
-        folded = any(name in (*k.MORE, k.OTHERS) for name in marked)
+        in_sight_first = sorted(controls, key=lambda name: name in (*k.MORE, k.OTHERS))
+        marked = tuple(in_sight_first) if self.tab == old.tab else ()
+        # A preset's defaults change many settings that nobody is looking for.
+        chosen = {k.control_of(name) for name in (*self.settings.given, *old.settings.given)}
+        folded = any(name in chosen for name in marked if name in (*k.MORE, k.OTHERS))
         return replace(self, marked=marked, unfolded=self.unfolded or folded)
 
     def _in_force(self, box: str) -> str:

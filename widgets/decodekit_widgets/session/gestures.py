@@ -76,9 +76,21 @@ def type_into(session: Session, box: str, text: str) -> None:
             session.apply(state, mark=box == knobs.OTHERS)
 
 
+def take_back(session: Session) -> None:
+    """The Undo button. Text that was refused is the last thing done, so it goes first."""
+    with session.lock:
+        if session.form.drafts:
+            session.form = replace(session.form, drafts={})
+            session.refuse("")
+        else:
+            session.move(-1)
+
+
 def keep_reply(session: Session) -> None:
     with session.lock:
-        if (reply := session.reply) is None:
+        if not session.settled.is_set():
+            session.refuse("The reply is not finished. Wait for it, or press Stop.")
+        elif (reply := session.reply) is None:
             session.refuse("There is no reply to this prompt yet.")
         else:
             session.edit(lambda conversation: conversation.with_reply(reply))

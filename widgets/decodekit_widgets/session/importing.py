@@ -40,7 +40,9 @@ def imported(
         conversation = replace(conversation, chat=True)
         left_out = {key: reason for key, reason in left_out.items() if key not in taken}
     else:
-        reason = "it would change the text, but this model has no chat template to send it with"
+        reason = (
+            "it would change the text, and waits behind “chat”: this model has no chat template"
+        )
         taken, left_out = {}, left_out | dict.fromkeys(taken, reason)
     report = replace(found, taken={**found.taken, **taken}, left_out=left_out)
     return replace(state, conversation=conversation), report

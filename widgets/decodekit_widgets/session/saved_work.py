@@ -29,12 +29,13 @@ class SavedWork:
     state: State | None
     problem: str = ""  # why there is no state
 
-    def described(self, present: State) -> Offer:
+    def described(self, opening: State, present: State) -> Offer:
+        """Its settings are listed where they differ from those that the cell opened with."""
         if not (state := self.state):
             return Offer(self.tag, self.time, self.problem)
         turns, forks = state.conversation.turns, len(state.here.forks)
         facts = [plural(len(turns), "turn") * (len(turns) > 1), plural(forks, "fork") * bool(forks)]
-        facts.append(write_keywords(_differences(state, present)))
+        facts.append(write_keywords(_differences(state, opening)))
         others = [state.source] * (state.source != present.source)
         others += [ModelSource.named(state.side_b.model)] * _needs_side_b(state, present)
         verbs = {True: "connect to", False: "load"}
@@ -62,8 +63,8 @@ def _needs_side_b(state: State, present: State) -> bool:
     return state.side_b.model not in (SAME, LOW_PRECISION, present.side_b.model)
 
 
-def _differences(state: State, present: State) -> dict[str, Any]:
-    own, other = state.choices, present.choices
+def _differences(state: State, opening: State) -> dict[str, Any]:
+    own, other = state.choices, opening.choices
     return {
         name: v for name, v in own.given.items() if v != getattr(other, name) and name != "stages"
     }

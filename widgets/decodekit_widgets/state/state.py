@@ -148,6 +148,9 @@ class State:
             if most < settings.num_return_sequences:
                 settings = settings.replace(num_return_sequences=most)
         has_template = self.conversation.own_template
+        can_chat = model.vocabulary.has_chat_template or settings.chat_template_kwargs
+        if self.conversation.chat and not (has_template or can_chat):
+            raise ValueError("This model has no chat template. Untick “chat” to send plain text.")
         prompt = self.conversation.through_template() if has_template else self.prompt
         return Run.start(model, prompt, settings)
 
@@ -234,8 +237,7 @@ class State:
         return replace(self, side_b=replace(self.side_b, **changes))
 
     def with_pin(self, pinned: bool) -> State:
-        side_b = SideB(self.side_b.model, pinned=self.settings if pinned else None)
-        return replace(self, side_b=side_b)
+        return self.with_side_b(pinned=self.settings if pinned else None)
 
     def _with_all(self, settings: Settings, named: Collection[str] = ()) -> State:
         """File the fork and the rule in their own places. Only a name switches either off."""

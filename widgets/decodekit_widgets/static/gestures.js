@@ -63,7 +63,8 @@ export function shareKeys(root, onSave, signal) {
     if (!root.contains(target)) return;
     const command = event.ctrlKey || event.metaKey ? event.key.toLowerCase() : "";
     const leaves = event.key === "Escape" || (event.key === "Enter" && event.shiftKey);
-    root.toggleAttribute(SUPPRESS, !(command || leaves));
+    // On the target itself, because the notebook's shortcuts match whatever has the focus.
+    target.toggleAttribute(SUPPRESS, !(command || leaves));
     if (command === "s") onSave();
     const isField = target.matches(TEXT_FIELD);
     if (isField && (command === "s" || event.key === "Escape")) {
@@ -98,6 +99,18 @@ export function holdFocus(root, signal) {
   return () => {
     if (last && (!last.isConnected || last.matches(":disabled"))) focusViews(root);
   };
+}
+
+/**
+ * After these buttons, what a person types next is the last message.
+ * @type {(root: HTMLElement) => void}
+ */
+export function focusNewTurns(root) {
+  root.addEventListener("click", (event) => {
+    if (/^(keep_reply|add_turn)$/.test(controlOf(event) ?? "")) {
+      /** @type {HTMLElement | null} */ (root.querySelector(".dk-c-prompt textarea"))?.focus();
+    }
+  });
 }
 
 /**

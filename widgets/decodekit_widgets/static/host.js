@@ -1,6 +1,13 @@
 // The one script of a viewer. It fills each panel with its board's HTML, and keeps it current.
 
-import { focusViews, holdFocus, offerUpload, reportGestures, shareKeys } from "./gestures.js";
+import {
+  focusNewTurns,
+  focusViews,
+  holdFocus,
+  offerUpload,
+  reportGestures,
+  shareKeys,
+} from "./gestures.js";
 import { keepInNotebook } from "./notebook.js";
 import { mount } from "./panel.js";
 
@@ -108,6 +115,7 @@ async function start(host, el, signal) {
   shareKeys(root, notebook.expectSave, signal);
   reportGestures(root, send);
   offerUpload(root, send);
+  focusNewTurns(root);
   for (const name of ["focusin", "keyup"]) root.addEventListener(name, nameSliderValue);
   root.addEventListener("click", (event) => {
     if (

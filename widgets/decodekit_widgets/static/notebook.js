@@ -45,10 +45,15 @@ export function keepInNotebook(host, board, onDeath, signal) {
   const cells = () => [...(context?.model?.cells ?? [])];
   let [timer, resaveUntil, isSaving, isBehind] = [0, 0, false, false];
 
-  // Ctrl+S can come before the kernel has answered the last gesture.
+  // Ctrl+S can come before the kernel has answered the last gesture, or while it is generating.
   const changed = () => {
     isBehind = Date.now() < resaveUntil;
     if (isBehind && !isSaving) context.save();
+  };
+  const waitForRun = () => {
+    if (Date.now() >= resaveUntil) return;
+    const isRunning = board.get("status").includes('data-state="running"');
+    resaveUntil = isRunning ? Number.POSITIVE_INFINITY : Date.now() + RESAVE_WITHIN;
   };
   const write = () => {
     clearTimeout(timer);
@@ -87,15 +92,18 @@ export function keepInNotebook(host, board, onDeath, signal) {
   ];
   for (const [source, slot] of slots) source?.connect(slot);
   board.on("change:saved_work", writeSoon);
+  board.on("change:status", waitForRun);
   writeSoon();
   signal.addEventListener("abort", () => {
     for (const [source, slot] of slots) source?.disconnect(slot);
     board.off("change:saved_work", writeSoon);
+    board.off("change:status", waitForRun);
     write();
   });
   return {
     expectSave() {
       resaveUntil = context ? Date.now() + RESAVE_WITHIN : 0;
+      waitForRun();
     },
   };
 }

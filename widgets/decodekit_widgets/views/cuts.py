@@ -102,7 +102,7 @@ def _caption(before: StageResult, after: StageResult) -> str:
     share = math.nan if after.unknown.any() else float(before.probs[after.keep].sum())
     if after.survivors is not None and after.survivors == before.survivors:
         share = 1.0
-    return f"{figure(before.survivors)} → {figure(after.survivors)} tokens, keeps {percent(share)}"
+    return f"{figure(before.survivors)} → {figure(after.survivors)}, keeps {percent(share)}"
 
 
 def _rule(before: StageResult, after: StageResult, best: float, ranks: int) -> Rule | None:

@@ -109,7 +109,7 @@ def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status, call: 
         scene = replace(scene, editable=False)
         parts = [
             prompt_tokens(scene, focus),
-            status_line(scene, focus, Status()),
+            status_line(scene, focus, Status(error=status.error, stale=status.stale)),
             overview(scene, focus),
             detail(scene, focus, scene.locate(focus)),
             whole_prompt(scene.trace),

@@ -38,6 +38,8 @@ class Row:
 
 def table(scene: Scene, selection: Selection, d: Distribution, focus: Focus) -> Markup:
     results, notes = _columns(d), _notes(selection, d)
+    if scene.tree and not selection.plan:  # nothing is drawn in a tree
+        notes = {selection.token_id: "this box" if focus.zoom else "likeliest"}
     found, remarks = find_tokens(d.vocabulary, focus.find)
     ids = _listed(d, [*notes, *found])
     probs = torch.stack([result.probs[ids] for result in results], 1)  # [tokens, columns]
