@@ -9,7 +9,7 @@ from unittest.mock import patch
 import decodekit as dk
 from benchmarks import common as c
 from benchmarks.generation import CASES
-from decodekit.models.pytorch import llama, products
+from decodekit.backends.pytorch import llama, products
 
 
 def timed(function: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:

@@ -20,6 +20,7 @@ from decodekit.loop import Run, drive
 from decodekit.models.base import Model
 from decodekit.models.prompts import id_list, prompt_list
 from decodekit.results.distributions import Distribution, check_scores, run_stages
+from decodekit.results.row import WholeRow
 from decodekit.results.step import Step
 from decodekit.tokens.prefix import Prefix, Prompt
 from decodekit.tokens.vocabulary import Vocabulary
@@ -157,7 +158,7 @@ def generate_batch(
     """Decode several prompts in shared forward passes. Each comes out as it would alone."""
     merged, observers = Settings.merge(settings, values), callables("hooks", hooks)
     runs = [start(model, prompt, merged) for prompt in prompt_list(prompts)]
-    for _, step in drive(model, runs, exact=True):
+    for _, step in drive(model, runs):
         _observe(observers, step)
     return [Trace.of(run, model) for run in runs]
 
@@ -199,7 +200,7 @@ def distribution(
     prefix = replace(Prefix.root(Prompt(tuple(before))).extend_by(output), total=total)
     scores = run_stages(plan.stages, row[None], plan.history((prefix,), row))
     check_scores(plan.stages, scores, len(output))
-    return Distribution(plan.stages, [stage[0] for stage in scores], plan.vocabulary)
+    return Distribution(plan.stages, [WholeRow(after[0]) for after in scores], plan.vocabulary)
 
 
 def start(model: Model, prompt: Any, settings: Settings) -> Run:

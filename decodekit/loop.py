@@ -1,4 +1,8 @@
-"""The one step loop. Batches, streams, beams, presets, recorders and widgets all use it."""
+"""The one step loop. Batches, streams, beams, presets, recorders and widgets all use it.
+
+`drive` asks the model for logits, and `Run.advance` makes a step of them: the stages score the
+rows, the search picks tokens and extends its branches, and the step is recorded.
+"""
 
 from __future__ import annotations
 
@@ -8,35 +12,33 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from decodekit.config.plan import Plan, inherit, make_plan
 from decodekit.config.settings import SearchKind, Settings
 from decodekit.models.base import Model, ModelUnavailable, check_model
-from decodekit.models.cache import Passes
+from decodekit.models.cache import BatchHistory
+from decodekit.models.identity import Identity
 from decodekit.models.prompts import encode_prompt
-from decodekit.results.bounds import offset_reader
 from decodekit.results.budget import TraceBudget
-from decodekit.results.distributions import check_scores, run_stages
-from decodekit.results.logits import PartialRow, Row, dense
-from decodekit.results.step import Step, TokenSummary
+from decodekit.results.row import Row, WholeRow
+from decodekit.results.step import Step
 from decodekit.search.base import Outcome, Pick, Search
 from decodekit.search.beams import BeamSearch
-from decodekit.search.partial import PartialStep
+from decodekit.search.partial import AMPLE_ENTRIES, PartialScores
 from decodekit.search.sampling import Sampling
+from decodekit.search.scores import Effects, StepScores, WholeScores
 from decodekit.search.stochastic import StochasticBeamSearch
 from decodekit.tokens.prefix import Prefix, Prompt
 
 BATCH_ROWS = 32  # runs are batched up to this many rows
-_AMPLE_ENTRIES = 2048  # of a partial row: a server gives this many almost as fast as a few
 SEARCHES: dict[SearchKind, type[Search]] = {
     SearchKind.SAMPLES: Sampling,
     SearchKind.RANKED_BEAMS: BeamSearch,
     SearchKind.STOCHASTIC_BEAMS: StochasticBeamSearch,
 }
-# Is given each step and its scores (raw, then after each stage), and returns what to keep of it.
-Observer = Callable[[Step, list[Tensor]], Step | None]
+# Is given each step and its scores, and returns what to keep of the step.
+Observer = Callable[[Step, StepScores], Step | None]
 
 
 def prepare(model: Model, prompt: Any, settings: Settings) -> tuple[Plan, Prompt]:
@@ -56,14 +58,13 @@ class Run:
         search: type[Search] | None = None,
         observer: Observer | None = None,
     ) -> None:
+        """Without an observer, it keeps every step, within the settings' budget."""
         self.plan, self.prompt = plan, prompt
         self.search = (search or SEARCHES[plan.settings.search])(plan, prompt)
         self.steps: list[Step] = []
-        self.weights: tuple[str | None, str | None] | None = None  # dtype and fingerprint
-        self._observer = observer or TraceBudget(plan)
-        self._custom = [i for i, stage in enumerate(plan.stages) if stage.keeps_effect]
-        self._partial: PartialStep | None = None  # the next step, as `complete` left it
-        self.entries = 0  # how many a partial row will probably need
+        self.identity: Identity | None = None  # of the model that drives it
+        self.entries = 0  # how many of a server's top tokens the next step will probably need
+        self._observer, self._budget = observer, TraceBudget(plan)
 
     @classmethod
     def start(cls, model: Model, prompt: Any, settings: Settings) -> Run:
@@ -74,132 +75,114 @@ class Run:
         """The rows whose logits the next step needs. There are none once the run is over."""
         return tuple(branch.prefix for branch in self.search.live)
 
-    def complete(self, model: Model, rows: Sequence[Row]) -> Sequence[Row]:
-        """Ask the model for more of any partial row, until the next step is known in full."""
-        if not isinstance(rows[0], PartialRow):
-            return rows
-        self._partial = completed(model, self.search, rows)
-        rows = self._partial.rows
-        most = max(row.entries for row in rows if isinstance(row, PartialRow))
-        if self.search.position >= len(self.plan.settings.forced_token_ids):
-            self.entries = min(most, _AMPLE_ENTRIES)  # one hard step should not slow later ones
-        return whole_if_possible(rows)
-
     def advance(
         self,
         rows: Sequence[Row],
         picks: list[Pick] | None = None,
-        effects: Mapping[int, Sequence[Row] | Tensor] | None = None,
-        outputs: Mapping[int, Tensor] | None = None,
+        effects: Effects = MappingProxyType({}),
+        outputs: Mapping[int, Tensor] = MappingProxyType({}),
     ) -> Step:
         """Take one step. A recorder also passes its engine's picks, and stages' outputs by place.
 
         The step keeps `effects`, which a replay would not give. `outputs` only save work.
         """
         # The step works on a copy of the search, so that an interrupt leaves no half of it.
-        search, prefixes, effects = copy(self.search), self.prefixes, effects or {}
-        stored, samples, ready, self._partial = tuple(rows), search.samples, self._partial, None
-        held: dict[int, tuple[Row, ...]] = {i: tuple(given) for i, given in effects.items()}
-        if isinstance(stored[0], PartialRow):
-            if not (ready and ready.rows is rows):
-                each = [{i: given[row] for i, given in held.items()} for row in range(len(rows))]
-                ready = PartialStep(search, stored, each)
-            (search, outcome), scores = ready.settle(picks), ready.scores
-            held |= {i: tuple(d.stages[i].row for d in ready.known) for i in self._custom}
-        else:
-            logits = torch.stack(list(map(dense, stored)))
-            history = self.plan.history(prefixes, logits, samples)
-            given = {i: torch.stack(list(map(dense, rows))) for i, rows in held.items()}
-            scores = run_stages(self.plan.stages, logits, history, {**(outputs or {}), **given})
-            if picks is None:
-                outcome = self._decide(search, scores)
-            else:
-                outcome = search.settle(picks, scores[-1], logits)
-            held |= {i: tuple(scores[i + 1]) for i in self._custom}
+        search = copy(self.search)
+        if rows[0].is_whole:
+            return self._take(WholeScores(search, rows, effects, outputs), rows, picks, effects)
+        return self._take(PartialScores(search, rows, effects), rows, picks, effects)
+
+    def advance_on(self, model: Model, rows: Sequence[Row]) -> Step:
+        """`advance`, after asking the model for more of any row that is too short."""
+        if rows[0].is_whole:
+            return self.advance(rows)
+        scores = PartialScores.fetched(model, copy(self.search), rows)
+        if self.plan.forced_at(self.search.position) is None:
+            most = max(row.entries for row in scores.rows)
+            self.entries = min(most, AMPLE_ENTRIES)  # one hard step should not slow later ones
+        if whole := _as_whole(scores.rows):
+            return self.advance(whole)
+        return self._take(scores, scores.rows, None, {})
+
+    def _take(
+        self, scores: StepScores, rows: Sequence[Row], picks: list[Pick] | None, effects: Effects
+    ) -> Step:
+        search, samples = scores.search, scores.search.samples
+        outcome = _decide(scores) if picks is None else search.settle(picks, scores.weigh(picks))
+        kept = {place: tuple(held) for place, held in effects.items()}
+        for place, stage in enumerate(self.plan.stages):
+            if stage.keeps_effect:
+                kept[place] = scores.after_stage(place)
         fields: dict[str, Any] = vars(outcome) | {"texts": MappingProxyType(outcome.texts)}
-        step = Step(self.plan, prefixes, samples, stored, MappingProxyType(held), **fields)
-        if picks and step.approximate and ready:  # a long reply would be worked through twice
-            step.summaries.update(
-                ((row, i), TokenSummary.of(ready.known[row], i)) for row, i, *_ in picks
-            )
-        kept = self._observer(step, scores)
+        step = Step(
+            self.plan, scores.prefixes, samples, tuple(rows), MappingProxyType(kept), **fields
+        )
+        if self._observer:
+            recorded = self._observer(step, scores)
+        else:
+            recorded = self._budget.fitted(step, scores.distribution)
         self.search = search
-        self.steps += [kept] if kept else []
+        self.steps += [recorded] if recorded else []
         return step
 
-    def _decide(self, search: Search, scores: list[Tensor]) -> Outcome:
-        logits, final = scores[0], scores[-1]
-        try:
-            check_scores(
-                self.plan.stages, scores, search.position, search.needs_every_row, self.prefixes
-            )
-        except ValueError:
-            if outcome := search.give_up(final, logits):
-                return outcome
-            raise
-        return search.settle(search.pick(final), final, logits)
+
+def _decide(scores: StepScores) -> Outcome:
+    try:
+        picks = scores.picks()
+    except ValueError:
+        lost = scores.lost_favourites()
+        if lost and (outcome := scores.search.give_up(lost, scores.weigh(lost))):
+            return outcome
+        raise
+    return scores.search.settle(picks, scores.weigh(picks))
 
 
-def drive(model: Model, runs: Sequence[Run], exact: bool = False) -> Iterator[tuple[Run, Step]]:
-    """Step the runs to their ends. Nothing is computed until the next item is asked for.
-
-    With `exact`, runs share no pass in which a 16-bit model would round otherwise than alone.
-    """
-    model.refresh()
+def drive(model: Model, runs: Sequence[Run]) -> Iterator[tuple[Run, Step]]:
+    """Step the runs to their ends. Nothing is computed until the next item is asked for."""
+    identity = model.cache.refresh()
     for run in runs:
-        run.weights = model.dtype, model.fingerprint
-    for batch in ([run] for run in runs) if exact and not model.precise else _batches(model, runs):
-        passes = Passes()
+        run.identity = identity
+    for batch in _batches(model, runs):
+        history = BatchHistory()
         while live := [(run, prefixes) for run in batch if (prefixes := run.prefixes)]:
             wanted, run = [prefix for _, prefixes in live for prefix in prefixes], live[0][0]
             try:
-                rows = iter(model.rows(wanted, passes, max(run.entries for run, _ in live)))
+                entries = max(run.entries for run, _ in live)
+                rows = iter(model.cache.rows(wanted, history, entries))
                 for run, prefixes in live:
-                    yield run, run.advance(run.complete(model, [next(rows) for _ in prefixes]))
+                    yield run, run.advance_on(model, [next(rows) for _ in prefixes])
             except ModelUnavailable as error:
                 error.during = run, model
                 raise
 
 
-def completed(model: Model, search: Search, rows: Sequence[Row]) -> PartialStep:
-    """The search's next step, on partial rows that suffice for it or are all the model gives."""
-    offset = offset_reader(search.plan.stages) is not None
-
-    def fuller(place: int, entries: int) -> Row:
-        row = rows[place]
-        assert isinstance(row, PartialRow)
-        return model.fuller(search.live[place].prefix, row, entries, offset)
-
-    rows = [fuller(place, 0) for place in range(len(rows))]
-    while True:
-        step = PartialStep(search, rows)
-        for place in step.wanting():
-            rows[place] = fuller(place, step.entries_to_try(place, _AMPLE_ENTRIES))
-        if all(old is new for old, new in zip(step.rows, rows, strict=True)):
-            return step
-
-
 def sufficient_row(model: Model, plan: Plan, prefix: Prefix, row: Row) -> Row:
     """As much of the logits after a prefix as the plan needs to draw from them."""
-    if not isinstance(row, PartialRow):
+    if row.is_whole:
         return row
     search = Sampling(plan, prefix.prompt)
     search.live = [replace(search.live[0], prefix=prefix)]
-    return whole_if_possible(completed(model, search, [row]).rows)[0]
+    rows = PartialScores.fetched(model, search, [row]).rows
+    return (_as_whole(rows) or rows)[0]
 
 
-def whole_if_possible(rows: Sequence[Row]) -> Sequence[Row]:
-    """Tensors, if every row has all its true logits. A user's stage runs on nothing less."""
-    lacking = (isinstance(row, PartialRow) and (row.others or row.lacks_offset) for row in rows)
-    return rows if any(lacking) else list(map(dense, rows))
+def _as_whole(rows: Sequence[Row]) -> list[Row]:
+    """Whole rows, if a server has given all their logits. A user's stage runs on nothing less."""
+    if any(row.others or row.is_logprobs for row in rows):
+        return []
+    return [WholeRow(row.scores()) for row in rows]
 
 
 def _batches(model: Model, runs: Sequence[Run]) -> Iterator[list[Run]]:
+    """A model that is not precise would round otherwise in a shared pass, so its runs go alone."""
     batch: list[Run] = []
     for run in runs:
         rows = sum(other.plan.settings.max_rows for other in (*batch, run))
-        if batch and (
-            rows > BATCH_ROWS or not (model.batches_prompts or run.prompt == batch[0].prompt)
+        if batch and not (
+            model.precise
+            and rows <= BATCH_ROWS
+            and (model.batches_prompts or run.prompt == batch[0].prompt)
+            and run.prompt.zero_token_types == batch[0].prompt.zero_token_types
         ):
             yield batch
             batch = []

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, Unpack
 
-from decodekit import storage
 from decodekit.checks.values import Number, expect, flag
 from decodekit.checks.wording import warn
 from decodekit.config.no_effect import warn_inert
@@ -25,21 +24,16 @@ from decodekit.search.follow import Followed, follow
 class Trace(TraceData):
     """Every step of one prompt's run: raw logits, picks and outcomes."""
 
-    # What `model_mismatch` found, by the fingerprint that the model had then.
-    _checked: dict[str | None, str | None] = field(default_factory=dict, kw_only=True)
-
     @classmethod
     def of(cls, run: Run, model: Model) -> Trace:
         """A snapshot of a run."""
-        dtype, fingerprint = run.weights or (model.dtype, model.fingerprint)
         return cls(
             *(run.plan, run.prompt, tuple(run.steps), tuple(run.search.sequences()), model.name),
-            dtype=dtype,
-            fingerprint=fingerprint,
+            identity=run.identity or model.cache.identity,
             conventions=model.vocabulary.conventions(model.generation_config),
+            logits_from="model" if model.served_name is None else "server",
+            served_name=model.served_name,
             model=model,
-            # The model's own run needs no check. Another engine's may have used it otherwise.
-            _checked={fingerprint: None} if run.weights else {},
         )
 
     @classmethod
@@ -50,6 +44,8 @@ class Trace(TraceData):
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Trace:
         """Open a saved trace. It needs no model, except to fork or rerun: see `with_model`."""
+        from decodekit import storage
+
         return cls(**vars(storage.load(path)))
 
     def save(self, path: str | PathLike[str], *, compact: bool = False) -> None:
@@ -57,16 +53,14 @@ class Trace(TraceData):
 
         `compact` keeps only partial rows, as past `max_trace_bytes`, which is far smaller.
         """
+        from decodekit import storage
+
         steps = tuple(map(compacted, self.steps)) if flag("compact", compact) else self.steps
         storage.save(replace(self, steps=steps), path)
 
     def model_mismatch(self) -> str | None:
         """A note if the attached model does not give the first recorded step again."""
-        model = self.require_model("Checking the weights")
-        model.refresh()
-        if model.fingerprint not in self._checked:
-            self._checked[model.fingerprint] = mismatch(self, model)
-        return self._checked[model.fingerprint]
+        return mismatch(self, self.require_model("Checking the weights"))
 
     def rerun(self, *, prompt: Any = None, **changes: Unpack[Keywords]) -> Trace:
         """Generate again with the same seed, and another prompt or some settings changed."""
@@ -106,7 +100,9 @@ class Trace(TraceData):
             )
         plan = replace(self.plan, vocabulary=model.vocabulary)
         steps = tuple(replace(step, plan=plan) for step in self.steps)
-        return replace(self, model=model, plan=plan, steps=steps, _checked={})
+        # Two models that cannot name their weights have equal identities, so it has to be checked.
+        identity = replace(self.identity, setup=None)
+        return replace(self, model=model, plan=plan, steps=steps, identity=identity)
 
     def cancelled(self) -> Trace:
         ended = (replace(s, finish_reason=s.finish_reason or "cancelled") for s in self.sequences)
@@ -118,8 +114,13 @@ class Trace(TraceData):
     __deepcopy__ = __copy__
 
     def __reduce__(self) -> tuple[Any, ...]:
+        from decodekit import storage
+
         return _restore, storage.flatten(self)
 
 
 def _restore(*flat: Any) -> Trace:
+    """Pickles name this function, so it must stay here."""
+    from decodekit import storage
+
     return Trace(**vars(storage.restore(*flat)))

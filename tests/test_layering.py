@@ -15,11 +15,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 JUPYTER = ("IPython", "anywidget", "ipykernel", "ipywidgets", "jupyter", "notebook", "traitlets")
 ON_DEMAND = ("matplotlib", "nbformat", "sacrebleu", "transformers", "yaml")
-TOP = {"generation", "loop", "trace", "moved"}
-CORE = {"checks", "config", "draw", "models", "results", "search", "stages", "storage", "tokens"}
-LEAVES = {"analysis", "engines", "plots", "recorders"}
-# The rest of models/ is loading and backends, which the loop knows only as a `Model`.
-CORE_MODELS = {f"decodekit.models.{name}" for name in ("base", "cache", "prompts", "turns")}
+TOP = {"generation", "lazy", "loop", "trace"}
+CORE = {"checks", "config", "draw", "models", "results", "search", "stages", "tokens"}
+LEAVES = {"analysis", "backends", "engines", "plots", "recorders", "storage"}
 
 
 def imports(path):
@@ -69,19 +67,26 @@ def test_every_module_has_its_place_in_the_layout():
     assert {part(name) for name in FILES} == {None, *TOP, *CORE, *LEAVES}
 
 
-def test_the_core_imports_no_leaf(graph):
+def test_the_core_imports_no_leaf_but_for_a_traces_file(graph):
     for name, used in graph.items():
         if part(name) in TOP | CORE:
-            assert not [m for m in used if part(m) in LEAVES], name
+            leaves = [m for m in used if part(m) in LEAVES]
+            assert leaves == ["decodekit.storage"] * (name == "decodekit.trace"), name
 
 
-def test_the_loop_knows_no_backend(graph):
-    reached, waiting = set(), ["decodekit.generation"]
-    while waiting:
-        reached.add(name := waiting.pop())
-        waiting += (graph[name] & set(graph)) - reached
-    assert {"decodekit.trace", "decodekit.stages.filters"} <= reached
-    assert {name for name in reached if part(name) == "models"} == CORE_MODELS
+def test_a_plain_run_loads_no_leaf_and_no_pandas_yet_every_name_is_there():
+    code = (
+        "import sys, decodekit as dk\n"
+        "trace = dk.generate(dk.FunctionModel(lambda ids: [0.0, 1.0], 2), [0], top_p=0.9)\n"
+        "trace.fork(1, 0).steps[0].distribution()\n"
+        "assert set(dk.__all__) <= set(dir(dk))\n"
+        "print(*sys.modules)\n"
+        "dk.engines.reading.import_settings, dk.analysis.stable.stable_spans\n"
+        "assert all(getattr(dk, name).__name__ == name for name in dk.__all__)\n"
+        "assert not hasattr(dk, 'nothing')"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, text=True)
+    assert not [name for name in run.stdout.split() if part(name) in LEAVES or name == "pandas"]
 
 
 def test_the_state_the_session_and_the_views_hold_no_widget(graph):

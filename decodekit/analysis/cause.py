@@ -13,10 +13,7 @@ from decodekit.analysis.other_side import OtherSide
 from decodekit.checks.wording import listing, percent, shortened
 from decodekit.config.options import OPTIONS
 from decodekit.config.settings import Settings
-from decodekit.recorders.responses.prompt import server_count
-from decodekit.recorders.responses.reading import UNKNOWN_SETTINGS
 from decodekit.results.distributions import UNKNOWN, Distribution
-from decodekit.results.logits import PartialRow
 from decodekit.results.mismatch import rounding
 from decodekit.results.stage_result import StageResult, total_variation
 from decodekit.results.step import Step
@@ -53,16 +50,15 @@ def drift(t: int, a: StageResult, b: StageResult) -> Drift:
     (known_a, most_a), (known_b, most_b) = _logprobs(a), _logprobs(b)
     gaps = [(x - y).where(x >= _LIKELY, 0) for x, y in ((known_a, most_b), (known_b, most_a))]
     gap, token_id = torch.maximum(*gaps).nan_to_num(0, math.inf, 0).max(0)
-    true = [r for r in (a, b) if not (isinstance(r.row, PartialRow) and r.row.lacks_offset)]
+    true = [r for r in (a, b) if not r.row.is_logprobs]
     sizes = (abs(float(r.scores[i])) for r in true for i in r.best(1))
     return Drift(float(gap), t, int(token_id), max(sizes, default=_USUAL_LOGIT))
 
 
 def _logprobs(result: StageResult) -> tuple[torch.Tensor, torch.Tensor]:
     """With unknown ones as NaN, and as high as they can be."""
-    if not isinstance(result.row, PartialRow):
-        return (result.scores.log_softmax(-1).cpu(),) * 2
-    return result.scores - result.row.normaliser, result.highest - result.row.normaliser
+    total = result.row.normaliser()
+    return result.scores.cpu() - total, result.highest.cpu() - total
 
 
 @dataclass
@@ -93,7 +89,7 @@ class Inquiry:
         if self.side.shares_logits:
             return None
         a, b = self.a.prompt, self.side.prompt
-        counts = server_count(self.a), self.side.trace and server_count(self.side.trace)
+        counts = self.a.prompt_count, self.side.trace and self.side.trace.prompt_count
         own, other = (
             count or len(p.source or p.ids) for count, p in zip(counts, (a, b), strict=True)
         )
@@ -122,7 +118,7 @@ class Inquiry:
         sides = step.distribution(row).raw, other.distribution().raw
         own, theirs = (_chance(result, worst.token_id) for result in sides)
         traces = filter(None, (self.a, self.side.trace))
-        unseen = any(server_count(trace) or not trace.prompt.ids for trace in traces)
+        unseen = any(trace.prompt_count or not trace.prompt.ids for trace in traces)
         return (
             f"before any setting, “{self.a.vocabulary.label(worst.token_id)}” at step {worst.step} "
             f"has {own} in a and {theirs} in b: a gap of {worst.gap:.2g} in log-probability, where "
@@ -131,11 +127,14 @@ class Inquiry:
         )
 
     def _tolerance(self, drift: Drift) -> float:
-        dtypes = [dtype for dtype in (self.a.dtype, self.side.dtype) if dtype and "float" in dtype]
-        if any(map(replay.is_reported, (self.a.model_name, self.side.name))):
+        dtypes = [
+            dtype
+            for dtype in (self.a.dtype, self.side.identity.dtype)
+            if dtype and "float" in dtype
+        ]
+        if self.a.logits_from != "model" or self.side.logits_from != "model":
             dtypes.append("float16")  # a server's KV cache, whatever its weights
-        other = self.side.trace or self.side.model
-        if other and self.a.fingerprint and self.a.fingerprint == other.fingerprint:
+        if self.a.identity.weights and self.a.identity.weights == self.side.identity.weights:
             dtypes.append(self.a.dtype or "float32")  # a quantised model against itself
         return _MANY * rounding(drift.logit, *dtypes)
 
@@ -161,7 +160,7 @@ class Inquiry:
         (step, row), record = self.places[t]
         a, b, token_id = step.distribution(row), record.distribution(), self.a.token_ids[t]
         ruled_out = self._ruled_out(b, "b", token_id, t)
-        unknown = [x and UNKNOWN_SETTINGS in x.notes for x in (self.a, self.side.trace)]
+        unknown = [x and not x.has_settings for x in (self.a, self.side.trace)]
         if changes and not any(unknown) and self._acts(step, row, record):
             return "; ".join(filter(None, (listing(changes), ruled_out)))
         if other_id is not None and _is_tie(a, b, token_id, other_id):
@@ -204,7 +203,7 @@ class Inquiry:
         b, gap = self.side.trace, max((d.gap for d in self.drifts), default=0.0)
         agree = f"the log-probabilities agree to {gap:.1g}" if gap else "the logits are the same"
         if replay.is_foreign_draw(self.a) or (b and replay.is_foreign_draw(b)):
-            unknown = any(UNKNOWN_SETTINGS in trace.notes for trace in (self.a, b or self.a))
+            unknown = not (self.a.has_settings and (b or self.a).has_settings)
             how = "one side's settings are unknown" if unknown else "the stated settings act alike"
             return f"{agree} and {how}; each engine draws with its own random numbers"
         if b and b.settings.sampling and b.settings.seed != self.a.settings.seed:

@@ -13,14 +13,12 @@ from torch import Tensor
 from decodekit.analysis import replay
 from decodekit.analysis.cause import Cause, Drift, Inquiry, drift
 from decodekit.analysis.other_side import OtherSide, other_side, rows_along
-from decodekit.analysis.score import endings
 from decodekit.checks.values import Number
 from decodekit.checks.wording import number, plural
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.results.budget import TraceBudget
 from decodekit.results.distributions import Distribution
-from decodekit.results.logits import PartialRow, dense
 from decodekit.results.mismatch import rounding
 from decodekit.results.stage_result import total_variation
 from decodekit.results.step import Step, evaluate
@@ -85,9 +83,9 @@ class Comparison:
         if own.plan.stages != other.plan.stages or own.plan.seed != other.plan.seed:
             return False
         rows, ids = (own.stored[row], other.stored[0]), [step.pick_a or 0, step.pick_b or 0]
-        a, b = (dense(row).cpu() for row in rows)
+        a, b = (row.scores().cpu() for row in rows)
         noise = rounding(float(torch.stack([a, b])[:, ids].abs().max()), self.a.dtype, self.dtype_b)
-        if any(isinstance(row, PartialRow) and row.lacks_offset for row in rows):
+        if any(row.is_logprobs for row in rows):
             a, b = a - a[ids[0]], b - b[ids[0]]
         return (
             own.prefixes[row] == other.prefixes[0] and 0 < float((a - b)[ids].abs().max()) <= noise
@@ -175,18 +173,22 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
         record = Step(plan, (prefix,), (0,), (logits,), kept, (), {})
         # A row that a trace holds anyway costs nothing to keep.
         if id(logits) not in recorded or set(kept) != set(held):
-            record = budget(record, [r.scores[None] for r in (other.raw, *other.stages)])
+            record = budget.fitted(record, [other].__getitem__)
         seen.append(((step, row), record))
         prefix = replay.extended(prefix, token_id, other)
-    ended = next(((t, why) for t, why in enumerate(endings(plan, ids)) if why), None)
+    ended = replay.ending(plan, ids)
     if ended and ended[0] < len(steps):
         notes.append(f"On its own, b would end before step {ended[0]}, because of {ended[1]}.")
     if unknown := sum(not s.known or math.isnan(s.divergence + s.raw_divergence) for s in steps):
         notes.append(f"Some figures are unknown at {plural(unknown, 'step')} with only top logits.")
-    name = f"{side.name} ({side.dtype})" if side.dtype not in (None, a.dtype) else side.name
+    name = (
+        f"{side.name} ({side.identity.dtype})"
+        if side.identity.dtype not in (None, a.dtype)
+        else side.name
+    )
     at, other_id = _parting(a, side, steps, ended and ended[0])
     cause, evidence = Inquiry(a, side, seen, drifts).explain(at, other_id)
-    found = tuple(steps), tuple(notes), tuple(seen), side.dtype, at, cause, tuple(evidence)
+    found = tuple(steps), tuple(notes), tuple(seen), side.identity.dtype, at, cause, tuple(evidence)
     return Comparison(a, plan.settings, name, *found, b=side.trace)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -10,9 +11,9 @@ from decodekit.config.plan import Plan
 from decodekit.config.settings import MODEL_CONFIG, Settings
 from decodekit.loop import prepare, sufficient_row
 from decodekit.models.base import Model
-from decodekit.models.server.model import LOGGED, ServerModel
-from decodekit.results.logits import PartialRow, Row, dense
+from decodekit.models.identity import Identity
 from decodekit.results.mismatch import rounding
+from decodekit.results.row import Row
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom
 from decodekit.tokens.prefix import Prefix, Prompt
@@ -25,36 +26,41 @@ class OtherSide:
     plan: Plan
     prompt: Prompt
     name: str
-    dtype: str | None
+    identity: Identity
+    logits_from: str  # as on a trace
     model: Model | None
     shares_logits: bool  # whether a's logits are b's too
     trace: Trace | None = None
     source: Trace | None = None  # the trace that `model` came with
     notes: list[str] = field(default_factory=list)
 
+    @cached_property
+    def usable_model(self) -> Model | None:
+        """The model, unless it is no longer the one that made its trace."""
+        return None if self.model and self.source and self.source.model_mismatch() else self.model
+
     def completed(self, prefix: Prefix, row: Row) -> Row:
         """A server's row, with more entries if this side's plan needs them."""
-        if not isinstance(self.model, ServerModel) or self.plan.settings.has_beams:
+        if self.logits_from != "server" or self.plan.settings.has_beams or not self.usable_model:
             return row
-        if self.source and self.source.model_mismatch():
-            return row
-        return sufficient_row(self.model, self.plan, prefix, row)
-
-
-def is_logged(trace: TraceData) -> bool:
-    return trace.model_name.endswith(LOGGED)
+        return sufficient_row(self.usable_model, self.plan, prefix, row)
 
 
 def _maker(trace: TraceData) -> Model | None:
     """The model that comes with a logged reply only spells it."""
-    return None if is_logged(trace) else trace.model
+    return None if trace.logits_from == "reply" else trace.model
+
+
+def _side_of(trace: Trace, plan: Plan, shares_logits: bool) -> OtherSide:
+    facts = trace.prompt, trace.model_name, trace.identity, trace.logits_from
+    return OtherSide(plan, *facts, _maker(trace), shares_logits, source=trace)
 
 
 def other_side(a: Trace, b: Any) -> OtherSide:
     if isinstance(b, Trace):
-        _check_vocabulary(a, b.vocabulary, b.model_name)
+        _check_vocabulary(a, b.vocabulary, b.model_name, b.has_vocabulary)
         plan = replace(b.plan, settings=_with_noise_of(a, b.settings))
-        side = OtherSide(plan, b.prompt, b.model_name, b.dtype, _maker(b), _same_logits(a, b), b, b)
+        side = replace(_side_of(b, plan, _same_logits(a, b)), trace=b)
         if a.prompt.ids and b.prompt.ids and Prefix.root(a.prompt) != Prefix.root(b.prompt):
             side.notes.append("The prompts differ. Each side reads a's tokens after its own.")
         if b.settings.sampling and b.settings.seed != a.settings.seed:
@@ -63,13 +69,13 @@ def other_side(a: Trace, b: Any) -> OtherSide:
         _check_vocabulary(a, b.vocabulary, b.name)
         if not a.prompt.ids:
             raise ValueError("a's prompt is unknown. Give from_response the request and the model.")
-        b.refresh()
+        identity, origin = b.cache.refresh(), "model" if b.served_name is None else "server"
         same = b is _maker(a) and not a.model_mismatch()
-        side = OtherSide(*prepare(b, a.prompt, a.settings), b.name, b.dtype, b, same)
+        side = OtherSide(*prepare(b, a.prompt, a.settings), b.name, identity, origin, b, same)
     elif isinstance(b, Settings | Mapping | str):
         notes: list[str] = []
         plan = plan_for(a, _settings(a, b, notes))
-        side = OtherSide(plan, a.prompt, a.model_name, a.dtype, _maker(a), True, None, a, notes)
+        side = replace(_side_of(a, plan, True), notes=notes)
         if plan.settings.max_input_length != a.settings.max_input_length:
             notes.append("Both sides read a's prompt, whatever b's max_input_length.")
         inherits = plan.settings.engine.reads_model_config
@@ -108,15 +114,15 @@ def _with_noise_of(a: TraceData, settings: Settings) -> Settings:
     return settings if settings.seed == a.settings.seed else settings.replace(seed=a.settings.seed)
 
 
-def _check_vocabulary(a: TraceData, other: Vocabulary, name: str) -> None:
+def _check_vocabulary(a: TraceData, other: Vocabulary, name: str, is_real: bool = True) -> None:
     own, unnamed = a.vocabulary, Vocabulary(a.vocabulary.size)
     start = f"{a.model_name} and {name} cannot be compared, because their vocabularies differ"
-    logged = is_logged(a) or name.endswith(LOGGED)
+    logged = not (a.has_vocabulary and is_real)
     hint = " Pass the model to from_response, so that a reply has its ids." * logged
     if own.size != other.size:
         raise ValueError(f"{start}: {own.size:,} tokens against {other.size:,}.{hint}")
-    rows = (row for step in a.steps for row in step.stored if isinstance(row, PartialRow))
-    listed = [i for row in rows for i in row.ids.tolist()] if is_logged(a) else []
+    rows = (row for step in a.steps for row in step.stored if a.logits_from == "reply")
+    listed = [i for row in rows for i in row.ids.tolist()]
     for i in dict.fromkeys(a.prompt_ids + a.token_ids + listed):
         pieces = {own.piece(i), other.piece(i)} - {unnamed.piece(i), b""}
         if len(pieces) > 1:
@@ -126,16 +132,16 @@ def _check_vocabulary(a: TraceData, other: Vocabulary, name: str) -> None:
 
 
 def _same_logits(a: TraceData, b: TraceData) -> bool:
-    if Prefix.root(a.prompt) != Prefix.root(b.prompt) or is_logged(a) or is_logged(b):
+    if Prefix.root(a.prompt) != Prefix.root(b.prompt) or "reply" in (a.logits_from, b.logits_from):
         return False
-    if None not in (a.fingerprint, b.fingerprint) and a.fingerprint != b.fingerprint:
+    if a.model and b.model and not (a.model is b.model and a.identity.matches(b.identity)):
         return False
-    if a.model and b.model and a.model is not b.model:
+    if len({a.identity.weights, b.identity.weights} - {None}) > 1:
         return False
     if a.model_name != b.model_name or not (a.steps and b.steps):
         return False
-    # One name can stand for two precisions, so the first step's logits must agree too.
-    own, other = (dense(trace.steps[0].stored[0]).cpu() for trace in (a, b))
+    # A saved trace has only part of its model's identity, so the first logits must agree too.
+    own, other = (trace.steps[0].stored[0].scores().cpu() for trace in (a, b))
     return not ((own - other).abs() > rounding(0.0)).any()
 
 
@@ -169,8 +175,8 @@ def _computed(side: OtherSide, path: list[Prefix], start: int) -> tuple[Iterator
     """The logits from b's model, and why they may end too soon."""
     if not side.model:
         return iter(()), "b has no model, and its record holds no logits for a's later tokens"
-    if side.trace and side.trace.model_mismatch():
+    if side.trace and not side.usable_model:
         return iter(()), "b's model is not the one that made its trace"
     context = side.model.context_length
     last = path[: None if context is None else context - path[0].length + 2][-1]
-    return islice(side.model.rows_along(last), start, None), "b's context is full"
+    return islice(side.model.cache.rows_along(last), start, None), "b's context is full"

@@ -1,6 +1,7 @@
 """Run other settings over the logits that a trace recorded."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +11,17 @@ from torch import Tensor
 from decodekit.config.plan import Plan, inherit, make_plan
 from decodekit.config.settings import Settings
 from decodekit.loop import Run
-from decodekit.models.server.model import LOGGED, SERVED
 from decodekit.results.distributions import Distribution, check_scores
-from decodekit.results.logits import dense
 from decodekit.results.step import Step
 from decodekit.results.trace_data import TraceData
-from decodekit.search.base import Pick, Search
+from decodekit.search.base import Branch, Pick, Search, Weight
 from decodekit.search.beams import BeamSearch
-from decodekit.search.partial import Undecided
+from decodekit.search.partial import Undecided, highest
 from decodekit.search.sampling import draw
+from decodekit.search.scores import token_weight
 from decodekit.stages.base import REMOVED, Custom
 from decodekit.stages.filters import Xtc
-from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.prefix import Prefix, Prompt
 
 Place = tuple[Step, int]  # a step, and one of its rows
 
@@ -49,11 +49,6 @@ def places(trace: TraceData) -> dict[Prefix, Place]:
     return {p: (step, row) for step in trace.steps for row, p in enumerate(step.prefixes)}
 
 
-def is_reported(name: str) -> bool:
-    """Whether the model of this name gave only its top logits: a server, or a logged reply."""
-    return name.endswith((SERVED, LOGGED))
-
-
 def is_finished(trace: TraceData) -> bool:
     return trace.finish_reason not in (None, "cancelled")
 
@@ -75,12 +70,12 @@ def replay(trace: TraceData, plan: Plan) -> Search | None:
         if not all(prefix in known for prefix in prefixes):
             return None
         found = [known[prefix] for prefix in prefixes]
-        if found[0][0].approximate and not is_reported(trace.model_name):
+        if found[0][0].approximate and trace.logits_from == "model":
             return None
         held = [step.effects_under(plan, row) for step, row in found]
         # Another engine's scores for a built-in stage are not what running it again would give.
         custom = (place for place in held[0] if plan.stages[place].keeps_effect)
-        effects = {place: torch.stack([dense(row[place]) for row in held]) for place in custom}
+        effects = {place: [row[place] for row in held] for place in custom}
         try:
             run.advance([step.stored[row] for step, row in found], effects=effects)
         except Undecided:
@@ -95,8 +90,8 @@ def _rerank(trace: TraceData, plan: Plan) -> Search | None:
         if step.line is None:  # no beam had a token left
             search.live = []
         elif search.live:
-            weights = [[c.prefix.raw_logprob, c.logprob, c.sum] for c in step.candidates]
-            search.rank([Pick(c.parent, c.token_id) for c in step.candidates], weights)
+            weights = [Weight(c.prefix.raw_logprob, c.logprob, c.sum) for c in step.candidates]
+            search.settle([Pick(c.parent, c.token_id) for c in step.candidates], weights)
     return None if search.live and is_finished(trace) else search
 
 
@@ -130,40 +125,51 @@ def same_text(trace: TraceData, plan: Plan) -> bool:
 
 def checked(d: Distribution, step: int) -> Distribution:
     """Refuse NaN and +inf as a run would. Leaving no token is not an error here."""
-    rows = [result.row for result in (d.raw, *d.stages)]
-    if isinstance(rows[0], Tensor) and not all(
-        r.scores.max() < torch.inf for r in (d.raw, d.final)
-    ):
+    if not all(r.row.values.max() < torch.inf for r in (d.raw, d.final) if r.row.entries):
         stages = [result.stage for result in d.stages if result.stage]
-        check_scores(stages, [dense(row)[None] for row in rows], step)
+        check_scores(stages, [result.row.scores(0.0)[None] for result in (d.raw, *d.stages)], step)
     return d
 
 
 def pick(plan: Plan, position: int, scores: Tensor) -> int | None:
     """The first sample's token, from final scores [vocabulary]. None if no token is left."""
-    settings = plan.settings
-    if position < len(settings.forced_token_ids):
-        return int(settings.forced_token_ids[position])
+    if (forced := plan.forced_at(position)) is not None:
+        return forced
     if not scores.max() > REMOVED:
         return None
-    if not settings.sampling:
+    if not plan.settings.sampling:
         return int(scores.argmax())
     return draw(scores[None], plan.seed, (0,), position)[0]
 
 
 def known_pick(plan: Plan, position: int, d: Distribution) -> tuple[int | None, bool]:
     """`pick`, and whether it is known: it beats each unknown score at its highest."""
-    token_id = pick(plan, position, d.final.highest.clamp(max=1e30))
-    forced = position < len(plan.settings.forced_token_ids)
-    known = token_id is None or forced or not d.final.scores[token_id].isnan()
-    return token_id if known else None, known
+    token_id = pick(plan, position, highest([d.final])[0])
+    is_free = plan.forced_at(position) is None
+    if token_id is not None and is_free and math.isnan(d.final.row.score(token_id)):
+        return None, False
+    return token_id, True
 
 
 def extended(prefix: Prefix, token_id: int, d: Distribution) -> Prefix:
     """The prefix after a token, with the running sum that the loop keeps and Mirostat reads."""
-    result = d.raw if d.final.scores[token_id] == REMOVED else d.final
-    if isinstance(result.row, Tensor):
-        logprob = result.scores.log_softmax(-1)[token_id].nan_to_num(neginf=0.0)
-    else:
-        logprob = result.probs[token_id].log().nan_to_num(torch.nan, neginf=0.0)
-    return prefix.extend(token_id, total=float(logprob + prefix.total))
+    return prefix.extend(token_id, total=token_weight(prefix.total, d, token_id).total)
+
+
+def walk(plan: Plan, ids: list[int]) -> Iterator[Branch]:
+    """The branch after each of these tokens, up to the one with which the plan ends it."""
+    branch = Branch.start(plan, Prompt(()))
+    for token_id in ids:
+        yield (branch := branch.extend(plan, Pick(0, token_id), Weight(0, 0, 0)))
+        if branch.finish_reason:
+            return
+
+
+def ending(plan: Plan, ids: list[int]) -> tuple[int, str] | None:
+    """If the plan ends a run before the last of these tokens: its length, and the setting why."""
+    for branch in walk(plan, ids[:-1]):
+        if reason := branch.finish_reason:
+            count = branch.prefix.position
+            limit = "max_new_tokens" if plan.settings.max_new_tokens == count else "max_length"
+            return count, {"eos": "eos_token_id", "stop": "stop_strings"}.get(reason, limit)
+    return None

@@ -1,14 +1,13 @@
 """How likely given settings are to produce a given text."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Unpack
 
 import pandas as pd
 from torch import Tensor
 
-from decodekit.analysis.replay import checked, extended
+from decodekit.analysis.replay import checked, ending, extended
 from decodekit.checks import limits
 from decodekit.config.options import Keywords
 from decodekit.config.plan import Plan
@@ -17,10 +16,10 @@ from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.models.prompts import encode_continuation
 from decodekit.results.distributions import Distribution
+from decodekit.results.row import Row
 from decodekit.results.step import evaluate
 from decodekit.stages.base import REMOVED
 from decodekit.stages.filters import Xtc
-from decodekit.tokens.detokenizer import Detokenizer
 from decodekit.tokens.prefix import Prefix
 
 # With Mirostat, each toss of XTC's coin leaves another state. Past this many, they are averaged.
@@ -44,17 +43,15 @@ def score(
     run, ids = _prepare(model, prompt, continuation, Settings.merge(settings, values))
     plan, root, rows = run.plan, Prefix.root(run.prompt), []
     states: Weighted = [(root, 0.0)]
-    total = 0.0
-    for token_id, logits, ended in zip(
-        ids, model.logits_along(root.extend_by(ids)), endings(plan, ids), strict=True
-    ):
-        position = states[0][0].position
+    total, (length, why) = 0.0, ending(plan, ids) or (len(ids), None)
+    along = model.cache.rows_along(root.extend_by(ids), whole=True)
+    for position, (token_id, logits) in enumerate(zip(ids, along, strict=True)):
         d, logprob, states = _advance(plan, states, logits, token_id)
         removed_by = None if logprob > REMOVED else d.removed_by(token_id)
-        if ended:
-            logprob, removed_by = REMOVED, ended
-        elif forced := plan.settings.forced_token_ids[position : position + 1]:
-            fits = forced == (token_id,)
+        if position >= length:
+            logprob, removed_by = REMOVED, why
+        elif (forced := plan.forced_at(position)) is not None:
+            fits = forced == token_id
             logprob, removed_by = (0.0, None) if fits else (REMOVED, "forced_token_ids")
         total += logprob
         # Beam search weighs whole sequences, so the product is not how often it returns one.
@@ -80,23 +77,6 @@ def score(
     return frame
 
 
-def endings(plan: Plan, ids: list[int]) -> Iterator[str | None]:
-    """For each token, the setting that has ended the run before it, if one has."""
-    settings, reason = plan.settings, None
-    text = Detokenizer(plan.vocabulary, settings.stop_strings)
-    for count, token_id in enumerate(ids, 1):
-        yield reason
-        if reason:
-            continue
-        text = plan.push(text, token_id, count) if settings.stop_strings else text
-        if token_id in settings.eos_token_id:
-            reason = "eos_token_id"
-        elif text.stopped:
-            reason = "stop_strings"
-        elif count >= plan.max_steps:
-            reason = "max_new_tokens" if settings.max_new_tokens == count else "max_length"
-
-
 def _prepare(
     model: Model, prompt: Any, continuation: Any, settings: Settings
 ) -> tuple[Run, list[int]]:
@@ -117,7 +97,7 @@ def _prepare(
 
 
 def _advance(
-    plan: Plan, states: Weighted, logits: Tensor, token_id: int
+    plan: Plan, states: Weighted, logits: Row, token_id: int
 ) -> tuple[Distribution, float, Weighted]:
     """The token's log-probability over all states and tosses, and the states that it leads to."""
     grown: dict[float, tuple[Prefix, float]] = {}

@@ -13,17 +13,16 @@ from decodekit.analysis.replay import (
     choices,
     is_finished,
     is_foreign_draw,
-    is_reported,
     known_pick,
     pick,
     replan,
     same_text,
+    walk,
 )
 from decodekit.checks.values import Number, expect, plain, several, unknown
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, wanted_steps
 from decodekit.results.distributions import run_stages
-from decodekit.results.logits import dense
 from decodekit.results.trace_data import TraceData
 from decodekit.stages import STAGES
 from decodekit.stages.filters import Filter, Mirostat
@@ -84,7 +83,7 @@ def _current(trace: TraceData, name: str) -> Any:
 
 
 def _check_knowable(trace: TraceData) -> None:
-    if trace.approximate_steps and not is_reported(trace.model_name):
+    if trace.approximate_steps and trace.logits_from == "model":
         raise ValueError(
             f"{len(trace.approximate_steps)} steps of this trace are approximate, so it cannot be "
             "replayed exactly. Raise max_trace_bytes, and save without compact=True."
@@ -114,6 +113,8 @@ class _Direction:
         plan = self.plan(index)
         if plan is None:
             return False
+        if plan.settings.stop_strings and not self._ends_alike(plan):
+            return same_text(self.trace, plan)
         if self.name != "length_penalty" and choices(plan) == choices(self.trace.plan):
             return True
         if not self._stepwise(plan):
@@ -132,6 +133,12 @@ class _Direction:
             return replan(self.trace, {self.name: self.values[index]})
         except ValueError:
             return None  # the settings refuse this value
+
+    def _ends_alike(self, plan: Plan) -> bool:
+        """A setting can move where a stop string counts, and yet change no step's token."""
+        ids = self.trace.token_ids
+        own, other = (deque(walk(p, ids), maxlen=1)[0] for p in (self.trace.plan, plan))
+        return (own.text.released, own.finish_reason) == (other.text.released, other.finish_reason)
 
     def _stepwise(self, plan: Plan) -> bool:
         """Whether the text stays if each step does, and the steps can be judged in any order."""
@@ -166,7 +173,7 @@ class _Direction:
                     f"would pick at step {t}."
                 )
             return picked == token_id
-        logits, names = dense(step.stored[row])[None], [stage.name for stage in plan.stages]
+        logits, names = step.stored[row].scores()[None], [stage.name for stage in plan.stages]
         history = plan.history((step.prefixes[row],), logits)
         cut = names.index(self.name) + 1 if self.name in names else len(names)
         middle = run_stages(plan.stages[:cut], logits, history)[-1]

@@ -2,7 +2,8 @@
 
 BEAMS = 4_096
 SAMPLES = 50_000
-STEPS = 65_536
+STEPS = 2**20
+OPEN_ENDED_STEPS = 65_536  # the length of a run whose engine has no limit
 STEP_LOGITS = 2**28  # rows × vocabulary in one step: 1 GiB of float32
 RUN_TOKENS = 2**23  # rows × steps in one run
 PROMPT_TOKENS = 2**20

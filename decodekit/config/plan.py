@@ -1,7 +1,7 @@
 """Fit settings to a model and a prompt, and compile them to an ordered tuple of stages."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,6 @@ from decodekit.draw.noise import new_seed
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, History, Stage
 from decodekit.stages.temperature import Greedy
-from decodekit.tokens.detokenizer import Detokenizer
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
@@ -40,18 +39,10 @@ class Plan:
         """What the stages may know of the rows of `logits`."""
         return History(prefixes, samples, self.seed, logits.device)
 
-    def push(self, text: Detokenizer, token_id: int, count: int) -> Detokenizer:
-        """A sequence's text once it has its `count`-th token."""
-        stops = text.stop_strings
-        if not self.settings.engine.stops_wait or count > self.settings.min_new_tokens:
-            return text.push(token_id)
-        # No stop string may end here, but one may begin.
-        free = replace(text, stop_strings=()).push(token_id)
-        whole = free.released + free.held
-        tails = (whole[start:] for start in range(len(text.released), len(whole)))
-        begun = (tail for tail in tails if any(stop.startswith(tail) for stop in stops))
-        held = next((tail for tail in begun if not any(stop in tail for stop in stops)), "")
-        return replace(free, stop_strings=stops, released=whole.removesuffix(held), held=held)
+    def forced_at(self, position: int) -> int | None:
+        """The token that every sequence must take at this step, whatever the stages say."""
+        forced = self.settings.forced_token_ids
+        return forced[position] if position < len(forced) else None
 
 
 def inherit(settings: Settings, generation_config: Mapping[str, Any]) -> Settings:
@@ -107,16 +98,19 @@ def waits(settings: Settings, name: str) -> bool:
 
 def wanted_steps(settings: Settings, prompt_length: int) -> int:
     """The length limit in effect, whichever setting it comes from."""
-    total, new = settings.max_length, settings.max_new_tokens
-    total_wins = "max_length" in settings.given and "max_new_tokens" not in settings.given
+    total, new, given = settings.max_length, settings.max_new_tokens, settings.given
+    total_wins = "max_length" in given and "max_new_tokens" not in given
+    # A limit that nobody chose does not cut off tokens that somebody forced.
+    is_chosen = given.get("max_length") or given.get("max_new_tokens")
+    least = 0 if is_chosen else len(settings.forced_token_ids)
     if total is None or (new is not None and not total_wins):
-        return new or settings.engine.new_tokens
+        return max(new or settings.engine.new_tokens, least)
     if total <= prompt_length:
         raise ValueError(
             f"max_length is {total} ({settings.origin('max_length')}) and counts the prompt, which "
             f"has {prompt_length} tokens. Raise it, or set max_new_tokens."
         )
-    return total - prompt_length
+    return max(total - prompt_length, least)
 
 
 def _check(settings: Settings, vocab_size: int, wanted: int, steps: int) -> None:

@@ -50,7 +50,9 @@ class Preset:
             return ["eos_token_id"]
         if checkpoint and self.config_keys:
             return ["eos_token_id", *self.config_keys]
-        return list(filter(self.has, OPTIONS))
+        return [
+            name for name in OPTIONS if self.has(name) or (name in self.only and not checkpoint)
+        ]
 
 
 class SavedPreset(str):
@@ -161,7 +163,7 @@ PRESETS |= {
         },
         checks={"temperature": Number(), "top_k": Number(whole=True)},
         options={"top_k": _EXACTLY_K, "top_p": _DESCENDING, "typical_p": {"exceed": True}},
-        new_tokens=limits.STEPS,
+        new_tokens=limits.OPEN_ENDED_STEPS,
         reads_model_config=True,
         # What its converter copies into a GGUF. It does not know the name repetition_penalty.
         config_keys=_names(

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from enum import Enum
 from types import MappingProxyType
-from typing import Any, Unpack
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any, Unpack
 
 from decodekit.checks.values import listed, unknown
 from decodekit.config.options import OPTIONS, Keywords, OptionKeywords, Options
 from decodekit.config.presets import PRESETS, Preset
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 ARGUMENT, MODEL_CONFIG = "argument", "model config"
 PRESET, DEFAULT, RANDOM = "preset", "default", "random"
@@ -136,6 +137,8 @@ class Settings(Options):
         return {name: getattr(self, name) for name in OPTIONS if self.origin(name) != DEFAULT}
 
     def to_frame(self) -> pd.DataFrame:
+        import pandas as pd
+
         rows = [(name, value, self.origin(name)) for name, value in self.effective().items()]
         frame = pd.DataFrame(rows, columns=["setting", "value", "origin"], dtype=object)
         return frame.set_index("setting")

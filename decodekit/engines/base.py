@@ -109,10 +109,8 @@ def is_number(value: Any) -> bool:
 
 
 def read_length(value: Any) -> Any:
-    """A negative length is no limit, and no run is longer than the library allows."""
-    if is_number(value) and not 0 <= value <= limits.STEPS:
-        return limits.STEPS
-    return value
+    """A negative length is no limit."""
+    return limits.OPEN_ENDED_STEPS if is_number(value) and value < 0 else value
 
 
 def read_switch(name: str, value: Any) -> bool:

@@ -13,11 +13,6 @@ from decodekit.engines import ollama, webui
 _TOO_DEEP = f"The settings are nested too deeply; the limit is {limits.SETTINGS_DEPTH} levels."
 
 
-def is_text(source: str) -> bool:
-    """Whether a string holds settings, and not the name of their file."""
-    return bool(re.search(r"[\r\n]|^\s*($|\{|\w+: |(?i:PARAMETER|FROM) )", source))
-
-
 def read_file(path: str | PathLike[str]) -> bytes:
     file = Path(path).expanduser()
     if file.is_dir():

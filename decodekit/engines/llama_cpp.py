@@ -26,9 +26,18 @@ from decodekit.engines.base import (
 )
 from decodekit.engines.call import CodeCall, Expression, inline, lines
 from decodekit.engines.vllm import OPENAI_LACKS, OPENAI_QUIET, take_tools, with_extra_body
-from decodekit.models.server.defaults import SAMPLERS
-from decodekit.models.server.llama import LlamaModel
 
+SAMPLERS = {  # in the server's usual order: its name for each, and the stages here
+    "penalties": OPTIONS["repeat_last_n"].needs,
+    "dry": ("dry_multiplier",),
+    "top_n_sigma": ("top_n_sigma",),
+    "top_k": ("top_k",),
+    "typ_p": ("typical_p",),
+    "top_p": ("top_p",),
+    "min_p": ("min_p",),
+    "xtc": ("xtc_probability",),
+    "temperature": ("temperature",),
+}
 _LETTERS = dict(zip("edskypmxt", SAMPLERS, strict=True))
 _OPTIONAL = [stage for stages in SAMPLERS.values() for stage in stages]
 _NO_BREAKER = "<no breaker>"  # it refuses an empty list, so this stands in for one
@@ -109,8 +118,8 @@ def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
         route, text = "/v1/chat/completions", "['choices'][0]['message']['content']"
     body = lines(prompt | arguments | {"dynatemp_range": 0}, "{!r}: {}")
     url = f"os.environ['LLAMA_SERVER_URL'] + {route!r},  # the address that llama-server prints"
-    if isinstance(model := call.trace.model, LlamaModel):
-        url = f"{model.client.root + route!r},"
+    if root := getattr(call.trace.model, "llama_url", None):
+        url = f"{root + route!r},"
     return (
         "import json\nimport os\nfrom urllib.request import Request, urlopen\n\n"
         "# Every value is spelt out, or the GGUF's own defaults would fill the gaps.\n"

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from decodekit.backends.server.llama import LlamaModel
+from decodekit.backends.server.model import ServerModel
 from decodekit.config.plan import waits
 from decodekit.config.settings import ARGUMENT, IMPORTED, MODEL_CONFIG, Settings
 from decodekit.engines.call import Expression, as_written, inline, lines, literal
 from decodekit.engines.weights import Location, ModelFiles
-from decodekit.models.server.llama import LlamaModel
-from decodekit.models.server.model import ServerModel
 from decodekit.trace import Trace
 
 

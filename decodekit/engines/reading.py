@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from decodekit.checks.sources import is_content
 from decodekit.checks.values import Number, plain, unknown
 from decodekit.checks.wording import listing, shortened, warn
 from decodekit.config.options import OPTIONS
@@ -50,7 +51,7 @@ def read_settings(source: Any, engine: str | None = None) -> Settings:
     The source's defaults, units and stage order are carried over. A key that may change the text
     and is not carried over draws a warning. `engine` is needed where the keys fit several.
     """
-    if isinstance(source, PathLike) or (isinstance(source, str) and not files.is_text(source)):
+    if isinstance(source, PathLike) or (isinstance(source, str) and not is_content(source)):
         if engine is None and Path(source).name == "generation_config.json":
             engine = TRANSFORMERS.name
         source = files.read_file(source)

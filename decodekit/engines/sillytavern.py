@@ -17,9 +17,8 @@ from decodekit.engines.base import (
     read_length,
     read_only_ids,
 )
-from decodekit.engines.llama_cpp import LLAMA_CPP
+from decodekit.engines.llama_cpp import LLAMA_CPP, SAMPLERS
 from decodekit.engines.webui import WEBUI, read_range
-from decodekit.models.server.defaults import SAMPLERS
 
 
 def _ids(text: str) -> list[int] | None:

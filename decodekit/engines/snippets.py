@@ -17,7 +17,6 @@ from decodekit.engines.llama_cpp import LLAMA_CPP
 from decodekit.engines.transformers import TRANSFORMERS
 from decodekit.engines.vllm import VLLM
 from decodekit.engines.weights import locate
-from decodekit.models.server.model import LOGGED, SERVED
 from decodekit.stages import STAGES
 from decodekit.stages.bans import BadWords
 from decodekit.trace import Trace
@@ -59,9 +58,10 @@ def snippet(trace: Trace, engine: str = "decodekit", *, ending: str | None = Non
         code = _written(call, target)
         caveats += call.notes
     connected = engine == "decodekit" and trace.model and trace.model.backend == "server"
-    remote = trace.model_name.endswith((SERVED, LOGGED))
-    if remote and not connected and literal(files.base.name) in code:
+    if trace.logits_from != "model" and not connected and literal(files.base.name) in code:
         caveats.append(f"{files.base.name!r} is the server's name. Put in the checkpoint's.")
+    if trace.prompt.zero_token_types:
+        caveats.append("the recorded call also passed token_type_ids, all 0, which are left out.")
     if not (trace.prompt_ids or (trace.prompt.given and engine != "internlm")):
         caveats.append("the prompt's tokens are unknown. Put them in.")
     if trace.settings.sampling and (engine != "decodekit" or trace.engine != "decodekit"):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from decodekit.checks import limits
 from decodekit.config.no_effect import NOT_MODELLED
 from decodekit.engines.base import Engine, EngineKey, Unmodelled, names, off_when_empty, same
 from decodekit.engines.call import CodeCall, Expression, inline, lines
@@ -70,7 +69,7 @@ TRANSFORMERS = Engine(
         )
     }
     | {
-        "max_new_tokens": EngineKey("max_new_tokens", lambda count: min(count, limits.STEPS)),
+        "max_new_tokens": EngineKey("max_new_tokens"),
         "forced_bos_token_id": EngineKey(
             "forced_bos_token_id", write=lambda ids, _: ids[0] if ids else None
         ),

@@ -90,7 +90,9 @@ def _finish(draft: SettingsDraft) -> None:
     elif stop_ids:
         draft.implied["eos_token_id"] = stop_ids  # a run adds the model's own
     if "messages" in draft.data:
-        draft.implied["max_new_tokens"] = limits.STEPS  # 16 is the default of completions only
+        draft.implied["max_new_tokens"] = (
+            limits.OPEN_ENDED_STEPS
+        )  # 16 is the default of completions only
 
 
 def _write_words(words: tuple[tuple[int, ...], ...], call: CodeCall) -> list[str]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from decodekit.models.server.model import LOGGED, SERVED
 from decodekit.trace import Trace
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
@@ -29,10 +28,9 @@ class ModelFiles:
 
 def locate(trace: Trace) -> ModelFiles:
     model = trace.model
-    source, hf_model = getattr(model, "source", None), getattr(model, "hf_model", None)
+    source, hf_model = getattr(model, "source", None), getattr(model, "module", None)
     dtype = str(hf_model.dtype).removeprefix("torch.") if hf_model else trace.dtype
-    name = trace.model_name.removesuffix(SERVED).removesuffix(LOGGED)
-    base, adapter, notes = Location(name), None, []
+    base, adapter, notes = Location(trace.served_name or trace.model_name), None, []
     if source:
         asked = ("revision", "subfolder", "gguf_file", "trust_remote_code")
         base = Location(source.name, {k: value for k in asked if (value := getattr(source, k))})

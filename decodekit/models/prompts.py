@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
-import pandas as pd
-
 from decodekit.checks import limits, values
 from decodekit.checks.values import Number, check_ids, plain
 from decodekit.checks.wording import warn
@@ -41,7 +39,8 @@ def encode_prompt(
         )
     limits.check("The number of prompt tokens", len(ids), limits.PROMPT_TOKENS)
     if model.decoder_start_id is None:
-        return Prompt(tuple(ids), (), given, dropped)
+        zero_types = isinstance(prompt, Prompt) and prompt.zero_token_types
+        return Prompt(tuple(ids), (), given, dropped, zero_token_types=zero_types)
     return Prompt((model.decoder_start_id,), tuple(ids), given, dropped)
 
 
@@ -64,7 +63,8 @@ def prompt_list(prompts: Any) -> list[Any]:
     if _is_encoding(prompts):
         return _unpadded(prompts)
     # A mapping or a table would be iterated by its keys, which are texts too.
-    if isinstance(prompts, str | Mapping | pd.DataFrame) or not isinstance(prompts, Iterable):
+    is_table = isinstance(prompts, Mapping) or hasattr(prompts, "columns")
+    if is_table or isinstance(prompts, str) or not isinstance(prompts, Iterable):
         kind = type(prompts).__name__
         raise ValueError(f"Expected a list of prompts, not {kind}. For one prompt, use generate.")
     return list(values.several("prompts", prompts))

@@ -45,7 +45,7 @@ def cuts(distribution: Distribution) -> Figure:
 def _cut(upper: Axes, lower: Axes, before: StageResult, after: StageResult) -> float:
     """Draw one stage's column, and return the lowest probability that should be in view."""
     order = before.best(max(int((before.keep | before.unknown).count_nonzero()), 1))
-    probs, keep = before.probs[order].double().cpu().numpy(), after.keep[order].cpu().numpy()
+    probs, keep = before.probs[order].cpu().double().numpy(), after.keep[order].cpu().numpy()
     name = "nothing is cut" if before is after else stage_title(after)
     counts = f"keeps {figure(after.survivors)} of {figure(before.survivors)}"
     if not order or np.isnan(probs).any() or after.unknown[order].any():

@@ -1,22 +1,26 @@
 """Run stages over logits, and look at what each one did."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, takewhile
+from typing import TYPE_CHECKING
 
-import pandas as pd
 import torch
 from torch import Tensor
 
 from decodekit.checks.values import COUNT, Number, check_ids, unknown
 from decodekit.checks.wording import figure
-from decodekit.results.logits import Row
+from decodekit.results.row import Row
 from decodekit.results.stage_result import StageResult
-from decodekit.stages.base import REMOVED, History, Stage
+from decodekit.stages.base import REMOVED, History, Ranking, Stage
 from decodekit.stages.constraints import Constraint
-from decodekit.stages.ranking import shortlist
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 UNKNOWN = "unknown"
 
@@ -48,12 +52,13 @@ def check_scores(
     step: int,
     every_row: bool = True,
     prefixes: Sequence[Prefix] = (),
+    shortlist: Ranking | None = None,
 ) -> None:
     """Raise, naming the cause, unless there is a token to pick in every row (or in any).
 
     With the rows' `prefixes`, a forced token that broke a constraint is named too.
     """
-    final = known.values if (known := shortlist(scores[-1])) else scores[-1]
+    final = shortlist.values if shortlist else scores[-1]
     best = torch.stack([scores[0].amax(-1), final.amax(-1)])  # amax passes NaN on
     if (best if every_row else best.amax(-1)).isfinite().all():
         return
@@ -123,18 +128,18 @@ class Distribution:
     def removed_by(self, token_id: int) -> str | None:
         """The stage that removed the token, "model" if its logit is -inf, "unknown", or None."""
         token_id, suspects = self._checked(token_id), []
-        if self.final.unknown[token_id]:
+        if math.isnan(self.final.row.kept(token_id)):
             return UNKNOWN
         # From the end, because a stage that forces a token can bring a removed one back.
         for before, after in reversed(list(pairwise((self.raw, *self.stages)))):
-            if after.keep[token_id]:
+            if (kept := after.row.kept(token_id)) == 1:
                 break
-            if not after.unknown[token_id]:
+            if kept == 0:
                 suspects = [after.name]
             elif after.survivors is None or after.survivors != before.survivors:
                 suspects.insert(0, after.name)
         else:
-            suspects = ["model"] if self.raw.scores[token_id] == REMOVED else suspects
+            suspects = ["model"] if self.raw.row.score(token_id) == REMOVED else suspects
         return " or ".join(suspects) or None
 
     def removed_mass(self, name: str) -> float:
@@ -151,6 +156,8 @@ class Distribution:
 
     def to_frame(self, top: int = 10) -> pd.DataFrame:
         """The most likely tokens, with a column of probabilities for each stage."""
+        import pandas as pd
+
         ids = self.raw.best(COUNT("top", top))
         results = (self.raw, *self.stages)
         frame = pd.DataFrame(

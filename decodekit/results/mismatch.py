@@ -1,16 +1,13 @@
-"""Whether a model is the one that made a trace."""
-
-import math
+"""Whether a model gives the logits that a trace recorded, where its identity does not say so."""
 
 import torch
 
 from decodekit.models.base import Model
-from decodekit.results.logits import PartialRow, dense
 from decodekit.results.trace_data import TraceData
-from decodekit.stages.base import OVERWRITTEN
 
 _FLOAT32_NOISE = 2e-3  # between two batch shapes, machines or backends
 _EXACT = (None, "float32", "float64")
+_BANNED = -1e9  # files of format 2 hold this in place of a logit that CTranslate2 had banned
 
 
 def rounding(magnitude: float, *dtypes: str | None) -> float:
@@ -20,32 +17,37 @@ def rounding(magnitude: float, *dtypes: str | None) -> float:
 
 
 def mismatch(trace: TraceData, model: Model) -> str | None:
-    """Compute the first step again. A note if it does not come out as recorded."""
+    """A note if the model is not the one that made the trace. It may compute the first step."""
+    identity = model.cache.refresh()
+    # Another engine may have used the same model in another way.
+    if trace.identity.matches(identity) and trace.engine == "decodekit":
+        return None
     # Padding after the prompt's start changed the recorded logits, and a rerun leaves it out.
     masked = [] if trace.prompt.source else [position for position, _ in trace.prompt.masked]
     if not trace.steps or masked != list(range(len(masked))):
         return None
-    step = trace.steps[0]
-    then, now = dense(step.stored[0]).cpu(), model.recompute(step.prefixes[0]).cpu()
-    row = step.stored[0]
-    if isinstance(row, PartialRow):
-        if not row.entries:
-            return None
-        if row.lacks_offset:  # a reply has only log-probabilities
-            then = then + (now - then)[row.ids[row.values.argmax()]]
-        then, now = then[row.ids], now[row.ids]
-    skipped = (then <= OVERWRITTEN) | (then == now) | (then.isnan() & now.isnan())
+    recorded, root = trace.steps[0].stored[0], trace.steps[0].prefixes[0]
+    if not recorded.entries:
+        return None
+    fresh = model.cache.rows([root])[0]
+    then, now = recorded.values.cpu(), fresh.scores().cpu()[recorded.ids]
+    if recorded.is_logprobs or fresh.is_logprobs:
+        then = then + (now - then)[then.argmax()].nan_to_num(0.0)
+    # A token that a server leaves out now is put as near to its record as it can be.
+    if fresh.others:
+        now = now.where(torch.isin(recorded.ids, fresh.ids), then.clamp(max=fresh.ceiling))
+    skipped = (then <= _BANNED) | (then == now) | (then.isnan() & now.isnan())
     gap = float((then - now).abs().nan_to_num(torch.inf, torch.inf).masked_fill(skipped, 0).max())
-    size = float(now.nan_to_num(0, 0, 0).abs().masked_fill(now <= OVERWRITTEN, 0).max())
+    size = float(now.nan_to_num(0, 0, 0).abs().masked_fill(now <= _BANNED, 0).max())
     # A 16-bit model's own rounding could hide an adapter, so it is allowed for only where the
-    # weights look the same. The largest error of many logits is a few times the usual one.
-    alike = (trace.dtype, trace.fingerprint) == (model.dtype, model.fingerprint)
+    # weights are the same. The largest error of many logits is a few times the usual one.
+    alike = (trace.dtype, trace.identity.weights) == (identity.dtype, identity.weights)
     noisy = alike and (not model.precise or model.dtype not in _EXACT)
-    served = isinstance(row, PartialRow) and math.isnan(row.entropy)  # with a 16-bit KV cache
-    usual = 2 * rounding(size, "float16") if served else rounding(size)
+    # A server has a 16-bit KV cache, whatever its weights.
+    usual = rounding(size) if trace.logits_from == "model" else 2 * rounding(size, "float16")
     if gap <= (8 * rounding(size, "bfloat16") if noisy else usual):
         return None
-    cause = "other weights, another adapter or another precision"
+    cause = "other weights, another adapter, a hook or another precision"
     if trace.dtype and model.dtype and trace.dtype != model.dtype:
         cause = f"{model.dtype} arithmetic, where the trace had {trace.dtype}"
     return (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,7 +13,7 @@ from decodekit.checks.values import Number
 from decodekit.config.plan import Plan
 from decodekit.results.bounds import run_partial
 from decodekit.results.distributions import Distribution, run_stages
-from decodekit.results.logits import PartialRow, Row, dense
+from decodekit.results.row import Row, WholeRow
 from decodekit.stages.base import Custom
 from decodekit.stages.filters import Mirostat, Xtc
 from decodekit.tokens.prefix import Prefix
@@ -97,21 +96,14 @@ class TokenSummary:
     @classmethod
     def of(cls, d: Distribution, token_id: int) -> TokenSummary:
         return cls(
-            raw_prob=float(d.raw.probs[token_id]),
-            prob=float(d.probs[token_id]),
+            raw_prob=d.raw.row.prob(token_id),
+            prob=d.final.row.prob(token_id),
             rank=d.rank(token_id),
             entropy=d.raw.entropy,
             survivors=d.final.survivors,
-            removed_mass=_removed_mass(d),
+            removed_mass=d.raw.row.mass_removed_in(d.final.row),
             removed_by=d.removed_by(token_id),
         )
-
-
-def _removed_mass(d: Distribution) -> float:
-    removed = d.raw.probs.where(~d.final.keep, 0.0).sum()
-    if removed.isnan() and not d.final.unknown.any():
-        removed = 1 - d.raw.probs[d.final.keep].sum()
-    return math.nan if d.final.unknown.any() else float(removed.clamp(0, 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,12 +148,12 @@ class Step:
     @property
     def logits(self) -> Tensor:
         """A copy of the raw logits, [rows, vocabulary], with NaN where they are unknown."""
-        return torch.stack([dense(row) for row in self.stored])
+        return torch.stack([row.scores() for row in self.stored])
 
     @property
     def approximate(self) -> bool:
         """Whether only its top logits are known: the trace was over budget, or a server's."""
-        return isinstance(self.stored[0], PartialRow)
+        return not self.stored[0].is_whole
 
     @property
     def nbytes(self) -> int:
@@ -201,11 +193,12 @@ def evaluate(
     plan: Plan, prefix: Prefix, logits: Row, effects: Mapping[int, Row], sample: int = 0
 ) -> Distribution:
     """One row through a plan. `effects` stand in for their stages."""
-    if isinstance(logits, PartialRow):
-        history = plan.history((prefix,), torch.empty(0), (sample,))
-        rows = run_partial(plan.stages, logits, history, effects)
+    history = plan.history((prefix,), logits.values, (sample,))
+    if logits.is_whole:
+        # Copies, because a distribution hands its tensors to the user.
+        held = {place: row.scores()[None].clone() for place, row in effects.items()}
+        scores = run_stages(plan.stages, logits.scores()[None].clone(), history, held)
+        rows: list[Row] = [WholeRow(after[0]) for after in scores]
     else:
-        held = {place: dense(row)[None].clone() for place, row in effects.items()}
-        history = plan.history((prefix,), logits, (sample,))
-        rows = [row[0] for row in run_stages(plan.stages, logits[None].clone(), history, held)]
+        rows = run_partial(plan.stages, logits, history, effects)
     return Distribution(plan.stages, rows, plan.vocabulary)

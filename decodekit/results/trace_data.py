@@ -1,19 +1,23 @@
 """The data of a trace. `Trace` adds what needs the loop or the disk."""
 
-from dataclasses import asdict, dataclass, field
-from typing import NamedTuple
+from __future__ import annotations
 
-import pandas as pd
+from dataclasses import KW_ONLY, asdict, dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from decodekit.checks.values import Number
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
+from decodekit.models.identity import UNKNOWN_IDENTITY, Identity
 from decodekit.results.step import Sequence, Step, TokenSummary
 from decodekit.stages.base import Stage
 from decodekit.tokens.conventions import Conventions
 from decodekit.tokens.prefix import Prompt
 from decodekit.tokens.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class PromptToken(NamedTuple):
@@ -31,14 +35,26 @@ class TraceData:
     sequences: tuple[Sequence, ...]  # samples in order; beams best first
     model_name: str
     engine: str = "decodekit"  # what picked the tokens
-    notes: tuple[str, ...] = ()  # anything that limits how far the trace can be trusted
-    dtype: str | None = field(default=None, kw_only=True)  # the model's, where it is known
-    fingerprint: str | None = field(default=None, kw_only=True)  # of its weights
-    conventions: Conventions = field(default=Conventions(), kw_only=True)
+    notes: tuple[str, ...] = ()  # for people: what limits how far the trace can be trusted
+    _: KW_ONLY
+    identity: Identity = UNKNOWN_IDENTITY  # of the model that gave the logits
+    conventions: Conventions = Conventions()  # noqa: RUF009
+    # A "server" was asked for each row. A "reply" is one that a server had given to someone else.
+    logits_from: Literal["model", "server", "reply"] = "model"
+    served_name: str | None = None  # what that server called its model
+    # What a reply can leave open:
+    has_settings: bool = True
+    has_vocabulary: bool = True  # if not, its size is assumed, and its ids may be made up
+    prompt_count: int | None = None  # of the tokens that the server read, if it did not list them
     # For a recorded call: why its input cannot be given again, and which scores made it raise.
-    unrepeatable: str | None = field(default=None, kw_only=True)
-    failure: str | None = field(default=None, kw_only=True)
-    model: Model | None = field(default=None, kw_only=True)  # not saved
+    unrepeatable: str | None = None
+    failure: str | None = None
+    model: Model | None = None  # not saved
+
+    @property
+    def dtype(self) -> str | None:
+        """The model's, where it is known."""
+        return self.identity.dtype
 
     @property
     def text(self) -> str:
@@ -105,6 +121,8 @@ class TraceData:
 
     def to_frame(self) -> pd.DataFrame:
         """A row per generated token or, for beam search, per candidate."""
+        import pandas as pd
+
         beams, rows = self.settings.has_beams, []
         for step in self.steps:
             for c in step.candidates:

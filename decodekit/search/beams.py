@@ -8,9 +8,9 @@ from torch import Tensor
 from decodekit.config.plan import Plan
 from decodekit.draw.noise import gumbel
 from decodekit.results.step import Candidate, Fate, Sequence
-from decodekit.search.base import Branch, Outcome, Pick, Search
+from decodekit.search.base import Branch, Outcome, Pick, Search, Weight
 from decodekit.search.sampling import survivors
-from decodekit.stages.base import REMOVED
+from decodekit.stages.base import REMOVED, Ranking
 from decodekit.stages.ranking import top
 from decodekit.tokens.prefix import Prompt
 
@@ -39,18 +39,12 @@ class Beams(Search):
     def sums(self, logprobs: Tensor) -> Tensor:
         return logprobs + logprobs.new_tensor([[branch.prefix.total] for branch in self.live])
 
-    def give_up(self, scores: Tensor, logits: Tensor) -> Outcome | None:
-        """When the stages leave no beam a token, the finished ones are the result."""
-        best, ids = logits.max(-1)
-        if not (self.pool and scores.isneginf().all() and best.isfinite().all()):
+    def give_up(self, favourites: list[Pick], weights: list[Weight]) -> Outcome | None:
+        """The finished beams are the result. The step shows what the model wanted for the rest."""
+        if not self.pool:
             return None
-        # The step shows the token that the model wanted for each beam.
-        picks = [Pick(row, token_id) for row, token_id in enumerate(ids.tolist())]
-        weighed = zip(picks, self.weigh(picks, scores, logits), strict=True)
-        lost = [
-            Candidate(self.extend(pick, raw, total).prefix, logprob, "pruned")
-            for pick, (raw, logprob, total) in sorted(weighed, key=lambda pair: -pair[1][2])
-        ]
+        weighed = sorted(zip(favourites, weights, strict=True), key=lambda pair: -pair[1].total)
+        lost = [Candidate(self.extend(p, w).prefix, w.final, "pruned") for p, w in weighed]
         self.live = []
         return Outcome(tuple(lost), self.agreed_text(), None, tuple(self.pool))
 
@@ -65,7 +59,7 @@ class Beams(Search):
 class BeamSearch(Beams):
     normalises = False
 
-    def propose(self, scores: Tensor) -> list[Pick]:
+    def propose(self, scores: Tensor, shortlist: Ranking | None) -> list[Pick]:
         # Enough that `width` can go on even if every beam offers every EOS id.
         count = max(2, 1 + len(self.settings.eos_token_id)) * self.width
         if not self.settings.sampling:
@@ -79,17 +73,13 @@ class BeamSearch(Beams):
         only_drawn = torch.full_like(sums, REMOVED).scatter_(-1, drawn, sums.gather(-1, drawn))
         return best_picks(only_drawn, count, ids)
 
-    def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
-        return self.rank(picks, self.weigh(picks, scores, logits))
-
     def may_finish(self, picks: list[Pick], ranked: list[Pick]) -> list[Pick]:
         """An ending only counts among the best `width` of all."""
         return ranked[: self.width]
 
-    def rank(self, picks: list[Pick], weights: list[list[float]]) -> Outcome:
-        """`settle`, given what `weigh` says of the picks."""
-        weighed = sorted(zip(picks, weights, strict=True), key=lambda pair: -pair[1][2])
-        ranked = [(p, self.extend(p, raw, total), final) for p, (raw, final, total) in weighed]
+    def settle(self, picks: list[Pick], weights: list[Weight]) -> Outcome:
+        weighed = sorted(zip(picks, weights, strict=True), key=lambda pair: -pair[1].total)
+        ranked = [(pick, self.extend(pick, weight), weight.final) for pick, weight in weighed]
         live = [b for pick, b, _ in ranked if not (b.finish_reason or pick.dropped)][: self.width]
         finishers = set(self.may_finish(picks, [pick for pick, _ in weighed]))
         end_line = ranked[: self.width][-1][1].prefix.total

@@ -1,20 +1,22 @@
-"""One step of a search over partial rows: what they decide, and where more entries are needed."""
+"""One step over partial rows: what they decide, and where more entries are needed."""
 
 import math
-from collections.abc import Mapping, Sequence
-from copy import copy
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from decodekit.results.bounds import offset_reader
+from decodekit.models.base import Model
+from decodekit.results.bounds import needing_true_logits
 from decodekit.results.distributions import Distribution, check_scores
-from decodekit.results.logits import PartialRow, Row
+from decodekit.results.row import Row
 from decodekit.results.stage_result import StageResult
 from decodekit.results.step import evaluate
-from decodekit.search.base import Outcome, Pick, Search
+from decodekit.search.base import Pick, Search
+from decodekit.search.scores import Effects, StepScores
 
+AMPLE_ENTRIES = 2048  # a server gives this many almost as fast as a few
 _HIGHEST = 1e30  # stands for a score with no bound, where infinity would turn sums into NaN
 
 
@@ -22,81 +24,85 @@ class Undecided(ValueError):
     """The tokens that a partial row leaves out could change a step's pick."""
 
 
-class PartialStep:
+class PartialScores(StepScores):
     """The search picks as if each unknown score were as high as it can be.
 
     Picks that fall on known scores even then are those that the whole rows would give.
     """
 
-    def __init__(
-        self, search: Search, rows: Sequence[Row], effects: Sequence[Mapping[int, Row]] = ()
-    ) -> None:
-        self.search, self.rows = copy(search), tuple(rows)
-        each = zip(search.live, rows, effects or [{}] * len(rows), search.samples, strict=True)
-        self.known = [evaluate(search.plan, b.prefix, row, held, n) for b, row, held, n in each]
+    def __init__(self, search: Search, rows: Sequence[Row], effects: Effects) -> None:
+        super().__init__(search)
+        self.rows = tuple(rows)
+        self._distributions = [
+            evaluate(self.plan, prefix, rows[at], {i: held[at] for i, held in effects.items()}, n)
+            for at, (prefix, n) in enumerate(zip(self.prefixes, search.samples, strict=True))
+        ]
 
-    @cached_property
-    def scores(self) -> list[Tensor]:
-        """Stand-ins for whole rows, which show what each stage removed and its mass."""
-        stages = zip(*(d.stages for d in self.known), strict=True)
-        return [torch.stack(list(map(_spread, self.known))), *map(_highest, stages)]
+    @classmethod
+    def fetched(cls, model: Model, search: Search, rows: Sequence[Row]) -> "PartialScores":
+        """Ask the model for more of each row, until the step is known or it has no more."""
+        true_logits = needing_true_logits(search.plan.stages) is not None
 
-    def wanting(self) -> list[int]:
+        def more(at: int, row: Row, entries: int) -> Row:
+            return model.cache.fetch_more(search.live[at].prefix, row, entries, true_logits)
+
+        rows = [more(at, row, 0) for at, row in enumerate(rows)]
+        while True:
+            scores = cls(search, rows, {})
+            for at in scores._too_short():
+                is_unbounded = scores.distribution(at).final.row.ceiling == math.inf
+                entries = max(4 * rows[at].entries, AMPLE_ENTRIES)
+                rows[at] = more(at, rows[at], rows[at].size if is_unbounded else entries)
+            if all(old is new for old, new in zip(scores.rows, rows, strict=True)):
+                return scores
+
+    def distribution(self, row: int) -> Distribution:
+        return self._distributions[row]
+
+    def after_stage(self, place: int) -> tuple[Row, ...]:
+        return tuple(d.stages[place].row for d in self._distributions)
+
+    def picks(self) -> list[Pick]:
+        if self._undecided:
+            raise self._refusal(min(self._undecided))
+        if self._is_stuck:
+            search, stages = self.search, zip(*(d.stages for d in self._distributions), strict=True)
+            scores = list(map(highest, [[d.raw for d in self._distributions], *stages]))
+            check_scores(
+                self.plan.stages, scores, search.position, search.needs_every_row, self.prefixes
+            )
+        return self._picks
+
+    def _too_short(self) -> list[int]:
         """The rows in which a pick, its probability or the number of survivors is unknown."""
-        picked = {(pick.row, pick.token_id) for pick in self._picks}
-        vague = {row for row, token_id in picked if self.known[row].raw.scores[token_id].isnan()}
+        rows = {p.row for p in self._picks if math.isnan(self.rows[p.row].score(p.token_id))}
         if self.search.normalises:
-            vague |= {row for row, d in enumerate(self.known) if not d.final.counted}
-        return sorted(vague | self._undecided)
-
-    def entries_to_try(self, row: int, least: int) -> int:
-        raw, final = self.rows[row], self.known[row].final.row
-        assert isinstance(raw, PartialRow) and isinstance(final, PartialRow)
-        return raw.size if final.ceiling == math.inf else max(4 * raw.entries, least)
-
-    def settle(self, picks: list[Pick] | None = None) -> tuple[Search, Outcome]:
-        """The search after this step. A recorder passes its engine's picks."""
-        search, outcome = self.search, None
-        search.partial = tuple(self.known)
-        if picks is None:
-            if self._undecided:
-                raise self._refusal(min(self._undecided))
-            if self._stuck and not (outcome := search.give_up(self._final, self.scores[0])):
-                rows = [_highest([d.raw for d in self.known]), *self.scores[1:]]
-                prefixes = [branch.prefix for branch in search.live]
-                check_scores(
-                    search.plan.stages, rows, search.position, search.needs_every_row, prefixes
-                )
-        outcome = outcome or search.settle(picks or self._picks, self._final, self.scores[0])
-        search.partial = ()
-        return search, outcome
+            finals = enumerate(d.final.row for d in self._distributions)
+            rows |= {at for at, final in finals if math.isnan(final.alive + final.tail)}
+        return sorted(rows | self._undecided)
 
     @cached_property
-    def _final(self) -> Tensor:
-        return _highest([d.final for d in self.known])
-
-    @cached_property
-    def _stuck(self) -> bool:
-        empty = [d.final.survivors == 0 for d in self.known]
+    def _is_stuck(self) -> bool:
+        empty = [d.final.survivors == 0 for d in self._distributions]
         return any(empty) if self.search.needs_every_row else all(empty)
 
     @cached_property
     def _picks(self) -> list[Pick]:
-        return [] if self._stuck else self.search.pick(self._final)
+        finals = [d.final for d in self._distributions]
+        return [] if self._is_stuck else self.search.pick(highest(finals))
 
     @cached_property
     def _undecided(self) -> set[int]:
-        if self.search.position < len(self.search.settings.forced_token_ids):
+        if self.plan.forced_at(self.search.position) is not None:
             return set()
-        finals = [d.final for d in self.known]
+        finals = [d.final.row for d in self._distributions]
         if self.search.weighs_all_survivors:
-            return {row for row, final in enumerate(finals) if final.scores.isnan().any()}
-        return {p.row for p in self._picks if finals[p.row].scores[p.token_id].isnan()}
+            return {at for at, final in enumerate(finals) if final.alive != 0}
+        return {p.row for p in self._picks if math.isnan(finals[p.row].score(p.token_id))}
 
     def _refusal(self, row: int) -> Undecided:
         raw, start = self.rows[row], f"Step {self.search.position} cannot be decided"
-        assert isinstance(raw, PartialRow)
-        if raw.lacks_offset and (stage := offset_reader(self.search.plan.stages)):
+        if raw.is_logprobs and (stage := needing_true_logits(self.plan.stages)):
             return Undecided(
                 f"{start}: {stage.name} needs true logits, and there are only log-probabilities."
             )
@@ -107,13 +113,6 @@ class PartialStep:
         )
 
 
-def _highest(results: Sequence[StageResult]) -> Tensor:
+def highest(results: Sequence[StageResult]) -> Tensor:
+    """[rows, vocabulary], with each unknown score as high as it can be."""
     return torch.stack([result.highest for result in results]).clamp_(max=_HIGHEST)
-
-
-def _spread(d: Distribution) -> Tensor:
-    """The raw row, with the others' mass shared evenly. NaN if their fate is unknown."""
-    row = d.raw.row
-    assert isinstance(row, PartialRow)
-    share = row.tail - math.log(max(row.others, 1))
-    return row.dense(math.nan if d.final.survivors is None else share)

@@ -9,17 +9,16 @@ from torch import Tensor
 from decodekit.config.plan import Plan
 from decodekit.draw.noise import gumbel
 from decodekit.results.step import Candidate, Sequence
-from decodekit.search.base import Outcome, Pick, Search
-from decodekit.stages.base import REMOVED
-from decodekit.stages.ranking import shortlist
+from decodekit.search.base import Outcome, Pick, Search, Weight
+from decodekit.stages.base import REMOVED, Ranking
 from decodekit.tokens.prefix import Prompt
 
 
-def survivors(scores: Tensor) -> tuple[Tensor, Tensor]:
+def survivors(scores: Tensor, known: Ranking | None = None) -> tuple[Tensor, Tensor]:
     """The ids [n] that are alive in any row, and their scores [rows, n]. Only they need noise."""
     if not scores.is_cpu:  # finding them would cost an accelerator a round trip to the host
         return torch.arange(scores.shape[-1], device=scores.device), scores
-    if known := shortlist(scores):
+    if known:
         ids = torch.from_numpy(np.unique(known.ids.numpy()[known.values.numpy() > REMOVED]))
     else:
         best = scores[0] if len(scores) == 1 else scores.amax(0)
@@ -27,9 +26,15 @@ def survivors(scores: Tensor) -> tuple[Tensor, Tensor]:
     return ids, scores if len(ids) == scores.shape[-1] else scores.index_select(-1, ids)
 
 
-def draw(scores: Tensor, seed: int, samples: tuple[int, ...], position: int) -> list[int]:
+def draw(
+    scores: Tensor,
+    seed: int,
+    samples: tuple[int, ...],
+    position: int,
+    shortlist: Ranking | None = None,
+) -> list[int]:
     """One token per row: the argmax of log p + Gumbel noise."""
-    ids, alive = survivors(scores)
+    ids, alive = survivors(scores, shortlist)
     if len(ids) == 1:
         return ids.tolist() * len(scores)
     perturbed = alive.log_softmax(-1) + gumbel(seed, samples, position, ids)
@@ -47,17 +52,18 @@ class Sampling(Search):
     def samples(self) -> tuple[int, ...]:
         return tuple(branch.sample for branch in self.live)
 
-    def propose(self, scores: Tensor) -> list[Pick]:
-        tokens = draw(scores, self.plan.seed, self.samples, self.position)
+    def propose(self, scores: Tensor, shortlist: Ranking | None) -> list[Pick]:
+        tokens = draw(scores, self.plan.seed, self.samples, self.position, shortlist)
         return [Pick(row, token_id) for row, token_id in enumerate(tokens)]
 
-    def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
+    def settle(self, picks: list[Pick], weights: list[Weight]) -> Outcome:
         candidates, texts, grown, branches = [], {}, [], list(self.branches)
-        weights = self.weigh(picks, scores, logits)
-        for pick, (raw, logprob, total) in zip(picks, weights, strict=True):
-            branch = self.extend(pick, raw, total)
+        for pick, weight in zip(picks, weights, strict=True):
+            branch = self.extend(pick, weight)
             candidates.append(
-                Candidate(branch.prefix, logprob, "finished" if branch.finish_reason else "kept")
+                Candidate(
+                    branch.prefix, weight.final, "finished" if branch.finish_reason else "kept"
+                )
             )
             if new := branch.text.released[len(self.live[pick.row].text.released) :]:
                 texts[branch.sample] = new

@@ -11,10 +11,10 @@ from torch.nn.functional import softplus
 from decodekit.config.plan import Plan
 from decodekit.draw.noise import gumbel
 from decodekit.results.step import Candidate, Fate, Sequence
-from decodekit.search.base import Outcome, Pick
+from decodekit.search.base import Outcome, Pick, Weight
 from decodekit.search.beams import Beams, best_picks
 from decodekit.search.sampling import survivors
-from decodekit.stages.base import REMOVED
+from decodekit.stages.base import REMOVED, Ranking
 from decodekit.tokens.prefix import Prefix, Prompt
 
 
@@ -26,7 +26,7 @@ class StochasticBeamSearch(Beams):
         self.keys: dict[Prefix, float] = {self.live[0].prefix: 0.0}
         self.proposed: list[float] = []  # the keys of the latest picks
 
-    def propose(self, scores: Tensor) -> list[Pick]:
+    def propose(self, scores: Tensor, shortlist: Ranking | None) -> list[Pick]:
         # A row with no token left is NaN after log_softmax, which would hide the other rows.
         ids, sums = survivors(self.sums(scores.log_softmax(-1).where(scores > REMOVED, REMOVED)))
         free = sums + gumbel(self.plan.seed, self.samples, self.position, ids)
@@ -39,9 +39,8 @@ class StochasticBeamSearch(Beams):
         self.proposed = keys[[pick.row for pick in picks], columns].tolist()
         return picks
 
-    def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
-        weights = self.weigh(picks, scores, logits)
-        branches = [self.extend(p, w[0], w[2]) for p, w in zip(picks, weights, strict=True)]
+    def settle(self, picks: list[Pick], weights: list[Weight]) -> Outcome:
+        branches = [self.extend(p, w) for p, w in zip(picks, weights, strict=True)]
         keys = {sequence.prefix: self.keys[sequence.prefix] for sequence in self.pool}
         # A forced token was not proposed, and keeps the root's key.
         keys |= zip((b.prefix for b in branches), self.proposed or [0.0], strict=True)

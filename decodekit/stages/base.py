@@ -14,7 +14,27 @@ from torch import Tensor
 from decodekit.tokens.prefix import Prefix
 
 REMOVED = -torch.inf
-OVERWRITTEN = -1e9  # a recorded logit that its engine had already replaced with a ban
+
+
+class Ranking(NamedTuple):
+    values: Tensor  # [rows, n], descending
+    ids: Tensor
+
+
+class Shortlist:
+    """The few tokens that the latest cut left, which spare later work a pass over the vocabulary.
+
+    Scores are never written to, so it holds for as long as it is asked about that same tensor.
+    """
+
+    def __init__(self) -> None:
+        self._latest: tuple[Tensor, Ranking] | None = None
+
+    def note(self, scores: Tensor, kept: Ranking) -> None:
+        self._latest = scores, kept
+
+    def of(self, scores: Tensor) -> Ranking | None:
+        return self._latest[1] if self._latest and self._latest[0] is scores else None
 
 
 @dataclass(frozen=True)
@@ -25,6 +45,7 @@ class History:
     samples: tuple[int, ...]  # each row's sample number, which keys its noise
     seed: int
     device: torch.device
+    shortlist: Shortlist = field(default_factory=Shortlist, repr=False, compare=False)
 
     @property
     def position(self) -> int:

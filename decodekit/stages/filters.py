@@ -31,7 +31,8 @@ class TopK(Filter):
         if k >= size:
             return scores
         count = torch.full((len(scores), 1), k, device=scores.device)
-        return keep_first(scores, top(scores, k + 1), count, "all" if self.keep_ties else "low")
+        ties: Ties = "all" if self.keep_ties else "low"
+        return keep_first(scores, top(scores, k + 1), count, ties, history.shortlist)
 
     def cut_line(self, scores: Tensor) -> Cut:
         return Cut("rank", self.top_k, "k")
@@ -46,12 +47,13 @@ class TopP(Filter):
     one_past: bool = False  # also keep the next token when the mass lands exactly on p
 
     def __call__(self, scores: Tensor, history: History) -> Tensor:
-        ranking, head, rest = leading(scores, scores, self.top_p, self.min_keep)
+        known = history.shortlist.of(scores)
+        ranking, head, rest = leading(scores, scores, self.top_p, self.min_keep, known)
         # Summed from the small end, as transformers does: each token's mass plus all below it.
         tail = head.flip(-1).cumsum(-1).flip(-1) + rest
         kept = tail >= 1 - self.top_p if self.one_past else tail > 1 - self.top_p
         count = kept.sum(-1, keepdim=True).clamp(min=self.min_keep)
-        return keep_first(scores, ranking, count, self.ties)
+        return keep_first(scores, ranking, count, self.ties, history.shortlist)
 
     def cut_line(self, scores: Tensor) -> Cut:
         return Cut("mass", self.top_p, "p")

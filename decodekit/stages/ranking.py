@@ -2,12 +2,12 @@
 
 import math
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from decodekit.stages.base import REMOVED
+from decodekit.stages.base import REMOVED, Ranking, Shortlist
 
 Ties = Literal["all", "low", "high"]  # which ids survive when equal keys straddle a cut
 
@@ -15,25 +15,12 @@ _FIRST_LOOK = 128
 _SHORT = 16  # a shortlist is this many times shorter than the vocabulary, at least
 
 
-class Ranking(NamedTuple):
-    values: Tensor  # [rows, n], descending
-    ids: Tensor
-
-
-def only(kept: Ranking, like: Tensor) -> Tensor:
-    """Scores in which all but these tokens are removed. They remember which, as a shortlist."""
+def only(kept: Ranking, like: Tensor, shortlist: Shortlist) -> Tensor:
+    """Scores in which all but these tokens are removed."""
     scores = torch.full_like(like, REMOVED).scatter_(-1, kept.ids, kept.values)
     if scores.is_cpu and kept.ids.shape[-1] < scores.shape[-1] // _SHORT:
-        vars(scores)["shortlist"] = kept
+        shortlist.note(scores, kept)
     return scores
-
-
-def shortlist(scores: Tensor) -> Ranking | None:
-    """A few entries that hold all survivors, which spares a pass over the vocabulary.
-
-    Scores are never written to, and a view or a copy of them has no shortlist.
-    """
-    return vars(scores).get("shortlist")
 
 
 def top(keys: Tensor, n: int) -> Ranking:
@@ -63,13 +50,14 @@ def _folds(size: int, depth: int) -> tuple[Tensor, Tensor]:
 
 
 def leading(
-    keys: Tensor, scores: Tensor, mass: float, at_least: int
+    keys: Tensor, scores: Tensor, mass: float, at_least: int, known: Ranking | None = None
 ) -> tuple[Ranking, Tensor, Tensor | float]:
     """The highest keys, their probabilities [rows, n], and the probability of the rest.
 
     n is large enough to hold more than `mass`, and `at_least` tokens, with one to spare.
+    `known` is the shortlist of the keys, if they are the scores.
     """
-    if keys is scores and (known := shortlist(scores)) and at_least < known.ids.shape[-1]:
+    if known and at_least < known.ids.shape[-1]:
         return known, known.values.softmax(-1), 0.0
     size, n = keys.shape[-1], max(_FIRST_LOOK, at_least + 1)
     # An accelerator sorts faster than it answers the host.
@@ -84,7 +72,9 @@ def leading(
     return ranking, probs.gather(-1, ranking.ids), 0.0
 
 
-def keep_first(scores: Tensor, ranking: Ranking, count: Tensor, ties: Ties) -> Tensor:
+def keep_first(
+    scores: Tensor, ranking: Ranking, count: Tensor, ties: Ties, shortlist: Shortlist
+) -> Tensor:
     """Only each row's `count` [rows, 1] highest scores stay."""
     values, ids = ranking
     if scores.is_cpu and ids.shape[-1] < scores.shape[-1]:
@@ -92,7 +82,7 @@ def keep_first(scores: Tensor, ranking: Ranking, count: Tensor, ties: Ties) -> T
         edges = [row[n - 1 : n + 1] for row, (n,) in rows]  # the last kept, and the first not
         if all(edge[0] > edge[-1] or edge[0] == REMOVED for edge in edges):  # no tie to settle
             kept = values.masked_fill(torch.arange(ids.shape[-1]) >= count, REMOVED)
-            return only(Ranking(kept, ids), scores)
+            return only(Ranking(kept, ids), scores, shortlist)
     return drop(scores, beyond(scores, values, count, ties))
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from decodekit.stages.base import History, Stage
-from decodekit.stages.ranking import Ranking, only
+from decodekit.stages.base import History, Ranking, Stage
+from decodekit.stages.ranking import only
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Greedy(Stage):
     def __call__(self, scores: Tensor, history: History) -> Tensor:
         # NumPy's argmax is vectorised, unlike torch's.
         ids = torch.as_tensor((scores.numpy() if scores.is_cpu else scores).argmax(-1))[:, None]
-        return only(Ranking(scores.gather(-1, ids), ids), scores)
+        return only(Ranking(scores.gather(-1, ids), ids), scores, history.shortlist)
 
 
 @dataclass(frozen=True)

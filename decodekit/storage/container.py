@@ -17,12 +17,14 @@ from torch import Tensor
 from decodekit.checks import limits
 from decodekit.storage.files import explained, replacing
 
-FORMAT, VERSION = "decodekit-trace", 2
+FORMAT, VERSION = "decodekit-trace", 3
 _DTYPES = {"I64": torch.int64, "F32": torch.float32, "I32": torch.int32, "U8": torch.uint8}
 _SHARED = {"document": "U8 1", "logits": "F32 2", "piece_bytes": "U8 1", "piece_ends": "I64 1"}
+_PARTIAL = {"piece_ids": "I32 1", "partial_ids": "I32 1", "partial_values": "F32 1"}
 _TENSORS = {  # version -> name -> dtype and dimensions
     1: _SHARED | {"top_ids": "I64 2", "top_tail": "F32 2", "top_values": "F32 2"},
-    2: _SHARED | {"piece_ids": "I32 1", "partial_ids": "I32 1", "partial_values": "F32 1"},
+    2: _SHARED | _PARTIAL,
+    3: _SHARED | _PARTIAL,
 }
 
 Parts = Sequence[Tensor]  # of one tensor, which they give when joined along the first axis

@@ -1,6 +1,7 @@
 """Bring the document and tensors of an earlier format version up to date."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -8,11 +9,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from decodekit.storage.schema import STEP_1, check_shape, require
+from decodekit.storage.schema import PARTIAL_ROW_2, STEP_1, check_shape, require
 from decodekit.tokens.conventions import Conventions
 
+_SUFFIXES = {" (on a server)": "server", " (from a reply)": "reply"}
+_ASSUMED_SIZE = 2**18  # the least that a reply's vocabulary had, when it was read with no model
 
-def from_version_1(
+
+def migrated(document: Any, tensors: Mapping[str, Tensor]) -> tuple[Any, Mapping[str, Tensor]]:
+    """A pickle holds no version, so each is known by what it lacks."""
+    if "top_ids" in tensors:
+        document, tensors = _from_version_1(document, tensors)
+    if isinstance(document, dict) and "logits_from" not in document:
+        document = _from_version_2(document, tensors)
+    return document, tensors
+
+
+def _from_version_2(document: Any, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Version 2 said where a trace came from only in the model's name and in its notes."""
+    shape = {"model_name": str, "notes": [str], "prompt": dict, "partial_rows": [PARTIAL_ROW_2]}
+    check_shape(document, shape | {"vocabulary_size": int, "conventions": dict}, "trace")
+    name, notes = document["model_name"], " ".join(document["notes"])
+    suffix = next(filter(name.endswith, _SUFFIXES), "")
+    counted = re.search(r"The server read (\d[\d,]{0,20}) prompt tokens", notes)
+    has_tokenizer = document["conventions"].get("tokenizer_size") is not None
+    is_assumed = document["vocabulary_size"] >= _ASSUMED_SIZE and not has_tokenizer
+    source, rows, end = _SUFFIXES.get(suffix, "model"), [], 0
+    for row in document["partial_rows"]:
+        # A server's row had no entropy, and was never left normalised once it had true logits.
+        values = tensors["partial_values"][end : (end := end + row["entries"])].double()
+        total = torch.cat([values, values.new_tensor([row["tail"]])]).logsumexp(0)
+        is_logprobs = source != "model" and math.isnan(row["entropy"]) and abs(total) < 1e-3
+        rows.append(row | {"is_logprobs": bool(is_logprobs)})
+    return dict(document) | {
+        "logits_from": source,
+        "served_name": name.removesuffix(suffix) if suffix else None,
+        "has_settings": "The settings are unknown without request=" not in notes,
+        "has_vocabulary": not (source == "reply" and is_assumed),
+        "prompt_count": counted and int(counted[1].replace(",", "")),
+        "prompt": document["prompt"] | {"zero_token_types": False},
+        "partial_rows": rows,
+        "fingerprint": None,  # it was a digest of a sample, which says nothing against a new one
+    }
+
+
+def _from_version_1(
     document: Any, tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Version 1 kept top logits and the others' mean, but nothing of what the stages did."""

@@ -19,7 +19,7 @@ from decodekit.stages.constraints import Constraint
 from decodekit.storage.schema import CHAT_FORMAT, SETTING, STAGE, TWINS, check_shape, require
 from decodekit.tokens.conventions import ChatFormat, Conventions, Twins
 from decodekit.tokens.prefix import Prompt
-from decodekit.tokens.vocabulary import Vocabulary
+from decodekit.tokens.vocabulary import ListedVocabulary, Vocabulary
 
 # A stage's parameter is checked like the setting of its name, unless it is here.
 _PARAMETERS: dict[str, Callable[[str, Any], Any]] = {
@@ -65,10 +65,8 @@ def _vocabulary(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> V
         in_order and len(ids) == len(bounds) - 1, "the vocabulary's pieces do not fit their bytes"
     )
     check_ids("the vocabulary's pieces", ids, size)
-    pieces = [b""] * size
-    for token_id, (start, end) in zip(ids, pairwise(bounds), strict=True):
-        pieces[token_id] = data[start:end]
-    return Vocabulary(size, pieces, document["special_ids"])
+    pieces = {i: data[start:end] for i, (start, end) in zip(ids, pairwise(bounds), strict=True)}
+    return ListedVocabulary(size, pieces, document["special_ids"])
 
 
 def _rules(
@@ -111,7 +109,8 @@ def read_prompt(stored: Mapping[str, Any], vocab_size: int) -> Prompt:
     places = [*dict(masked), *stored["unmasked"]]
     inside = max(places, default=-1) < len(source or ids) + len(masked)
     require(inside and len(dict(masked)) == len(masked), "the padding lies outside the prompt")
-    return Prompt(ids, source, given, stored["dropped"], masked, tuple(stored["unmasked"]))
+    unmasked, zero_types = tuple(stored["unmasked"]), stored["zero_token_types"]
+    return Prompt(ids, source, given, stored["dropped"], masked, unmasked, zero_types)
 
 
 def read_conventions(stored: Mapping[str, Any]) -> Conventions:

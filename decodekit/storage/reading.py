@@ -1,5 +1,6 @@
 """Rebuild a trace from its document and tensors, refusing whatever does not fit together."""
 
+import math
 from collections.abc import Mapping
 from itertools import accumulate
 from types import MappingProxyType
@@ -11,20 +12,21 @@ from torch import Tensor
 from decodekit.checks import limits
 from decodekit.checks.values import check_ids
 from decodekit.config.plan import Plan
-from decodekit.results.logits import PartialRow, Row
+from decodekit.models.identity import Identity
+from decodekit.results.partial_row import PartialRow
+from decodekit.results.row import Row, whole_rows
 from decodekit.results.step import Candidate, Sequence, Step, TokenSummary
 from decodekit.results.trace_data import TraceData
-from decodekit.storage.migration import from_version_1
+from decodekit.storage.migration import migrated
 from decodekit.storage.plans import read_conventions, read_plan, read_prompt
-from decodekit.storage.schema import DOCUMENT, check_shape, require
+from decodekit.storage.schema import DOCUMENT, FACTS, check_shape, require
 from decodekit.tokens.prefix import Prefix
 
 T = TypeVar("T")
 
 
 def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
-    if "top_ids" in tensors:
-        document, tensors = from_version_1(document, tensors)
+    document, tensors = migrated(document, tensors)
     check_shape(document, DOCUMENT, "trace")
     plan, caveats = read_plan(document, tensors)
     prompt = read_prompt(document["prompt"], plan.vocabulary.size)
@@ -49,7 +51,8 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
             raise ValueError(f"its stages cannot be replayed ({error}).") from error
     name, engine = document["model_name"], document["engine"]
     notes = tuple(dict.fromkeys(document["notes"] + caveats))
-    more = {key: document[key] for key in ("dtype", "fingerprint", "unrepeatable", "failure")}
+    more = {key: document[key] for key in FACTS}
+    more["identity"] = Identity(document["fingerprint"], document["dtype"], setup=None)
     more["conventions"] = read_conventions(document["conventions"])
     return TraceData(plan, prompt, steps, sequences, name, engine, notes, **more)
 
@@ -166,10 +169,13 @@ def _tables(
         distinct = len(set(own.tolist())) == count
         require(distinct and 0 <= (facts["alive"] or 0) <= size - count, "a partial row is unsound")
         packed = own.tobytes(), value_bytes[end - count : end].tobytes()
-        known = {name: facts[name] for name in ("tail", "ceiling", "alive", "entropy")}
-        standings = {s["token_id"]: (s["rank"], s["mass"]) for s in facts["standings"]}
-        partial.append(PartialRow(size, *packed, **known, standings=standings))
-    return list(logits) if len(logits) else [], partial
+        known = {name: facts[name] for name in ("tail", "ceiling", "is_logprobs")}
+        known["alive"] = math.nan if facts["alive"] is None else facts["alive"]
+        ranks = {s["token_id"]: (s["rank"], s["mass"]) for s in facts["standings"]}
+        partial.append(
+            PartialRow(size, *packed, **known, whole_entropy=facts["entropy"], low_ranks=ranks)
+        )
+    return list(whole_rows(logits)) if len(logits) else [], partial
 
 
 def _select(items: list[T], indices: list[int], what: str) -> tuple[T, ...]:

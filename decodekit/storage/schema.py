@@ -30,7 +30,7 @@ _SUMMARY = {
     **{"rank": int | None, "survivors": int | None},
     **{"raw_prob": float, "prob": float, "entropy": float, "removed_mass": float},
 }
-_PARTIAL_ROW = {
+PARTIAL_ROW_2 = {
     **{"entries": int, "tail": float, "ceiling": float, "alive": int | None, "entropy": float},
     "standings": [{"token_id": int, "rank": int, "mass": float}],
 }
@@ -55,10 +55,20 @@ _CONVENTIONS = {
 }
 STAGE = {"name": str, "custom": bool, "parameters": dict}
 SETTING = {"value": object, "origin": str}
+# The fields of a trace that a document holds as they are.
+FACTS = (
+    *("logits_from", "served_name", "has_settings", "has_vocabulary", "prompt_count"),
+    *("unrepeatable", "failure"),
+)
 DOCUMENT = {
     "model_name": str,
     "dtype": str | None,
     "fingerprint": str | None,
+    "logits_from": ("model", "server", "reply"),
+    "served_name": str | None,
+    "has_settings": bool,
+    "has_vocabulary": bool,
+    "prompt_count": int | None,
     "conventions": _CONVENTIONS,
     "unrepeatable": str | None,
     "failure": str | None,
@@ -71,6 +81,7 @@ DOCUMENT = {
         "dropped": int,
         "masked": [[int]],
         "unmasked": [int],
+        "zero_token_types": bool,
     },
     "vocabulary_size": int,
     "special_ids": [int],
@@ -81,7 +92,7 @@ DOCUMENT = {
     "max_steps": int,
     "limit_reason": ("length", "context"),
     "steps": [STEP_1 | {"summaries": [_SUMMARY]}],
-    "partial_rows": [_PARTIAL_ROW],
+    "partial_rows": [PARTIAL_ROW_2 | {"is_logprobs": bool}],
     "sequences": [int],
     "outcomes": [_OUTCOME],
 }

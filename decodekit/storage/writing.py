@@ -1,21 +1,23 @@
 """A trace as a JSON document and tensors."""
 
+import math
 from dataclasses import asdict, fields
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from decodekit.checks import limits
 from decodekit.config.banned import banned_words
 from decodekit.config.options import OPTIONS, setting_ids
 from decodekit.config.settings import Settings
-from decodekit.results.logits import PartialRow, Row
+from decodekit.results.partial_row import PartialRow
+from decodekit.results.row import Row
 from decodekit.results.step import Sequence, Step
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, Stage
 from decodekit.storage.container import Parts, byte_tensor
+from decodekit.storage.schema import FACTS
 from decodekit.tokens.prefix import Prefix
 
 _OUTCOME = ("text", "score", "finish_reason", "length")
@@ -27,10 +29,9 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
     document = {
         "model_name": trace.model_name,
         "dtype": trace.dtype,
-        "fingerprint": trace.fingerprint,
+        "fingerprint": trace.identity.weights,
         "conventions": asdict(trace.conventions),
-        "unrepeatable": trace.unrepeatable,
-        "failure": trace.failure,
+        **{name: getattr(trace, name) for name in FACTS},
         "engine": trace.engine,
         "notes": trace.notes,
         "prompt": {f.name: getattr(prompt, f.name) for f in fields(prompt)},
@@ -56,7 +57,8 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
         "piece_ids": [torch.tensor(shown, dtype=torch.int32)],
         "piece_bytes": [byte_tensor(b"".join(pieces))],
         "piece_ends": [torch.tensor(list(accumulate(map(len, pieces))), dtype=torch.long)],
-        "logits": [row.float()[None] for row in tables.exact] or [torch.empty(0, size).float()],
+        "logits": [row.scores().float()[None] for row in tables.exact]
+        or [torch.empty(0, size).float()],
         "partial_ids": [byte_tensor(b"".join(r.packed_ids for r in tables.partial), "i4")],
         "partial_values": [byte_tensor(b"".join(r.packed_values for r in tables.partial), "f4")],
     }
@@ -79,9 +81,15 @@ def _shown(trace: TraceData, rows: list[PartialRow]) -> list[int]:
 
 
 def _facts(row: PartialRow) -> dict[str, Any]:
-    facts = {name: getattr(row, name) for name in ("tail", "ceiling", "alive", "entropy")}
-    standings = [{"token_id": i, "rank": r, "mass": m} for i, (r, m) in row.standings.items()]
-    return facts | {"entries": row.entries, "standings": standings}
+    return {
+        **{name: getattr(row, name) for name in ("entries", "tail", "ceiling", "is_logprobs")},
+        "alive": None if math.isnan(row.alive) else int(row.alive),
+        "entropy": row.whole_entropy,
+        "standings": [
+            {"token_id": i, "rank": int(rank), "mass": mass}
+            for i, (rank, mass) in row.low_ranks.items()
+        ],
+    }
 
 
 def _settings(settings: Settings) -> dict[str, Any]:
@@ -103,7 +111,7 @@ class _Tables:
     """What steps share: rows of logits, and finished sequences. Each is stored once."""
 
     def __init__(self, trace: TraceData) -> None:
-        self.exact: list[Tensor] = []
+        self.exact: list[Row] = []
         self.partial: list[PartialRow] = []
         self.outcomes: list[dict[str, Any]] = []
         self._stored: dict[int, int] = {}  # an object's id -> its index in its table
@@ -159,7 +167,7 @@ class _Tables:
     def _rows(self, rows: tuple[Row, ...]) -> list[int]:
         for row in rows:
             if id(row) not in self._stored:
-                table: list[Any] = self.partial if isinstance(row, PartialRow) else self.exact
+                table: list[Any] = self.exact if row.is_whole else self.partial
                 self._stored[id(row)] = len(table)
                 table.append(row)
         return [self._stored[id(row)] for row in rows]

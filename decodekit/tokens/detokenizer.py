@@ -37,6 +37,15 @@ class Detokenizer:
             read, context = len(self.vocabulary.decode(window)), len(window)
         return self._add(new, window, read, context)
 
+    def push_without_stopping(self, token_id: int) -> Detokenizer:
+        """No stop string may end with this token, but one may begin."""
+        stops, free = self.stop_strings, replace(self, stop_strings=()).push(token_id)
+        whole = free.released + free.held
+        tails = (whole[start:] for start in range(len(self.released), len(whole)))
+        begun = (tail for tail in tails if any(stop.startswith(tail) for stop in stops))
+        held = next((tail for tail in begun if not any(stop in tail for stop in stops)), "")
+        return replace(free, stop_strings=stops, released=whole.removesuffix(held), held=held)
+
     def flush(self) -> Detokenizer:
         """Release what is held, because no token follows."""
         if self.stopped:

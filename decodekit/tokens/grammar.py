@@ -21,6 +21,7 @@ Rule = tuple[str, str, tuple[int, ...]]  # the setting's name, its value, and th
 
 # Left free, a weak model can fill its whole length with whitespace.
 _JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_DEAD_ENDS = ("NoExtension", "NoExtensionBias")  # no token of the vocabulary fits
 _MATCHERS = 2_048  # kept for each vocabulary
 _lock = Lock()
 
@@ -48,14 +49,22 @@ class _Matchers:
         return [self.eos_token_id] if self.tokenizers else []
 
     def after(self, rule: Rule, prefix: Prefix) -> Any:
+        """None if the prefix breaks the rule."""
         path, node = [], prefix
         while node.parent and (rule, node.key) not in self.states:
             path.append(node.token_id)
             node = node.parent
-        state = self.states.get((rule, node.key)) or self._start(rule)
-        if path:
+        state = (
+            self.states[rule, node.key] if (rule, node.key) in self.states else self._start(rule)
+        )
+        if path and state:
             state = state.deep_copy()
-            state.consume_tokens(path[::-1])
+            # A forced token may break the rule. Any other error is one of llguidance's own.
+            if state.validate_tokens(path[::-1]) < len(path):
+                _check(state, rule)
+                state = None
+            else:
+                state.consume_tokens(path[::-1])
         self.states[rule, prefix.key] = state
         self.states.move_to_end((rule, prefix.key))
         if len(self.states) > _MATCHERS:
@@ -86,6 +95,13 @@ def _matcher(tokenizer: Any, name: str, source: str) -> Any:
         reason = " ".join(state.get_error().split())
         raise ValueError(f"{name} is invalid or not supported: {reason:.300}")
     return state
+
+
+def _check(state: Any, rule: Rule) -> None:
+    """It can fail in the middle of a text, as on one of its limits."""
+    if state.is_error() and state.stop_reason() not in _DEAD_ENDS:
+        reason = " ".join(state.get_error().partition("\n")[0].split())
+        raise ValueError(f"llguidance could not go on with {rule[0]}: {reason:.300}")
 
 
 def _regex_grammar(pattern: str) -> str:
@@ -135,9 +151,9 @@ def allowed_tokens(vocabulary: Vocabulary, rule: Rule, prefixes: Sequence[Prefix
             _held[vocabulary] = _Matchers(vocabulary)
         masks = np.zeros((len(prefixes), vocabulary.size), bool)
         for mask, prefix in zip(masks, prefixes, strict=True):
-            state = _held[vocabulary].after(rule, prefix)
-            bits = np.frombuffer(state.compute_bitmask(), np.uint8)
-            if not state.is_error():
+            if state := _held[vocabulary].after(rule, prefix):
+                bits = np.frombuffer(state.compute_bitmask(), np.uint8)
+                _check(state, rule)
                 mask[:] = np.unpackbits(bits, bitorder="little")[: len(mask)]
                 mask[list(rule[2])] &= state.is_accepting()
     return torch.from_numpy(masks)

@@ -20,6 +20,13 @@ class Prompt:
     # `ids` and `source` leave out; `unmasked` padding is among them, as the model read it.
     masked: tuple[tuple[int, int], ...] = field(default=(), compare=False)
     unmasked: tuple[int, ...] = field(default=(), compare=False)
+    # A recorded call passed token_type_ids, all 0. GPT-2 adds an embedding for even those.
+    zero_token_types: bool = False
+
+    @property
+    def other_inputs(self) -> tuple[Any, ...]:
+        """What decides the logits, besides the decoder's tokens."""
+        return self.source, self.zero_token_types
 
     @property
     def is_chat(self) -> bool:
@@ -52,7 +59,7 @@ class Prefix:
 
     @classmethod
     def root(cls, prompt: Prompt) -> Prefix:
-        return cls(prompt, _digest(repr((prompt.source, prompt.ids)).encode()))
+        return cls(prompt, _digest(repr((prompt.other_inputs, prompt.ids)).encode()))
 
     def extend(
         self, token_id: int, row: int = 0, raw_logprob: float = 0.0, total: float = 0.0

@@ -34,6 +34,9 @@ class Vocabulary:
     def pieces(self) -> Sequence[bytes]:
         return [self.piece(token_id) for token_id in range(self.size)]
 
+    def numbered_pieces(self) -> Iterable[tuple[int, bytes]]:
+        return enumerate(self.pieces)
+
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, without special tokens."""
         plain = (self.piece(i) for i in ids if i not in self.special_ids)
@@ -42,8 +45,8 @@ class Vocabulary:
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """Split text into the longest pieces. A tokenizer also adds its special tokens."""
         data, start, ids = values.text("the text", text).encode(), 0, []
-        by_piece = {piece: token_id for token_id, piece in enumerate(self.pieces)}
-        longest = max(map(len, by_piece))
+        by_piece = {piece: token_id for token_id, piece in self.numbered_pieces()}
+        longest = max(map(len, by_piece), default=0)
         while start < len(data):
             heads = (data[start : start + size] for size in range(longest, 0, -1))
             piece = next((head for head in heads if head in by_piece), None)
@@ -90,7 +93,7 @@ class Vocabulary:
         """The tokens that hold the word, or a part of it with or without a space before it."""
         spaced = b" " + word
         return [
-            i for i, piece in enumerate(self.pieces) if piece and (piece in spaced or word in piece)
+            i for i, piece in self.numbered_pieces() if piece and (piece in spaced or word in piece)
         ]
 
     def label(self, token_id: int) -> str:
@@ -99,14 +102,29 @@ class Vocabulary:
     def containing(self, text: str) -> tuple[int, ...]:
         if text not in self._containing:
             needle = text.encode()
-            found = (i for i, piece in enumerate(self.pieces) if needle in piece)
+            found = (i for i, piece in self.numbered_pieces() if needle in piece)
             self._containing[text] = tuple(found)
         return self._containing[text]
 
     def find(self, text: str) -> list[int]:
         """The tokens that spell `text`, with or without a leading space."""
         wanted = {values.text("the text", text).encode(), b" " + text.encode()}
-        return [i for i, piece in enumerate(self.pieces) if piece in wanted]
+        return [i for i, piece in self.numbered_pieces() if piece in wanted]
+
+
+class ListedVocabulary(Vocabulary):
+    """Knows only some tokens, as a reply or a compact file does. It costs only those."""
+
+    def __init__(self, size: int, pieces: Mapping[int, bytes], special_ids: Iterable[int]) -> None:
+        super().__init__(size, special_ids=special_ids)
+        self._listed = dict(sorted(pieces.items()))
+
+    def piece(self, token_id: int) -> bytes:
+        check_ids("the text", [token_id], self.size)
+        return self._listed.get(token_id, b"")
+
+    def numbered_pieces(self) -> Iterable[tuple[int, bytes]]:
+        return self._listed.items()
 
 
 def visible(piece: bytes) -> str:

@@ -21,7 +21,7 @@ IMPORT_EXTRAS = """from decodekit.checks.extras import EXTRAS
 [__import__(module) for modules in EXTRAS.values() for module in modules]"""
 # The tests that lean most on other packages.
 TESTS = [
-    "tests/models",
+    "tests/backends",
     "tests/recorders",
     "tests/draw",
     "tests/storage",

@@ -1,5 +1,7 @@
 """Saving, restoring, keys and focus, in JupyterLab on a toy model."""
 
+from contextlib import suppress
+
 import nbformat
 import pytest
 from playwright.sync_api import expect
@@ -32,8 +34,9 @@ def prompt(lab):
 
 def wait_for_file(lab, is_ready):
     for _ in range(600):
-        if is_ready(nbformat.read(lab.path, 4).cells[0]):
-            return
+        with suppress(ValueError):  # the server is writing it
+            if is_ready(nbformat.read(lab.path, 4).cells[0]):
+                return
         lab.page.wait_for_timeout(100)
     pytest.fail("The file never held that.")
 

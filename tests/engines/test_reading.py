@@ -73,7 +73,7 @@ def test_a_llama_server_request_keeps_its_order_and_runs_only_the_listed_sampler
     assert stages(read_settings({"samplers": "mk", "temperature": 0})) == ["min_p", "top_k"]
     after_zero = {"samplers": "tx", "temperature": 0, "xtc_probability": 1}
     assert stages(read_settings(after_zero)) == ["greedy"]
-    assert read_settings({"n_predict": -1}).max_new_tokens == limits.STEPS
+    assert read_settings({"n_predict": -1}).max_new_tokens == limits.OPEN_ENDED_STEPS
 
 
 def test_an_openai_request_has_its_extra_body_and_clamped_biases():

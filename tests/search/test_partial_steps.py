@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import decodekit as dk
-from decodekit.models.server.client import Client
-from decodekit.models.server.model import ServerModel
-from decodekit.results.logits import PartialRow
+from decodekit.backends.server.client import Client
+from decodekit.backends.server.model import ServerModel
+from decodekit.results.partial_row import PartialRow
 from decodekit.tokens.vocabulary import Vocabulary
 
 SIZE = 6000
@@ -31,7 +31,7 @@ class Served(ServerModel):
         super().__init__(client, "toy", Vocabulary(SIZE), config, None)
         self.asked, self.jitter = [], jitter
 
-    def top(self, ids, entries):
+    def top(self, ids, entries, afresh=False):
         self.asked.append(entries)
         best = (logits(ids) + self.jitter * torch.randn(SIZE)).log_softmax(-1).topk(entries)
         listed = dict(zip(best.indices.tolist(), best.values.tolist(), strict=True))
@@ -122,7 +122,7 @@ def test_stable_ranges_are_those_of_whole_logits_or_are_refused():
 def test_long_rows_are_compacted_past_the_budget():
     served, whole = both(temperature=1.8, max_trace_bytes=0)
     assert max(step.nbytes for step in served.steps) < 5000
-    assert served.steps[1].stored[0].lacks_offset
+    assert served.steps[1].stored[0].is_logprobs
     for own, other in zip(served.summaries(), whole.summaries(), strict=True):
         assert (own.rank, own.prob) == (other.rank, pytest.approx(other.prob, abs=1e-5))
 

@@ -9,7 +9,7 @@ from llama_server import free_port, running
 from mock_server import serving, tokenizer
 
 import decodekit as dk
-from decodekit.models.server import client
+from decodekit.backends.server import client
 from decodekit_widgets import explore
 
 BETWEEN_NOTCHES = {"repetition_penalty": 1.15, "typical_p": 0.95, "top_p": 0.953, "top_k": 500}

@@ -119,7 +119,7 @@ def test_a_move_that_is_ready_but_held_up_by_a_pass_still_shows_its_table():
     explorer = rested(opened(model, **OPEN))
     drawn = threading.Event()
     explorer._inspector.board.observe(lambda _: drawn.set(), "status")
-    with model.turns.take():
+    with model.cache.lock.claim():
         explorer.controls["temperature"].value = 1.05
         assert drawn.wait(60)
         assert "replayed" in text_of(explorer, "detail")
@@ -169,7 +169,7 @@ def interrupt_by_closing(explorer, model):
 
 
 def interrupt_by_using_the_model(explorer, model):
-    model.turns.take()  # as each call does, before it waits for the pass in flight
+    model.cache.lock.claim()  # as each call does, before it waits for the pass in flight
 
 
 @pytest.mark.parametrize("kind", ["function", "bfloat16"])
@@ -198,8 +198,8 @@ def test_a_16_bit_model_gives_way_in_the_middle_of_catching_up():
     dk.generate(model, [4, 5], max_new_tokens=1)  # the KV state is now another prompt's
     calls, forced = model.forward_calls, trace.fork_tokens(20, (trace.token_ids[20] + 1) % 40)
     with (
-        pytest.raises(dk.models.turns.Wanted),
-        model.turns.spare(lambda: model.forward_calls >= calls + 3),
+        pytest.raises(dk.models.lock.Preempted),
+        model.cache.lock.in_background(lambda: model.forward_calls >= calls + 3),
     ):
         trace.rerun(forced_token_ids=forced)
     assert model.forward_calls == calls + 3

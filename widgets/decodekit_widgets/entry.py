@@ -10,12 +10,12 @@ import pandas as pd
 
 from decodekit.analysis.compare import Comparison
 from decodekit.analysis.futures.tree import Futures
-from decodekit.analysis.replay import is_reported
+from decodekit.backends.loading import DEFAULT_MODEL
+from decodekit.backends.server.connecting import is_url
+from decodekit.backends.server.model import LOGGED, SERVED
 from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
-from decodekit.models.loading import DEFAULT_MODEL
-from decodekit.models.server.connecting import is_url
 from decodekit.trace import Trace
 from decodekit_widgets.explorer import Explorer, checked_look_ahead
 from decodekit_widgets.inspector import Inspector
@@ -54,8 +54,8 @@ def explore(
     recorded, own = None, None
     if isinstance(model, Trace):
         own = checked(model).model
-        # A file must not choose whom we call. A name that a server reported is never loaded.
-        if not own and is_url(model.model_name) and not is_reported(model.model_name):
+        # A file must not choose whom we call. `load` refuses a name with these endings.
+        if not own and is_url(model.model_name) and not model.model_name.endswith((SERVED, LOGGED)):
             raise ValueError("This trace names a URL. Connect, and pass trace.with_model(model).")
         source = ModelSource.of(own) if own else ModelSource(model.model_name)
         base = State.of(source, model.prompt, model.settings)

@@ -1,5 +1,6 @@
 """A finding, and the evidence that the checks share."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,6 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT, PRESET
 from decodekit.results.distributions import Distribution
-from decodekit.results.logits import PartialRow
 from decodekit.results.stage_result import StageResult
 from decodekit.results.step import TokenSummary
 from decodekit.results.trace_data import TraceData
@@ -124,9 +124,8 @@ class Evidence:
 
 def probability(result: StageResult, token_id: int) -> float:
     """In float64, as for a partial row, so that a compact trace rounds to the same figure."""
-    if isinstance(result.row, PartialRow):
-        return float(result.probs[token_id])
-    return float(result.scores.cpu().double().softmax(-1)[token_id])
+    score = result.row.score(token_id)
+    return 0.0 if score == -math.inf else math.exp(score - result.row.normaliser())
 
 
 def _switched_off(plan: Plan, stage: Stage) -> Iterator[Changes]:

@@ -47,7 +47,7 @@ def _in_tail(facts: Evidence, t: int) -> bool:
     # Judged after the penalties: a token that they promote was not drawn by luck.
     result, token_id = facts.distribution(t).unfiltered, facts.ids[t]
     below_best = result.scores[token_id] - result.scores[result.best(1) or [token_id]][0]
-    return bool(below_best.exp() < _TAIL_RATIO and result.mass_up_to(token_id) <= _TAIL_MASS)
+    return bool(below_best.exp() < _TAIL_RATIO and result.row.mass_up_to(token_id) <= _TAIL_MASS)
 
 
 def near_tie(facts: Evidence) -> Finding | None:

@@ -6,7 +6,6 @@ import torch
 
 from decodekit.analysis.findings.base import Evidence, Finding
 from decodekit.checks.wording import listing
-from decodekit.results.logits import PartialRow
 
 # The share of twins matched. A model's own tokenizer gets most, another next to none.
 _STRANGERS = 0.3
@@ -78,6 +77,5 @@ def _not_a_number(facts: Evidence, t: int) -> str | None:
     if math.isfinite(facts.logprobs[t]):
         return None
     step, row, _ = facts.route[t]
-    stored = step.stored[row]
-    values = stored.values if isinstance(stored, PartialRow) else stored
+    values = step.stored[row].values
     return "NaN" if values.isnan().any() else "+inf" if (values == torch.inf).any() else None

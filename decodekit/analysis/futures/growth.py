@@ -14,10 +14,9 @@ from decodekit.analysis.futures.next_tokens import NextTokens, next_tokens
 from decodekit.config.plan import Plan
 from decodekit.loop import sufficient_row
 from decodekit.models.base import Model
-from decodekit.models.cache import Passes
-from decodekit.results.logits import Row
-from decodekit.search.base import Branch, Pick
-from decodekit.search.sampling import Sampling
+from decodekit.models.cache import BatchHistory
+from decodekit.results.row import Row
+from decodekit.search.base import Branch, Pick, Weight
 from decodekit.stages.filters import Xtc
 from decodekit.tokens.prefix import Prefix, Prompt
 
@@ -58,10 +57,9 @@ class Growth:
     ) -> None:
         """`width` is the most children that a prefix keeps."""
         _check_enumerable(plan)
-        model.refresh()
+        model.cache.refresh()
         self.model, self.plan, self.width, self.guide = model, plan, width, guide
-        self._search = Sampling(plan, prompt)
-        self._root = Future(self._search.live[0], 0.0)
+        self._root = Future(Branch.start(plan, prompt), 0.0)
         self._choices: dict[Prefix, _Choice] = {}
         self.restart()
 
@@ -76,12 +74,14 @@ class Growth:
         self._order = count()
         self._unlisted = -math.inf  # the best log-probability that a dropped child can have
         self._elsewhere = -math.inf  # and one that `grow_below` has set aside
+        # An interrupt can come while a node is in none of these lists. None is likelier than this.
+        self._in_hand = -math.inf
         self._add(self._root)
 
     @property
     def bound(self) -> float:
         """No output outside `finished` has a higher log-probability."""
-        return max(self._unlisted, self._elsewhere, self._best_open())
+        return max(self._unlisted, self._elsewhere, self._in_hand, self._best_open())
 
     def _best_open(self) -> float:
         queued = -self._queue[0][0] if self._queue else -math.inf
@@ -94,6 +94,7 @@ class Growth:
         skipped: list[Future] = []
         try:
             while len(self.expanded) < budget and (self._waiting or self._queue) and not done():
+                self._in_hand = self._best_open()
                 self._take(min(_BATCH, budget - len(self.expanded)))
                 wanted = [n for n in self._waiting if only is None or n.branch.prefix in only]
                 # Rows of one length share their prompt's KV state, and need no padding.
@@ -106,6 +107,7 @@ class Growth:
                         self._waiting.remove(node)
                     yield
                 skipped, self._waiting = skipped + self._waiting, []
+                self._in_hand = -math.inf
                 if only is not None and len(skipped) > budget:
                     break
         finally:
@@ -141,11 +143,10 @@ class Growth:
             self._add(self._child(parent, tokens, place))
 
     def _child(self, parent: Future, tokens: NextTokens, place: int) -> Future:
-        """The search's own rules say where a text ends."""
         logprob = math.log(tokens.probs[place])
-        total = parent.branch.prefix.total + (logprob if tokens.forced is None else tokens.forced)
-        self._search.live = [parent.branch]
-        branch = self._search.extend(Pick(0, int(tokens.ids[place])), math.nan, total)
+        final = logprob if tokens.forced is None else tokens.forced
+        weight = Weight(math.nan, final, parent.branch.prefix.total + final)
+        branch = parent.branch.extend(self.plan, Pick(0, int(tokens.ids[place])), weight)
         return Future(branch, parent.logprob + logprob)
 
     def _add(self, node: Future) -> None:
@@ -201,16 +202,16 @@ class Growth:
         prefixes = [node.branch.prefix for node in batch]
         if not self.model.precise:
             return [stepwise_logits(self.model, self.plan, prefix) for prefix in prefixes]
-        rows = zip(prefixes, self.model.rows(prefixes), strict=True)
+        rows = zip(prefixes, self.model.cache.rows(prefixes), strict=True)
         return [sufficient_row(self.model, self.plan, *pair) for pair in rows]
 
 
 def stepwise_logits(model: Model, plan: Plan, prefix: Prefix) -> Row:
     """The logits after a prefix, as a run of one sequence would reach them."""
-    passes = Passes()
+    history = BatchHistory()
     for earlier in prefix.before():
-        passes.add([earlier])
-    return sufficient_row(model, plan, prefix, model.rows([prefix], passes)[0])
+        history.add([earlier])
+    return sufficient_row(model, plan, prefix, model.cache.rows([prefix], history)[0])
 
 
 def _position(node: Future) -> int:

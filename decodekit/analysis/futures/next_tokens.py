@@ -1,19 +1,18 @@
 """What can follow a prefix under the final probabilities, for several prefixes at a time."""
 
-import math
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from decodekit.analysis.score import tosses
 from decodekit.config.plan import Plan
 from decodekit.results.distributions import Distribution, check_scores, run_stages
-from decodekit.results.logits import Row, dense
+from decodekit.results.row import Row, whole_rows
 from decodekit.results.step import evaluate
+from decodekit.search.scores import token_weight
 from decodekit.stages.base import REMOVED, Custom
 from decodekit.stages.filters import TopK, TopP, Typical
 from decodekit.tokens.prefix import Prefix
@@ -49,7 +48,7 @@ def _batch_size(plan: Plan, rows: Sequence[Row]) -> int:
     alone = (
         any(isinstance(stage, TopP | Typical) for stage in wide)
         or any(isinstance(stage, Custom) for stage in plan.stages)
-        or not all(isinstance(row, Tensor) for row in rows)
+        or not all(row.is_whole for row in rows)
     )
     return 1 if alone else max(_BATCH_LOGITS // plan.vocabulary.size, 1)
 
@@ -57,9 +56,9 @@ def _batch_size(plan: Plan, rows: Sequence[Row]) -> int:
 def _distributions(
     plan: Plan, prefixes: tuple[Prefix, ...], rows: Sequence[Row]
 ) -> list[Distribution]:
-    if not isinstance(rows[0], Tensor):
+    if not rows[0].is_whole:
         return [evaluate(plan, prefixes[0], rows[0], {})]
-    logits = torch.stack(list(map(dense, rows)))  # [rows, vocabulary]
+    logits = torch.stack([row.scores() for row in rows])  # [rows, vocabulary]
     history = plan.history(prefixes, logits, (0,) * len(rows))
     scores = run_stages(plan.stages, logits, history)
     check_scores(plan.stages, scores, history.position, prefixes=prefixes)
@@ -71,21 +70,22 @@ def _distributions(
                     f"The stage {stage.name!r} cannot be enumerated: it is random or keeps a "
                     "state, and gave other scores for the same input."
                 )
-    return [Distribution(plan.stages, row, plan.vocabulary) for row in zip(*scores, strict=True)]
+    return [
+        Distribution(plan.stages, row, plan.vocabulary)
+        for row in zip(*map(whole_rows, scores), strict=True)
+    ]
 
 
 def _mixed(
     plan: Plan, position: int, sides: Sequence[Distribution], chances: Sequence[float]
 ) -> NextTokens:
-    if forced := plan.settings.forced_token_ids[position : position + 1]:
-        d = sides[-1]
-        cost = float((d.final if d.final.keep[forced[0]] else d.raw).probs[forced[0]])
-        return NextTokens(np.array(forced), np.ones(1), math.log(cost or 1))
+    if (forced := plan.forced_at(position)) is not None:
+        return NextTokens(np.array([forced]), np.ones(1), token_weight(0, sides[-1], forced).final)
     parts = []
     for d, chance in zip(sides, chances, strict=True):
         scores = d.final.scores.cpu().numpy()
         ids = np.flatnonzero(scores > REMOVED)
-        if isinstance(d.raw.row, Tensor):
+        if d.raw.row.is_whole:
             own = torch.from_numpy(scores[ids]).double().softmax(0)
         else:
             own = d.probs[ids].double().nan_to_num(0.0)

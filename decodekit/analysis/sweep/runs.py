@@ -3,16 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, NamedTuple
-
-from torch import Tensor
+from typing import NamedTuple
 
 from decodekit.analysis.sweep.grid import blaming
 from decodekit.config.settings import Settings
 from decodekit.loop import BATCH_ROWS, Run, drive, prepare
 from decodekit.models.base import Model
+from decodekit.results.row import Row
 from decodekit.results.step import Step
-from decodekit.stages.base import REMOVED
+from decodekit.search.scores import StepScores
 from decodekit.tokens.prefix import Prompt
 
 
@@ -78,16 +77,16 @@ class _MeasuredRun(Run):
         settings = task.settings.replace(seed=task.seed, num_return_sequences=1)
         removed: list[list[float]] = []  # [step][row]
 
-        def measure(step: Step, scores: list[Tensor]) -> None:
-            lost = scores[0].softmax(-1) * (scores[-1] == REMOVED)
-            removed.append(lost.sum(-1).clamp(max=1).tolist())
+        def measure(step: Step, scores: StepScores) -> None:
+            each = map(scores.distribution, range(len(step.prefixes)))
+            removed.append([d.raw.row.mass_removed_in(d.final.row) for d in each])
 
         super().__init__(*prepare(model, task.prompt, settings), observer=measure)
         self.task, self._removed = task, removed
 
-    def advance(self, *inputs: Any, **options: Any) -> Step:
+    def advance_on(self, model: Model, rows: Sequence[Row]) -> Step:
         with blaming(f"In the cell {self.task.label!r}, on {self.prompt.given!r:.60}"):
-            return super().advance(*inputs, **options)
+            return super().advance_on(model, rows)
 
     def sample(self) -> Sample:
         best = self.search.sequences()[0]

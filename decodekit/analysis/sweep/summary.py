@@ -67,8 +67,13 @@ def summarize(
         means = estimate(own.values, own.pairs.get_level_values(0), lambda ratios: ratios)
         figures = dict(zip(own.names, means, strict=True))
         for name in rates:
-            hits, count = own.values[:, own.names.index(name)].sum(0) / _repeats(groups[labels])
-            figures[name] = figures[name][0], *wilson(hits, count, 1 - 2 * tail)
+            outcomes = own.values[:, own.names.index(name)]
+            by_prompt = (
+                pd.DataFrame(outcomes).groupby(own.pairs.get_level_values(0)).sum().to_numpy()
+            )
+            trials = _independent_trials(*(by_prompt / _repeats(groups[labels])).T)
+            rate = figures[name][0]
+            figures[name] = rate, *wilson(rate * trials, trials, 1 - 2 * tail)
         if base and (shared := own.pairs.isin(base.pairs)).any():
             others = base.values[base.pairs.get_indexer(own.pairs[shared])]
             both = np.concatenate([own.values[shared], others], 1)
@@ -118,6 +123,23 @@ def _repeats(rows: pd.DataFrame) -> float:
     fixed = not sampling or values.get("temperature") == 0 or values.get("top_k") == 1
     outcomes = len({*zip(rows["prompt"].map(repr), rows["text"].fillna(""), strict=True)})
     return len(rows) / outcomes if fixed and outcomes == rows["prompt"].map(repr).nunique() else 1
+
+
+def _independent_trials(hits: Floats, counts: Floats) -> float:
+    """How many independent trials would tell as much as these, by prompt.
+
+    The prompts are the sample. The more alike one prompt's outcomes are, the nearer this comes to
+    the number of prompts (Kish's design effect). When all agree, nothing shows that they are not.
+    """
+    hits, counts = hits[counts > 0], counts[counts > 0]
+    prompts, total = len(counts), counts.sum()
+    if prompts < 2:
+        return float(total)
+    rate = hits.sum() / total
+    if rate in (0, 1):
+        return prompts
+    variance = prompts / (prompts - 1) * np.square(hits - rate * counts).sum() / total**2
+    return float(np.clip(rate * (1 - rate) / max(variance, 1e-300), prompts, total))
 
 
 def _first_less_second(ratios: Floats) -> Floats:

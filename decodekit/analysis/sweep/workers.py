@@ -11,13 +11,13 @@ from functools import cached_property, partial
 from hashlib import sha256
 from itertools import islice
 from threading import Lock
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 from decodekit.analysis.sweep.runs import Finished, Task, run_batch
+from decodekit.backends.loading import BACKENDS, load
 from decodekit.models.base import Model
-from decodekit.models.loading import BACKENDS, load
-from decodekit.tokens.prefix import Prefix, Prompt
+from decodekit.models.identity import Identity
 
 IN_FLIGHT = 512  # batches submitted at a time
 
@@ -76,14 +76,16 @@ class _Handle:
     @cached_property
     def _recipe(self) -> tuple[str, Callable[[], Model]]:
         model: Any = self.model
+        if model.backend == "server":  # a pickled model holds no key
+            return uuid4().hex, partial(_with_credentials, model, model.client.credentials)
         if model.backend not in BACKENDS:
             return uuid4().hex, partial(copy, model)
         options = {"backend": model.backend, "cache_bytes": model.cache.max_bytes}
         source = getattr(model, "source", None)
         if model.backend == "torch":
-            from decodekit.models.pytorch import weights, wrappers  # slow to import
+            from decodekit.backends.pytorch import weights, wrappers  # slow to import
 
-            hf_model = wrappers.essential(model.hf_model)
+            hf_model = wrappers.essential(model.module)
             generator = wrappers.generator_in(hf_model)
             if not source and (hf_model is not generator or not generator.name_or_path):
                 # As bytes, because multiprocessing would move the tensors to shared memory.
@@ -100,7 +102,12 @@ class _Handle:
             # Each worker finds out for itself whether the hub answers.
             options |= replace(source, local_files_only=None).reading | source.placement
         name = source.name if source else model.name
-        arguments = name, options, model.generation_config, _fingerprint(model)
+        if (identity := model.cache.refresh()).setup is None:
+            raise ValueError(
+                "The model has a hook or a forward of your own, which a worker that loads "
+                f"{name!r} would lack. Remove it, or use threads."
+            )
+        arguments = name, options, model.generation_config, identity, _spelling(model)
         return sha256(repr(arguments).encode()).hexdigest(), partial(_reload, *arguments)
 
 
@@ -108,26 +115,27 @@ def _unpickle(data: bytes) -> Model:
     return load(*pickle.loads(data))
 
 
-def _reload(
-    name: str, options: dict[str, Any], config: dict[str, Any], expected: tuple[str, list[float]]
-) -> Model:
-    model = load(name, **options)
-    model.generation_config = config
-    text, logprobs = _fingerprint(model)
-    tolerance = 0.25 if options.get("dtype", "").endswith("16") else 0.005
-    gap = max(abs(mine - theirs) for mine, theirs in zip(logprobs, expected[1], strict=False))
-    if text != expected[0] or gap > tolerance:
-        raise ValueError(
-            f"A worker loaded {name!r}, and it differs from your model, whose weights or tokenizer "
-            "were changed after loading. Save both to a folder and load that, or use threads."
-        )
+def _with_credentials(model: Any, credentials: Any) -> Any:
+    model.client.credentials = credentials
     return model
 
 
-def _fingerprint(model: Model) -> tuple[str, list[float]]:
-    """How a few tokens read, and the highest log-probabilities after them."""
-    ids = tuple(model.vocab_size * eighth // 8 for eighth in (1, 2, 3))[: model.context_length]
-    start = model.decoder_start_id
-    prompt = Prompt(ids) if start is None else Prompt((start,), ids)
-    logprobs = model.logits([Prefix.root(prompt)])[0].log_softmax(-1)
-    return model.vocabulary.decode(ids), logprobs.topk(min(8, len(logprobs))).values.tolist()
+def _reload(
+    name: str, options: dict[str, Any], config: dict[str, Any], identity: Identity, spelling: str
+) -> Model:
+    model: Any = load(name, **options)
+    model.generation_config = config
+    model.is_private = not identity.setup  # if the caller's attributes were read, these are too
+    if not model.cache.refresh().matches(identity) or _spelling(model) != spelling:
+        raise ValueError(
+            f"A worker loaded {name!r}, and it differs from your model, whose weights, config or "
+            "tokenizer were changed after loading. Save them to a folder and load that, or use "
+            "threads."
+        )
+    model.is_private = True
+    return cast(Model, model)
+
+
+def _spelling(model: Model) -> str:
+    """How a few tokens read."""
+    return model.vocabulary.decode([model.vocab_size * eighth // 8 for eighth in (1, 2, 3)])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from decodekit.models.ctranslate2 import to_tensor
+from decodekit.backends.ctranslate2 import to_tensor
 
 _POLL_SECONDS = 0.5
 _RELEASE_SECONDS = 10

@@ -3,11 +3,13 @@
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 
+from decodekit.backends.ctranslate2 import CTranslate2Model
 from decodekit.checks import extras
 from decodekit.checks.values import expect
 from decodekit.config.options import Keywords
@@ -15,16 +17,16 @@ from decodekit.config.plan import switched_on
 from decodekit.config.settings import Settings
 from decodekit.generation import Hooks, Stream, start
 from decodekit.loop import Run
-from decodekit.models.ctranslate2 import CTranslate2Model
-from decodekit.recorders.ctranslate2.feed import Feed, check_free
+from decodekit.recorders.ctranslate2.feed import Feed, Token, check_free
+from decodekit.results.row import WholeRow
 from decodekit.results.step import Step
-from decodekit.search.base import Pick
-from decodekit.stages.base import OVERWRITTEN
+from decodekit.search.base import Pick, Weight
 from decodekit.stages.penalties import RepetitionPenalty
 from decodekit.trace import Trace
 
 _PRESET = "ctranslate2"
 _STEERING = ("forced_token_ids", "stages", "order", "num_return_sequences")
+_BANNED = -1e9  # the engine writes the lowest float over a banned logit
 _BANS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids")
 
 
@@ -75,7 +77,7 @@ class _EngineStream(Stream):
     def __init__(self, model: CTranslate2Model, run: Run, hooks: Hooks) -> None:
         super().__init__(model, run, hooks)
         feed = Feed(model.generator, model.tokens(run.prompt.ids), _options(model, run))
-        self._steps = _drive(feed, run)
+        self._steps = _drive(model, feed, run)
         self._stop = weakref.finalize(self, feed.close)
         self._engine = f"{_PRESET} ({model.generator.compute_type})"
 
@@ -123,20 +125,41 @@ def _options(model: CTranslate2Model, run: Run) -> dict[str, Any]:
     return options
 
 
-def _drive(feed: Feed, run: Run) -> Iterator[tuple[Run, Step]]:
+def _drive(model: CTranslate2Model, feed: Feed, run: Run) -> Iterator[tuple[Run, Step]]:
     import ctranslate2
 
     if _draws(run.plan.settings):
         ctranslate2.set_random_seed(run.plan.seed % (2**32 - 1))  # 2³² − 1 means unseeded
-    while run.prefixes and (token := feed.take()):
+    has_bans = any(switched_on(run.plan.settings, name) for name in _BANS)
+    as_they_come = zip(iter(feed.take, None), repeat(None))
+    for token, own in _with_own_logits(model, feed, run) if has_bans else as_they_come:
         _check(token.logits, len(run.steps))
-        # The engine writes the lowest float over a banned logit. This one stays finite under a
-        # penalty, so the replay names the ban as what removed the token.
-        logits = _before_penalty(run, token.logits.clamp(min=OVERWRITTEN))
-        step = run.advance([logits], [Pick(0, token.token_id, token.is_last or None)])
+        logits = _before_penalty(run, token.logits)
+        if own is not None:
+            logits = logits.where(token.logits > _BANNED, own)
+        step = run.advance([WholeRow(logits)], [Pick(0, token.token_id, token.is_last or None)])
         if not run.prefixes:
             feed.close()
         yield run, step
+        if not run.prefixes:
+            return
+
+
+def _with_own_logits(
+    model: CTranslate2Model, feed: Feed, run: Run
+) -> Iterator[tuple[Token, Tensor]]:
+    """The engine reports logits after its bans. A pass over the text gives those that they hid.
+
+    It can take no other call while it generates, so it has to finish the text first.
+    """
+    tokens, branch = [], run.search.live[0]
+    while not branch.finish_reason and (token := feed.take()):
+        tokens.append(token)
+        pick = Pick(0, token.token_id, token.is_last or None)
+        branch = branch.extend(run.plan, pick, Weight(0, 0, 0))
+    feed.close()
+    if tokens and branch.prefix.parent:
+        yield from zip(tokens, model.forward([branch.prefix.parent], len(tokens))[0], strict=True)
 
 
 def _check(logits: Tensor, step: int) -> None:
@@ -144,7 +167,7 @@ def _check(logits: Tensor, step: int) -> None:
     best = logits.max()  # max passes NaN on
     if not best < torch.inf:
         raise ValueError(f"The model's logits contain NaN or +inf at step {step}.")
-    if best <= OVERWRITTEN:
+    if best <= _BANNED:
         raise ValueError(f"No token is left at step {step}: the bans removed them all.")
 
 
@@ -167,11 +190,6 @@ def _notes(trace: Trace) -> Iterator[str]:
         yield (
             "CTranslate2 reports logits after its repetition penalty. The raw logits here have "
             "the penalty taken out again, which is exact to float rounding."
-        )
-    if bans := [name for name in _BANS if switched_on(settings, name)]:
-        yield (
-            f"CTranslate2 reports logits after its bans ({', '.join(bans)}). A banned token's own "
-            "logit is lost: it shows a raw probability of 0, and the others share its mass."
         )
     if _draws(settings):
         yield (

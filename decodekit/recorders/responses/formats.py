@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from decodekit.backends.server.entries import Position, positions
 from decodekit.checks import limits
 from decodekit.checks.values import COUNT, expect, token_ids
 from decodekit.checks.wording import shortened
-from decodekit.models.server.entries import Position, positions
 
 LLAMA, VLLM, OLLAMA, OPENAI = "llama.cpp", "vllm", "ollama", "openai"
 _CHAT_FIELDS = '"logprobs": true and "top_logprobs": 20'
@@ -78,7 +78,7 @@ def read_reply(documents: Sequence[Document]) -> Reply:
         raise ValueError(
             f"The reply has no log-probabilities. Set {reply.asks_with} in the request."
         )
-    limits.check("The number of tokens in a choice", max(lengths), limits.STEPS - 1)
+    limits.check("The number of tokens in a choice", max(lengths), limits.OPEN_ENDED_STEPS - 1)
     return reply
 
 

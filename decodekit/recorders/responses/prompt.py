@@ -1,6 +1,5 @@
 """The prompt of a logged reply, as far as the reply and the request show it."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,44 +10,40 @@ from decodekit.loop import prepare
 from decodekit.models.base import Model
 from decodekit.models.prompts import normalise_prompt
 from decodekit.recorders.responses.formats import OLLAMA, Reply
-from decodekit.results.trace_data import TraceData
 from decodekit.tokens.prefix import Prompt
-
-_COUNTED = "The server read {:,} prompt tokens, and did not list them."
-
-
-def server_count(trace: TraceData) -> int | None:
-    """How many prompt tokens a server read, if the trace has only that from it."""
-    found = (re.match(_COUNTED.replace("{:,}", r"([\d,]{1,20})"), note) for note in trace.notes)
-    return next((int(match[1].replace(",", "") or 0) for match in found if match), None)
 
 
 def read_prompt(
     reply: Reply, request: Mapping[str, Any], model: Model | None, size: int | None
-) -> tuple[Prompt, list[str]]:
-    """The prompt, with no ids if they are unknown, and notes. Made-up ids come with no `size`."""
+) -> tuple[Prompt, int | None, list[str]]:
+    """The prompt, the server's count of its tokens where only that is known, and notes.
+
+    The prompt has no ids if they are unknown. Made-up ids come with no `size`.
+    """
     given = _given(reply, request)
     listed = reply.prompt_ids or (given if given and type(given[0]) is int else ())
     if listed and size:
         check_ids("the prompt", listed, size)
-        return Prompt(tuple(listed), given=given or list(listed)), []
+        return Prompt(tuple(listed), given=given or list(listed)), None, []
     count = reply.prompt_length
-    counted = [_COUNTED.format(count)] if count else []
+    counted = [f"The server read {count:,} prompt tokens, and did not list them."] if count else []
     if not (model and given):
         lacking = (
             "request= and model=" if not (given or model) else "request=" if model else "model="
         )
         unknown = f"The prompt's tokens are unknown without {lacking}."
-        return Prompt((), given=given), [" ".join([*counted, unknown])]
+        return Prompt((), given=given), count or None, [" ".join([*counted, unknown])]
     _, prompt = prepare(model, given, _template_settings(request))
     if reply.prompt_text:  # what it really read, with any BOS spelled out
         ids = model.vocabulary.encode(reply.prompt_text, special_tokens=False)
         if count in (None, len(ids)):
-            return replace(prompt, ids=tuple(ids)), []
+            return replace(prompt, ids=tuple(ids)), None, []
     how = f"The model's own tokenizer and template give {len(prompt.ids):,}, which stand in."
-    return prompt, [
-        " ".join([*counted, how]) if counted else "The prompt is as the model encodes it."
-    ]
+    return (
+        prompt,
+        count or None,
+        [" ".join([*counted, how]) if counted else "The prompt is as the model encodes it."],
+    )
 
 
 def _given(reply: Reply, request: Mapping[str, Any]) -> Any:

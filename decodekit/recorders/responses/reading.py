@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from decodekit.backends.server.model import LOGGED
 from decodekit.checks.wording import plural
 from decodekit.config.options import setting_ids
 from decodekit.config.plan import Plan, inherit, make_plan, wanted_steps
@@ -12,18 +13,18 @@ from decodekit.engines.reading import read_settings
 from decodekit.engines.vllm import with_extra_body
 from decodekit.loop import Run
 from decodekit.models.base import Model, check_model
-from decodekit.models.server.model import LOGGED
+from decodekit.models.identity import UNKNOWN_IDENTITY
 from decodekit.recorders.responses.formats import Choice, Reply, read_reply
 from decodekit.recorders.responses.prompt import read_prompt
 from decodekit.recorders.responses.sources import documents
 from decodekit.recorders.responses.tokens import Logged, TokenTable
-from decodekit.results.logits import PartialRow
+from decodekit.results.partial_row import PartialRow
 from decodekit.search.base import Pick
 from decodekit.stages.filters import Xtc
 from decodekit.trace import Trace
 
 REPLY = "reply"  # the origin of a setting that only the reply shows
-UNKNOWN_SETTINGS = (
+_UNKNOWN_SETTINGS = (
     "The settings are unknown without request=, so only the model's own probabilities are shown."
 )
 
@@ -42,7 +43,9 @@ def from_response(response: Any, request: Any = None, model: Model | None = None
     choices = _choices(reply, settings, notes)
     table = TokenTable(choices, model.vocabulary if model else None)
     routes = [list(table.logged(choice)) for choice in choices]
-    prompt, caveats = read_prompt(reply, asked, model, table.size if table.real_ids else None)
+    prompt, count, caveats = read_prompt(
+        reply, asked, model, table.size if table.real_ids else None
+    )
     ends = [r[-1].token_id for c, r in zip(choices, routes, strict=True) if _wrote_eos(c, settings)]
     settings = _fitted(settings, model, choices, routes, ends)
     plan = make_plan(settings, table.vocabulary(ends), len(prompt.ids))
@@ -62,8 +65,12 @@ def from_response(response: Any, request: Any = None, model: Model | None = None
         model_name=reply.model_name + LOGGED,
         engine=reply.engine,
         notes=(*caveats, *notes),
-        dtype=None,  # the model that is given need not be the one that answered
-        fingerprint=None,
+        identity=UNKNOWN_IDENTITY,  # the model that is given need not be the one that answered
+        logits_from="reply",
+        served_name=reply.model_name,
+        has_settings=bool(reply.settings or asked),
+        has_vocabulary=model is not None,
+        prompt_count=count,
         model=model if prompt.ids else None,
     )
 
@@ -79,7 +86,7 @@ def _settings(reply: Reply, request: Mapping[str, Any]) -> tuple[Settings, list[
     """What llama-server reports has its defaults filled in, so it outranks the request."""
     if source := reply.settings or request:
         return read_settings(source, reply.engine), []
-    return Settings(), [UNKNOWN_SETTINGS]
+    return Settings(), [_UNKNOWN_SETTINGS]
 
 
 def _choices(reply: Reply, settings: Settings, notes: list[str]) -> list[Choice]:

@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from decodekit.checks import limits
+from decodekit.checks.sources import is_content
 
 MOST_BYTES = 2**26  # about 40,000 tokens with 20 alternatives each
-_MOST_CHUNKS = 4 * limits.STEPS
+_MOST_CHUNKS = 4 * limits.OPEN_ENDED_STEPS
 # Before each object of a stream: space, and the framing of server-sent events.
 _BETWEEN = re.compile(r"(?:\s+|data:|\[DONE\]|(?:event|id|retry|):.*)*+")
 
 
 def documents(source: Any, what: str) -> list[Mapping[str, Any]]:
     """From a path, JSON or an event stream as text, a dict, a client's object, or several."""
-    if isinstance(source, PathLike) or (isinstance(source, str) and not _is_content(source)):
+    if isinstance(source, PathLike) or (isinstance(source, str) and not is_content(source)):
         with Path(source).expanduser().open("rb") as file:
             source = file.read(MOST_BYTES + 1)
     if isinstance(source, Iterable) and not _is_one(source):
@@ -30,10 +31,6 @@ def documents(source: Any, what: str) -> list[Mapping[str, Any]]:
     if not found:
         raise ValueError(f"The {what} is empty.")
     return found
-
-
-def _is_content(text: str) -> bool:
-    return "\n" in text or bool(re.match(r"\ufeff?\s*($|[{\[]|data:)", text))
 
 
 def _is_one(source: Any) -> bool:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from decodekit.backends.server.entries import Entry, Position, ids_by_piece
 from decodekit.checks import limits
-from decodekit.models.server.entries import Entry, Position, ids_by_piece
 from decodekit.recorders.responses.formats import Choice
-from decodekit.results.logits import PartialRow
-from decodekit.tokens.vocabulary import Vocabulary, visible
+from decodekit.results.partial_row import PartialRow
+from decodekit.tokens.vocabulary import ListedVocabulary, Vocabulary, visible
 
 # Without a model the vocabulary's size is unknown. What holds for one as large as any in use
 # holds for smaller ones.
@@ -39,10 +39,8 @@ class TokenTable:
     def vocabulary(self, ends: Sequence[int]) -> Vocabulary:
         if self._model:
             return self._model
-        pieces = [b""] * self.size
-        for token_id, piece in self._pieces.items():
-            pieces[token_id] = piece
-        return Vocabulary(self.size, pieces, {*ends, *(i for i in self._pieces if not pieces[i])})
+        special = {*ends, *(i for i, piece in self._pieces.items() if not piece)}
+        return ListedVocabulary(self.size, self._pieces, special)
 
     def logged(self, choice: Choice) -> Iterator[Logged]:
         listed, count = choice.token_ids, 0

@@ -134,7 +134,9 @@ class CallArguments:
                 "leaves them out, so running it again gives other logits. Pad on the left."
             )
         start, source = (ids, visible) if encoder else (visible, [])
-        prompt = Prompt(tuple(start), tuple(source), as_given, 0, masked, unmasked)
+        has_types = self.arguments.get("token_type_ids") is not None and not missing
+        zero_types = has_types and hasattr(self.hf_model.base_model, "wte")
+        prompt = Prompt(tuple(start), tuple(source), as_given, 0, masked, unmasked, zero_types)
         hidden = () if encoder else tuple(token for _, token in masked)
         notes = (*alarms, *self._alarms())
         return BatchSlot(index, batch, rows, len(ids), prompt, hidden, model, missing, notes)

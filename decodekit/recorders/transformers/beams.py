@@ -2,10 +2,8 @@
 
 from dataclasses import replace
 
-from torch import Tensor
-
 from decodekit.results.step import Candidate, Sequence
-from decodekit.search.base import Outcome, Pick
+from decodekit.search.base import Outcome, Pick, Weight
 from decodekit.search.beams import BeamSearch
 
 
@@ -17,8 +15,8 @@ class RecordedBeams(BeamSearch):
     def may_finish(self, picks: list[Pick], ranked: list[Pick]) -> list[Pick]:
         return picks[: self.width]  # in the engine's order
 
-    def settle(self, picks: list[Pick], scores: Tensor, logits: Tensor) -> Outcome:
-        position, outcome = self.position, super().settle(picks, scores, logits)
+    def settle(self, picks: list[Pick], weights: list[Weight]) -> Outcome:
+        position, outcome = self.position, super().settle(picks, weights)
         self.ended += tuple(
             s for s in outcome.pool + outcome.evicted if s.prefix.position > position
         )

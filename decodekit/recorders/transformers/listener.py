@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from decodekit.backends.loading import load
+from decodekit.backends.pytorch.model import vocabulary_of
+from decodekit.backends.pytorch.wrappers import essential, generator_in
 from decodekit.checks.wording import warn
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
-from decodekit.models.loading import load
-from decodekit.models.pytorch.model import vocabulary_of
-from decodekit.models.pytorch.wrappers import essential, generator_in
 from decodekit.recorders.transformers.call import CallRecorder, RunningCall
 from decodekit.tokens.prefix import Prefix
 
@@ -58,5 +58,5 @@ class Listener:
         """A model holds a copy of the generation config, which users edit between calls."""
         if self._model.generation_config != self._wrapped.generation_config.to_diff_dict():
             self._model = self._load()
-        self._model.refresh()
+        self._model.cache.refresh()
         return self._model

@@ -59,7 +59,7 @@ def record(
     """
     from transformers import GenerationMixin, PreTrainedTokenizerBase
 
-    from decodekit.models.pytorch.wrappers import generator_in
+    from decodekit.backends.pytorch.wrappers import generator_in
     from decodekit.recorders.transformers.listener import Listener
 
     if not isinstance(generator_in(hf_model), GenerationMixin):

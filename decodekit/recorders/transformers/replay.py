@@ -14,6 +14,7 @@ from decodekit.loop import Run
 from decodekit.recorders.transformers.arguments import BatchSlot
 from decodekit.recorders.transformers.beams import RecordedBeams
 from decodekit.results.distributions import check_scores
+from decodekit.results.row import whole_rows
 from decodekit.results.step import Sequence
 from decodekit.search.base import Pick
 from decodekit.stages.base import REMOVED, Custom
@@ -60,7 +61,9 @@ class Replay(Run):
             tensor if whole else tensor.index_select(0, at)
             for tensor in (observed.logits, *observed.scores)
         )
-        step = self.advance(logits.unbind(), picks, *self._checked(logits, scores))
+        differing, outputs = self._checked(logits, scores)
+        effects = {place: whole_rows(theirs) for place, theirs in differing.items()}
+        step = self.advance(whole_rows(logits), picks, effects, outputs)
         if any(math.isnan(c.prefix.raw_logprob) for c in step.candidates):
             self.alarms.append(
                 "The model's logits contain NaN or +inf, so its choices mean nothing."

@@ -86,12 +86,6 @@ def _values(
             name = Custom.wrap(criterion).name
             notes.append(f"The stopping criterion {name} does not apply if this is run again.")
 
-    if "token_type_ids" in call.arguments and hasattr(call.hf_model.base_model, "wte"):
-        notes.append(
-            "This model adds the embeddings of token_type_ids to the prompt's, even if they are "
-            "all 0, and a rerun does not. Tokenize with return_token_type_ids=False."
-        )
-
     wanted = (criteria.max_length or config.max_length) - slot.width
     steps = min(wanted, limits.STEPS, limits.RUN_TOKENS // slot.rows)
     total_is_set = "max_length" in call.explicit or "max_length" in slot.model.generation_config

@@ -6,9 +6,9 @@ from typing import Any
 
 import ipywidgets as w
 
+from decodekit.backends.loading import BACKENDS, DEFAULT_MODEL
 from decodekit.config.options import OPTIONS
 from decodekit.config.presets import PRESETS
-from decodekit.models.loading import BACKENDS, DEFAULT_MODEL
 from decodekit_widgets.controls.exact import NumberBox
 from decodekit_widgets.controls.group import Group
 from decodekit_widgets.panel import hint, row, set_class, styled

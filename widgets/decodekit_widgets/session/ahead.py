@@ -79,7 +79,7 @@ class LookAhead:
                 if runs[0].plan.settings.has_beams:
                     runs.append(runner.greedy_beside(state, runs[0].plan).start(self._model))
         known = [key_of(run.plan, run.prompt) for run in planned]
-        with self._spare.turn():
+        with self._spare.holding():
             return [
                 run
                 for run in runs

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from decodekit.analysis.replay import is_reported
 from decodekit.checks.wording import plural
 from decodekit.engines import own
 from decodekit.engines.call import as_written, lines, literal
@@ -60,7 +59,8 @@ def reopening_call(state: State, trace: Trace | None, is_own_model: bool) -> str
     """`trace` is a result of the state's model. What no keyword can say goes into `state=`."""
     source, settings, prompt = state.source, state.settings, state.conversation.given
     start, model = "from decodekit_widgets import explore\n\n", literal(source.name)
-    if is_own_model or is_reported(source.name) or source != ModelSource.named(source.name):
+    is_served = trace and trace.served_name is not None and trace.model_name == source.name
+    if is_own_model or is_served or source != ModelSource.named(source.name):
         loading = own.loading(trace, locate(trace)) if trace and trace.model else ""
         comment = f"# Set `model` to your model, {source.name!r}, first.\n"
         start = f"import decodekit as dk\n{start}{loading}" if loading else start + comment

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from decodekit.analysis.compare import compare
-from decodekit.analysis.other_side import is_logged
 from decodekit.checks.wording import listing
 from decodekit.config.plan import switched_on
 from decodekit.config.settings import Settings
@@ -32,8 +31,8 @@ def compared(result: Result, supplier: Supplier) -> Generator[None, None, Scene]
     elif side_b.model != SAME:
         model = yield from supplier.side_b(ModelSource.named(side_b.model))
     else:  # looking at a stopped or a saved run starts no model
-        can_run = result.whole and a.model and not is_logged(a) and not a.model_mismatch()
-        model = a.model if can_run else None
+        can_run = result.whole and a.model and a.logits_from != "reply"
+        model = a.model if can_run and not a.model_mismatch() else None
     yield
     b = (yield from _own_run(model, a, settings, notes)) if model else None
     has_own_seed = settings.seed != a.settings.seed

@@ -4,9 +4,10 @@ from collections.abc import Generator
 from threading import Event, Lock, Thread
 from weakref import WeakValueDictionary
 
+from decodekit.backends.checkpoint import Progress
+from decodekit.backends.loading import load
 from decodekit.models.base import Model
-from decodekit.models.checkpoint import Progress
-from decodekit.models.loading import load
+from decodekit.models.identity import Identity
 from decodekit_widgets.state.source import ModelSource
 
 _POLL_SECONDS = 0.05
@@ -53,7 +54,7 @@ class LoadedModels:
         self._own = {ModelSource.of(own): own} if own else {}
         self._held: dict[str, Model] = {}
         self._threads = threads
-        self._rounded: tuple[str | None, Model] | None = None  # A's fingerprint, and its copy
+        self._rounded: tuple[Identity, Model] | None = None  # A's identity, and its copy
 
     def ready(self, source: ModelSource, role: str = "A") -> Model | None:
         model = self._own.get(source) or _shared.get(source)
@@ -88,10 +89,9 @@ class LoadedModels:
 
     def in_bfloat16(self, a: Model) -> Model:
         """A's own weights, rounded. The copy is kept while A is unchanged."""
-        a.refresh()
-        rounded = self._rounded
-        if rounded is None or rounded[0] != a.fingerprint:
-            rounded = self._rounded = a.fingerprint, a.in_dtype("bfloat16")
+        now, rounded = a.cache.refresh(), self._rounded
+        if rounded is None or not now.matches(rounded[0]):
+            rounded = self._rounded = now, a.in_dtype("bfloat16")
         return rounded[1]
 
 

@@ -10,7 +10,7 @@ from weakref import ref
 from decodekit.config.plan import Plan
 from decodekit.loop import Run
 from decodekit.models.base import Model
-from decodekit.models.cache import Passes
+from decodekit.models.cache import BatchHistory
 from decodekit.tokens.prefix import Prompt
 from decodekit.trace import Trace
 from decodekit_widgets.views.scene import Memo, memo_of
@@ -20,7 +20,7 @@ _RUNS, _ROWS = 96, 8192  # the most that are kept
 
 class _Kept(NamedTuple):
     key: tuple[Any, ...]
-    hollow: Trace
+    without_rows: Trace
     rows: list[list[ref[Any]]]  # by step
     memo: Memo
 
@@ -44,23 +44,25 @@ class Ready:
     def expects(self, plan: Plan) -> bool:
         """Whether `find` may succeed. This does not wait for the model."""
         given = plan.settings.given
-        return any(kept.hollow.settings.given == given for kept in self._kept)
+        return any(kept.without_rows.settings.given == given for kept in self._kept)
 
     def find(self, model: Model, run: Run) -> Trace | None:
         """The trace that driving the run would give, if the model has been refreshed."""
         key = key_of(run.plan, run.prompt)
         if not (kept := next((kept for kept in self._kept if kept.key == key), None)):
             return None
-        passes, steps = Passes(), []
-        for step, then in zip(kept.hollow.steps, kept.rows, strict=True):
-            now = model.cached(step.prefixes, passes)
+        history, steps = BatchHistory(), []
+        for step, then in zip(kept.without_rows.steps, kept.rows, strict=True):
+            now = model.cache.known(step.prefixes, history)
             if any(row is None or row is not old() for row, old in zip(now, then, strict=True)):
                 return None
             steps.append(replace(step, stored=tuple(row for row in now if row is not None)))
         conventions = model.vocabulary.conventions(model.generation_config)
-        if conventions != kept.hollow.conventions:
+        if conventions != kept.without_rows.conventions:
             return None
-        trace = replace(kept.hollow, steps=tuple(steps), model=model)
+        trace = replace(
+            kept.without_rows, steps=tuple(steps), model=model, identity=model.cache.identity
+        )
         memo_of(trace, kept.memo)
         return trace
 

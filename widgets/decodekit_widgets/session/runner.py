@@ -116,7 +116,7 @@ def _stream(
 ) -> Generator[None, None, Trace]:
     if ready.expects(run.plan):
         with one_core():
-            model.refresh()
+            model.cache.refresh()
         if trace := ready.find(model, run):
             return trace
     calls, due = model.forward_calls, 0.0

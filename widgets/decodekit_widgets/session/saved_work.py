@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
+from decodekit.backends.loading import BACKENDS
+from decodekit.backends.server.connecting import is_url
 from decodekit.checks import limits
 from decodekit.checks.wording import listing, plural, shortened
-from decodekit.models.loading import BACKENDS
-from decodekit.models.server.connecting import is_url
 from decodekit_widgets.state.conversation import text_of
 from decodekit_widgets.state.keywords import write_keywords
 from decodekit_widgets.state.saving import as_data, from_data

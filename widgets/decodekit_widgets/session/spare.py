@@ -6,21 +6,22 @@ from time import monotonic
 
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model
-from decodekit.models.cache import Passes
-from decodekit.models.turns import Wanted
-from decodekit.results.logits import Row
+from decodekit.models.cache import BatchHistory
+from decodekit.models.identity import Identity
+from decodekit.models.lock import Preempted
+from decodekit.results.row import Row
 from decodekit.trace import Trace
 
 STEPS, SECONDS = 2048, 30  # the allowance, over all runs
 
 
 class SpareTime:
-    """Its methods raise `Wanted` once it is over."""
+    """Its methods raise `Preempted` once it is over."""
 
     def __init__(self, model: Model, shown: Trace, dropped: Callable[[], bool]) -> None:
-        self.model, self._dropped, self._claims = model, dropped, model.turns.claims
+        self.model, self._dropped, self._claims = model, dropped, model.cache.lock.claims
         self._steps, self._due = STEPS, monotonic() + SECONDS
-        self._conditions: object = None
+        self._identity: Identity | None = None  # of the model, when this began
         # By id, the rows that it has used. They must not push those on show out of the cache.
         self._used: dict[int, Row] = {}
         self._shown = shown
@@ -28,40 +29,52 @@ class SpareTime:
         fit = model.cache.room(4 * model.vocab_size)
         self._room = min(fit // 2, fit - sum(len(step.prefixes) for step in shown.steps))
 
-    def turn(self) -> AbstractContextManager[None]:
-        return self.model.turns.spare(self._is_over)
+    def holding(self) -> AbstractContextManager[None]:
+        return self.model.cache.lock.in_background(self._is_over)
 
     def check(self) -> None:
         """Its owner may be training the model, or have switched an adapter off for a moment."""
-        with self.turn():
-            now = self.model.conditions()
-        self._conditions = self._conditions or now
-        if now is None or now != self._conditions:
-            raise Wanted
+        with self.holding():
+            if not self._is_same_model():
+                raise Preempted
 
     def drive(self, runs: Sequence[Run]) -> Iterator[Run]:
         """Each run after each of its steps. Nothing is locked in between."""
-        model, steps = self.model, drive(self.model, runs, exact=True)
+        model, steps = self.model, drive(self.model, runs)
         widest = sum(run.plan.settings.max_rows for run in runs)
-        with self.turn():  # the rows on show become the cache's newest, and so the last to go
-            passes = Passes()
+        with self.holding():  # the rows on show become the cache's newest, and so the last to go
+            history = BatchHistory()
             for step in self._shown.steps:
-                model.cached(step.prefixes, passes)
+                model.cache.known(step.prefixes, history)
         while self._steps and len(self._used) + widest <= self._room:
-            with self.turn():
+            with self.holding():
                 calls = model.forward_calls
                 try:
                     taken = next(steps, None)
                 finally:
-                    if model.forward_calls > calls and model.conditions() != self._conditions:
+                    # To ask a server after each pass would cost it the prompt that it has read.
+                    has_run = model.forward_calls > calls and model.served_name is None
+                    if has_run and not self._is_same_model():
                         model.clear_cache()  # the pass may have met the change half way
-                        raise Wanted
+                        raise Preempted
             if not taken:
                 return
             self._steps -= 1
             self._used |= {id(row): row for row in taken[1].stored if id(row) not in self._free}
             yield taken[0]
-        raise Wanted
+        raise Preempted
+
+    def _is_same_model(self) -> bool:
+        """One with a user's hook never is, so the hook sees no pass that nobody asked for."""
+        if not self.model.can_run_in_background():
+            return False
+        now = self.model.cache.refresh()
+        self._identity = self._identity or now
+        return now.matches(self._identity)
 
     def _is_over(self) -> bool:
-        return self._dropped() or self.model.turns.claims != self._claims or monotonic() > self._due
+        return (
+            self._dropped()
+            or self.model.cache.lock.claims != self._claims
+            or monotonic() > self._due
+        )

@@ -5,6 +5,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 from decodekit.models.base import Model
+from decodekit.models.identity import UNKNOWN_IDENTITY, Identity
 from decodekit_widgets.session.models import LoadedModels
 from decodekit_widgets.session.results import Result
 from decodekit_widgets.state.source import ModelSource
@@ -19,9 +20,8 @@ class Supplier:
         progress: Callable[[ModelSource, str, float | None], None],
     ) -> None:
         self.models, self._recorded, self._progress = models, recorded, progress
-        # For each model, what the check of the recorded trace found under each fingerprint.
-        self._mismatches: WeakKeyDictionary[Model, dict[str | None, str | None]]
-        self._mismatches = WeakKeyDictionary()
+        # For each model, its identity at the last check of the recorded trace, and what that found.
+        self._checks: WeakKeyDictionary[Model, tuple[Identity, str | None]] = WeakKeyDictionary()
         self._warnings: list[str] = []
 
     def side_a(self, state: State) -> Generator[None, None, Model]:
@@ -53,10 +53,12 @@ class Supplier:
         if self._recorded is None or source.name != self._recorded.state.source.name:
             return None
         recorded = self._recorded.scene.trace
-        model.refresh()
-        known = self._mismatches.setdefault(model, {})
-        if model.fingerprint not in known:
-            attached = recorded if recorded.model is model else recorded.with_model(model)
-            known[model.fingerprint] = note = attached.model_mismatch()
-            self._warnings += [note] if note else []
-        return known[model.fingerprint]
+        now, (then, old) = model.cache.refresh(), self._checks.get(model, (UNKNOWN_IDENTITY, None))
+        if now.matches(then):
+            return old
+        note = (
+            recorded if recorded.model is model else recorded.with_model(model)
+        ).model_mismatch()
+        self._checks[model] = now, note
+        self._warnings += [note] if note and note != old else []
+        return note

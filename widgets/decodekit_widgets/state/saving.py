@@ -29,7 +29,7 @@ def opening_state(
     state = base if prompt is None else base.with_prompt(prompt)
     merged = Settings.merge(state.settings if settings is None else settings, values)
     if merged.max_new_tokens is None and "max_length" not in merged.given and not has_length:
-        merged = merged.replace(max_new_tokens=NEW_TOKENS)
+        merged = merged.replace(max_new_tokens=max(NEW_TOKENS, len(merged.forced_token_ids)))
     return state.with_all_settings(merged)
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from decodekit.backends.server.connecting import is_url
 from decodekit.models.base import Model
-from decodekit.models.server.connecting import is_url
 
 # No name on the hub looks like this.
 _ADDRESS = re.compile(r"(?i)(\S*@)?(localhost|\d+(\.\d+){3}|\[[\da-f:]+\]):\d+([/?].*)?")

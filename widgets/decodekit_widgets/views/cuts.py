@@ -11,7 +11,6 @@ from torch import Tensor
 
 from decodekit.checks.wording import figure
 from decodekit.results.distributions import Distribution
-from decodekit.results.logits import PartialRow
 from decodekit.results.stage_result import StageResult
 from decodekit.stages import stage_label
 from decodekit.stages.filters import Filter
@@ -89,7 +88,7 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> CutChart:
 
 def _ranked(before: StageResult, after: StageResult, count: int) -> Tensor:
     """The likeliest ids, up to the first whose probability or fate is unknown."""
-    if not isinstance(before.row, PartialRow):
+    if before.row.is_whole:
         return top(before.probs[None], count)[1][0]
     ids = torch.tensor(before.best(count), dtype=torch.long)
     known = before.keep[ids] & ~before.probs[ids].isnan() & ~after.unknown[ids]

@@ -14,7 +14,6 @@ from decodekit.analysis.compare import Comparison
 from decodekit.analysis.findings.base import Finding
 from decodekit.analysis.findings.diagnose import diagnose
 from decodekit.analysis.futures.tree import Futures
-from decodekit.analysis.other_side import is_logged
 from decodekit.checks.values import expect
 from decodekit.config.plan import Plan
 from decodekit.loop import Run
@@ -55,11 +54,6 @@ class Scene:
     @property
     def beams(self) -> bool:
         return self.trace.settings.has_beams
-
-    @property
-    def knows_vocabulary(self) -> bool:
-        """A reply that is read without its model has an assumed size, and may have made-up ids."""
-        return bool(self.trace.model) or not is_logged(self.trace)
 
     @property
     def lost(self) -> Selection | None:

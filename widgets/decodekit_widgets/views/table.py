@@ -70,7 +70,7 @@ def table(scene: Scene, selection: Selection, d: Distribution, focus: Focus) -> 
         draws=DRAWS if focus.draws and drawable else 0,
         remarks=remarks,
         editable=scene.editable,
-        knows_vocabulary=scene.knows_vocabulary,
+        knows_vocabulary=scene.trace.has_vocabulary,
     )
 
 
@@ -129,7 +129,9 @@ def _others(d: Distribution, ids: list[int], count: int) -> Row:
             left.append(result.survivors - int(result.keep[index].sum()))
         rest = float(result.probs.index_fill(0, index, 0.0).sum())
         # Tokens that are unknown one by one may still have a known total.
-        mass.append(1 - float(result.probs[index].double().sum()) if math.isnan(rest) else rest)
+        mass.append(
+            1 - float(result.probs[index].cpu().double().sum()) if math.isnan(rest) else rest
+        )
     at = left.index(0) if left[-1] == 0 else None
     return Row(None, "", None, mass, at, f"{figure(left[-1])} left", "dk-others", count)
 

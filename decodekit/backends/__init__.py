@@ -1,0 +1,1 @@
+"""Where logits come from: transformers, ONNX Runtime, CTranslate2 and servers, and loading."""

@@ -1,0 +1,158 @@
+"""A decoder in ONNX Runtime as a `Model`, with a KV state that follows the loop's rows."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from decodekit.backends.alignment import Reuse, find_reuse, pad_left
+from decodekit.backends.checkpoint import Checkpoint, read_dtype
+from decodekit.backends.pytorch import loading as torch_loading
+from decodekit.models.base import Model
+from decodekit.models.identity import Identity
+from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.vocabulary import Vocabulary
+
+_PAST, _PRESENT = "past_key_values.", "present."
+_INPUTS = ("input_ids", "attention_mask", "position_ids", "logits_to_keep", "use_cache_branch")
+# OpenMP 5, reached through torch's own library. Some builds of torch have none.
+_PAUSE_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
+
+
+@dataclass(frozen=True)
+class _HeldPast:
+    prefixes: Sequence[Prefix]
+    past: list[np.ndarray]  # [rows, heads, width, head size] each; a pass never writes to them
+
+
+class OnnxModel(Model):
+    backend = "onnx"
+    dtype = "float32"
+
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        vocabulary: Vocabulary,
+        generation_config: Mapping[str, Any],
+        context_length: int | None,
+        source: Checkpoint,
+    ) -> None:
+        super().__init__(name, vocabulary, generation_config, context_length)
+        self.path, self.source, self._session = path, source, _open(path)
+        self._inputs = {node.name: node for node in self._session.get_inputs()}
+        self._past = [name for name in self._inputs if name.startswith(_PAST)]
+        self._outputs = ["logits", *(name.replace(_PAST, _PRESENT) for name in self._past)]
+        self._check_signature()
+        # Other exporters' graphs may ignore padding, or assume one new token after a past.
+        self.batches_prompts = self._own_export = "logits_to_keep" in self._inputs
+
+    def identity(self) -> Identity:
+        """An export's folder is named after a digest of the weights."""
+        return Identity(self.path.parent.name[-20:] if self._own_export else None, self.dtype)
+
+    def in_dtype(self, dtype: str) -> Model:
+        """The checkpoint that it was exported from, in torch."""
+        if not self._own_export:
+            raise ValueError(f"{self.path} came ready-made, so its precision cannot be changed.")
+        source = replace(self.source, dtype=read_dtype(dtype), progress=None)
+        copy = torch_loading.load(source)
+        copy.generation_config = dict(self.generation_config)
+        copy.cache.max_bytes = self.cache.max_bytes
+        return copy
+
+    def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
+        state = self.kv_state
+        reuse = state and find_reuse(state.prefixes, prefixes, keep)
+        if state and reuse and self._can_resume(state, reuse):
+            feed, past = reuse.feed, [_resumed(array, reuse) for array in state.past]
+        else:
+            feed = pad_left([prefix.ids() for prefix in prefixes])
+            past = [self._empty(name, len(prefixes)) for name in self._past]
+        _rest_torch_threads()
+        logits, *present = self._session.run(self._outputs, self._feed(prefixes, feed, past, keep))
+        self.kv_state = _HeldPast(prefixes, present) if present else None
+        return torch.from_numpy(logits)[:, -keep:]
+
+    def _can_resume(self, state: _HeldPast, reuse: Reuse) -> bool:
+        new = len(reuse.feed[0])
+        # Padding for a longer row that has ended can push the others past the context.
+        width = state.past[0].shape[2] - reuse.crop + new
+        return (self._own_export or new == 1) and width <= (self.context_length or width)
+
+    def _empty(self, name: str, rows: int) -> np.ndarray:
+        _, heads, _, size = self._inputs[name].shape
+        return np.empty((rows, heads, 0, size), np.float32)
+
+    def _feed(
+        self,
+        prefixes: Sequence[Prefix],
+        feed: list[tuple[int, ...]],
+        past: list[np.ndarray],
+        keep: int,
+    ) -> dict[str, np.ndarray]:
+        new, held = len(feed[0]), past[0].shape[2] if past else 0
+        lengths = np.array([[prefix.length] for prefix in prefixes])
+        positions = np.arange(-held - new, 0) + lengths  # [rows, width]; negative in the padding
+        known = {
+            "input_ids": np.array(feed),
+            "attention_mask": (positions >= 0).astype(np.int64),
+            "position_ids": np.maximum(positions[:, held:], 0),
+            "logits_to_keep": np.arange(new - keep, new),
+            "use_cache_branch": np.array([held > 0]),
+        } | dict(zip(self._past, past, strict=True))
+        return {name: known[name] for name in self._inputs}
+
+    def _check_signature(self) -> None:
+        outputs = {node.name: node for node in self._session.get_outputs()}
+        nodes, refusal = self._inputs | outputs, f"{self.path} is not a supported decoder:"
+        for name in ("input_ids", *self._outputs):
+            if name not in nodes:
+                raise ValueError(f"{refusal} it has no {name}.")
+        for name, node in self._inputs.items():
+            if name not in (*_INPUTS, *self._past):
+                raise ValueError(f"{refusal} it needs the input {name}.")
+            if name in self._past and [type(size) for size in node.shape[1::2]] != [int, int]:
+                raise ValueError(f"{refusal} {name} is not [rows, heads, length, head size].")
+        for name in ("logits", *self._past):
+            if nodes[name].type != "tensor(float)":
+                raise ValueError(f"{refusal} {name} is {nodes[name].type}, not float32.")
+
+
+def _resumed(array: np.ndarray, reuse: Reuse) -> np.ndarray:
+    """The state for the next pass: untouched on a plain step, and otherwise copied once."""
+    if not reuse.crop and reuse.rows == list(range(len(array))):
+        return array
+    return array[reuse.rows, :, : array.shape[2] - reuse.crop]
+
+
+def _rest_torch_threads() -> None:
+    """After the stages, torch's OpenMP workers would spin on the cores that this pass needs."""
+    if _PAUSE_OPENMP:
+        _PAUSE_OPENMP(1)  # a soft pause: they come back when torch next needs them
+
+
+def _open(path: Path) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors arrive as exceptions
+    options.enable_mem_pattern = False  # it would keep a plan for each of the ever-changing shapes
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Workers spin between operators, but sleep between passes, while torch runs the stages.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    try:
+        return onnxruntime.InferenceSession(
+            path, options, providers=["CPUExecutionProvider"], enable_fallback=False
+        )
+    except Exception as error:  # its exceptions share no narrower base
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(
+            f"ONNX Runtime could not open {path}. If decodekit exported it, delete its folder "
+            f"and load again. ({reason:.300})"
+        ) from error

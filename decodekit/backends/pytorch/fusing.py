@@ -1,0 +1,107 @@
+"""When the fused decoder may stand in for a transformers model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_modules
+
+from decodekit.backends.pytorch import positions, products
+from decodekit.backends.pytorch.llama import Decoder
+
+_KINDS = ("llama", "mistral", "qwen2", "qwen3")
+_PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
+_LIBRARIES = ("torch.nn.", "transformers.", "kernels.")
+_AGREED = 1e-3  # between its logits and transformers'
+
+
+class Fusion:
+    """Follows a model that its user may still train, edit, hook or move."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator, self._packing = generator, products.best_packing(_weights(generator))
+        self._stamp: object = None  # None while the model does not fit
+        self._built: dict[object, Decoder | None] = {}  # for the latest stamp that was used
+
+    def follow(self, weights: object, lowered: bool) -> None:
+        """`weights` stands for their values. `lowered` is for autocast and its kind."""
+        self._stamp = None
+        if not lowered and fits(self._generator):
+            parts = self._generator.modules()
+            self._stamp = (
+                weights,
+                tuple((id(p), type(p).forward, vars(p).get("variance_epsilon")) for p in parts),
+            )
+
+    @property
+    def decoder(self) -> Decoder | None:
+        if self._stamp is None:
+            return None
+        if self._stamp not in self._built:
+            self._built.clear()
+            self._built[self._stamp] = self._build()
+        return self._built[self._stamp]
+
+    @torch.inference_mode()
+    def _build(self) -> Decoder | None:
+        """A release of transformers may change what these classes do, so the two must agree."""
+        size = self._generator.model.embed_tokens.num_embeddings
+        ids, places = torch.arange(1, 5)[None] * size // 5, torch.arange(4)[None]
+        try:
+            decoder = Decoder(self._generator, self._packing)
+            _, past = decoder(ids[:, :-1], places[:, :-1], None, 1)
+            ours, _ = decoder(ids[:, -1:], places, past, 1)
+        except (AttributeError, RuntimeError, TypeError):  # other parts, or other shapes
+            return None
+        theirs = self._generator(input_ids=ids, use_cache=False).logits[:, -1:]
+        return decoder if ours.shape == theirs.shape and _near(ours, theirs) else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stamp": None, "_built": {}}  # a copy packs its own weights
+
+
+def fits(hf_model: Any) -> bool:
+    """Whether it is a stock Llama-style model, in float32 on the CPU, with nothing attached."""
+    config, modules = hf_model.config, list(hf_model.modules())
+    source = f"transformers.models.{config.model_type}.modeling_{config.model_type}"
+    weights = {id(p): p for m in modules for p in m._parameters.values() if p is not None}
+    return (
+        config.model_type in _KINDS
+        and not (torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
+        and all(_is_stock(module, source) for module in modules)
+        and config._attn_implementation in ("sdpa", "eager")
+        and not getattr(config, "sliding_window", None)
+        and getattr(config, "is_causal", True)
+        and config.num_hidden_layers == len(hf_model.model.layers)
+        and not positions.varying_ropes(hf_model.model.rotary_emb)
+        and products.can_copy(list(weights.values()))
+    )
+
+
+def _is_stock(module: Any, source: str) -> bool:
+    kind = type(module)
+    # transformers leaves its own hooks in place once hidden states have been asked for.
+    code = [kind, kind.forward, *module._forward_hooks.values()]
+    return (
+        (kind.__name__ in _PLAIN or kind.__module__ == source)
+        and all(getattr(part, "__module__", "").startswith(_LIBRARIES) for part in code)
+        and not (module._forward_pre_hooks or "forward" in vars(module))
+    )
+
+
+def _weights(generator: Any) -> Iterator[Tensor]:
+    """In the shapes in which the decoder multiplies them."""
+    for layer in generator.model.layers:
+        attention, mlp = layer.self_attn, layer.mlp
+        for parts in (
+            (attention.q_proj, attention.k_proj, attention.v_proj),
+            (attention.o_proj,),
+            (mlp.gate_proj, mlp.up_proj),
+            (mlp.down_proj,),
+        ):
+            yield torch.cat([part.weight for part in parts])
+
+
+def _near(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).abs().max() <= _AGREED)

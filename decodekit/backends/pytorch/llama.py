@@ -1,0 +1,127 @@
+"""A Llama-style decoder's float32 pass, in four products and a few small operations a layer.
+
+transformers takes seven products and some sixty operations, each on caches that the last product
+has just flushed. On a small model they cost more than reading the weights does.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from decodekit.backends.pytorch.past import Past
+from decodekit.backends.pytorch.products import Packing, product
+
+_MOST_SPARE = 2**23  # bytes of a joined weight that is worth holding in both layouts
+
+
+class Decoder:
+    """It copies most weights, so it stands for the model only while they are unchanged."""
+
+    def __init__(self, generator: Any, packing: Packing) -> None:
+        trunk, head = generator.model, generator.lm_head
+        self._embed, self._rope, self._norm = trunk.embed_tokens, trunk.rotary_emb, trunk.norm
+        self._layers = [_Layer(layer, packing) for layer in trunk.layers]
+        self._head = product(head.weight, head.bias, packing)
+
+    def __call__(
+        self, ids: Tensor, places: Tensor, past: Past | None, keep: int
+    ) -> tuple[Tensor, Past]:
+        """`places` [rows, width] is each column's position, and negative in the padding."""
+        (rows, new), first = ids.shape, self._layers[0]
+        past = past or Past(len(self._layers), rows, 2 * first.kv_heads, first.size)
+        x = self._embed(ids).flatten(0, 1)  # [rows × new, hidden]
+        cos, sin = self._rope(x, places[:, -new:].clamp(min=0))
+        turn = torch.complex(cos, sin)[:, :, None, : first.size // 2]  # [rows, new, 1, size / 2]
+        held, mask = past.extend(new), _mask(places, new)
+        slots = held[:, :, :, -new:].transpose(2, 3)
+        for layer, *state in zip(self._layers, slots, *held.chunk(2, 2), strict=True):
+            x += layer.attend(x, turn, mask, *state)
+            x += layer.feed_forward(x)
+        return self._head(self._norm(x.view(rows, new, -1)[:, -keep:])), past
+
+
+class _Layer:
+    def __init__(self, layer: Any, packing: Packing) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        q, k, v, o = attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj
+        self._attention, self.size = attention, attention.head_dim
+        self.heads, self.kv_heads = len(q.weight) // self.size, len(k.weight) // self.size
+        # RoPE turns entry i of a head with entry i + size / 2. Side by side they are one complex
+        # number, and queries and keys that are shuffled alike keep their products.
+        pairs = torch.arange(self.size).view(2, -1).T.flatten()
+        order = torch.arange(len(q.weight) + 2 * len(k.weight)).view(-1, self.size)
+        order[: -self.kv_heads] = order[: -self.kv_heads, pairs]
+        self._qkv = _after_norm(layer.input_layernorm, [q, k, v], packing, order.flatten())
+        self._out = product(o.weight, o.bias, packing)
+        self._up = _after_norm(
+            layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj], packing
+        )
+        self._down = product(mlp.down_proj.weight, mlp.down_proj.bias, packing)
+        self._gains = None
+        if hasattr(attention, "q_norm"):  # Qwen3 normalises each head's query and key
+            norms = [attention.q_norm] * self.heads + [attention.k_norm] * self.kv_heads
+            self._gains = torch.stack([norm.weight[pairs] for norm in norms]) * self.size**0.5
+            self._floors = torch.stack([_floor(norm) for norm in norms])
+
+    def attend(
+        self, x: Tensor, turn: Tensor, mask: Tensor | None, slot: Tensor, keys: Tensor, vals: Tensor
+    ) -> Tensor:
+        """`slot` [rows, new, 2 × kv heads, size] is the end of `keys` and `vals`, to be filled."""
+        rows, new = slot.shape[:2]
+        qkv = self._qkv(x).view(rows, new, -1, self.size)
+        qk = qkv.narrow(2, 0, self.heads + self.kv_heads)
+        if self._gains is not None:
+            qk.copy_(_unit(qk, self._floors) * self._gains)
+        qk.view(torch.complex64).mul_(turn)
+        queries, kv = qkv.split_with_sizes([self.heads, 2 * self.kv_heads], 2)
+        slot.copy_(kv)
+        attend, scale = functional.scaled_dot_product_attention, self._attention.scaling
+        if new == 1:  # the heads that share a key go as one head's queries, and read it once
+            queries = queries.view(rows, self.kv_heads, -1, self.size)
+            mixed = attend(queries, keys, vals, mask, scale=scale)
+        else:
+            keys, vals = (t.repeat_interleave(self.heads // self.kv_heads, 1) for t in (keys, vals))
+            causal = mask is None
+            mixed = attend(queries.transpose(1, 2), keys, vals, mask, is_causal=causal, scale=scale)
+            mixed = mixed.transpose(1, 2)
+        return self._out(mixed.reshape(rows * new, -1))
+
+    def feed_forward(self, x: Tensor) -> Tensor:
+        gate, up = self._up(x).chunk(2, -1)
+        return self._down(functional.silu(gate).mul_(up))
+
+
+def _mask(places: Tensor, new: int) -> Tensor | None:
+    """[rows, 1, new, width], added to the scores. None is all of the past, or plainly causal."""
+    width = places.shape[1]
+    if new in (1, width) and places.min() >= 0:
+        return None
+    columns = torch.arange(width)
+    own = columns[-new:, None]
+    # Padding sees itself, because a row with nothing to see would be NaN.
+    seen = (columns <= own) & (places[:, None, None] >= 0) | (columns == own)
+    return seen.float().log()
+
+
+def _after_norm(
+    norm: Any, layers: list[Any], packing: Packing, order: Tensor | slice = slice(None)
+) -> Callable[[Tensor], Tensor]:
+    """An RMS norm and then several linear layers, with its gains folded into their weights."""
+    gains, floor = norm.weight * len(norm.weight) ** 0.5, _floor(norm)
+    weight = torch.cat([layer.weight for layer in layers])[order].mul_(gains)
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])[order]
+    too_large = packing == "batches" and weight.nbytes > _MOST_SPARE
+    multiply = product(weight, bias, "always" if too_large else packing)
+    return lambda x: multiply(_unit(x, floor))
+
+
+def _floor(norm: Any) -> Tensor:
+    return norm.weight.new_tensor([len(norm.weight) * norm.variance_epsilon]).sqrt()
+
+
+def _unit(x: Tensor, floor: Tensor) -> Tensor:
+    """x ÷ √(Σx² + nε), which is an RMS norm but for its gains and a factor of √n."""
+    return x / torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor)

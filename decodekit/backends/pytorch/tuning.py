@@ -1,0 +1,29 @@
+"""Choose a model's tuned CPU path, and keep that path's copies of the weights true."""
+
+from typing import Any
+
+from decodekit.backends.pytorch import fusing, packing, wrappers
+from decodekit.backends.pytorch.llama import Decoder
+
+
+class Tuning:
+    def __init__(self, hf_model: Any, allowed: bool) -> None:
+        """Without `allowed` the model is run as it is, which may be as another tuning left it."""
+        self._generator, self._allowed = wrappers.generator_in(hf_model), allowed
+        self._fusion = fusing.Fusion(hf_model) if allowed and fusing.fits(hf_model) else None
+
+    @property
+    def decoder(self) -> Decoder | None:
+        """What stands in for the model's own pass, if anything does."""
+        return self._fusion.decoder if self._fusion else None
+
+    def prepare(self) -> None:
+        """Make the copies now, after a first `follow`, so that the first run does not wait."""
+        if self._allowed and not self.decoder:
+            packing.pack(self._generator)
+
+    def follow(self, weights: str, attributes: str, lowered: bool) -> None:
+        """The first two are digests. `lowered` is for autocast or TF32."""
+        packing.follow(self._generator, weights)
+        if self._fusion:
+            self._fusion.follow((weights, attributes), lowered)

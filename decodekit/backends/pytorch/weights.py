@@ -1,0 +1,169 @@
+"""What decides a torch model's logits, read exactly: its weights, its attributes and its code."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules import module as torch_modules
+
+from decodekit.backends.pytorch import wrappers
+
+_WIDTH = 2**10  # 64-bit words in one line of a checksum
+# Code from these has no state of its own that a user would change between runs.
+_LIBRARIES = (
+    *("torch", "transformers", "transformers_modules", "peft", "accelerate", "bitsandbytes"),
+    *("torchao", "kernels", "decodekit", "functools"),
+)
+# In a config, these decide no logit.
+_IDLE = ("token_id", "use_cache", "return_dict", "dtype", "name_or_path", "version", "training")
+
+
+@dataclass(frozen=True)
+class Weights:
+    digest: str  # of every value, and of which adapters are on; the same on any machine or device
+    narrow: bool  # whether any weight has 16 bits or fewer
+    quantised: bool
+    offloaded: bool
+
+
+def read_weights(hf_model: Any) -> Weights:
+    """This reads every weight twice, which takes about as long as two steps of a run."""
+    modules = list(hf_model.modules())
+    offloaded = {id(stub): (store, key) for m in modules for stub, store, key in _offloaded(m)}
+    tensors = [tensor for module in modules for tensor in _saved(module)]
+    checksums: dict[int, bytes] = {}  # tied weights are read once
+    dtypes = set()
+    for tensor in tensors:
+        if id(tensor) in checksums:
+            continue
+        if id(tensor) in offloaded:
+            store, key = offloaded[id(tensor)]
+            parts = [store[key].to(tensor.dtype)]
+        else:
+            parts = [] if tensor.is_meta else _parts(tensor)
+        checksums[id(tensor)] = b"".join(map(_checksum, parts))
+        dtypes |= {part.dtype for part in parts}
+    adapters = list(filter(None, map(wrappers.switches, modules)))
+    quantised = (
+        any(dtype.itemsize == 1 and dtype != torch.bool for dtype in dtypes)
+        or any("qweight" in m._buffers or "_packed_params" in m._modules for m in modules)
+        or any(not t.is_floating_point() and type(t) is not Tensor for t in tensors)
+    )
+    return Weights(
+        digest([[checksums[id(tensor)] for tensor in tensors], adapters]),
+        quantised or any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes),
+        quantised,
+        bool(offloaded),
+    )
+
+
+def read_attributes(hf_model: Any) -> str:
+    """A digest of all else that a user can set: the config, a layer's numbers, RoPE's table."""
+    modules = list(hf_model.modules())
+    configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "to_dict")}
+    found: list[Any] = [(c._attn_implementation, _plain(vars(c))) for c in configs.values()]
+    for module in modules:
+        computed = [module._buffers.get(n) for n in sorted(module._non_persistent_buffers_set)]
+        tensors = (t for t in (*computed, *vars(module).values()) if isinstance(t, Tensor))
+        checksums = [_checksum(tensor) for tensor in tensors if not tensor.is_meta]
+        found.append((type(module).__name__, _plain(vars(module)), checksums))
+    return digest(found)
+
+
+def runs_user_code(hf_model: Any) -> bool:
+    """Whether a hook, or a `forward` of the user's, takes part. It can depend on anything."""
+    code = {
+        *torch_modules._global_forward_hooks.values(),
+        *torch_modules._global_forward_pre_hooks.values(),
+    }
+    for module in hf_model.modules():
+        own = vars(module)
+        code.update(own["_forward_hooks"].values(), own["_forward_pre_hooks"].values())
+        code.update((type(module).forward, own.get("forward")))
+    return not all(map(_is_from_a_library, filter(None, code)))
+
+
+def digest(value: object) -> str:
+    return blake2b(repr(value).encode(), digest_size=16).hexdigest()
+
+
+def lowered(device: torch.device) -> str | None:
+    """The format to which torch now rounds float32 products: under autocast, or with TF32."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+    library: Any = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device.type)
+    try:
+        precision = library.matmul.fp32_precision if library else None
+    except AttributeError:  # an older torch has one setting for every device
+        precision = {"high": "tf32", "medium": "bf16"}.get(torch.get_float32_matmul_precision())
+    return precision if precision in ("tf32", "bf16") else None
+
+
+def input_device(generator: Any) -> torch.device:
+    """Where ids go. Offloaded weights are on no device, and their hooks move the inputs."""
+    return torch.device("cpu") if generator.device.type == "meta" else generator.device
+
+
+def _checksum(tensor: Tensor) -> bytes:
+    """Its bytes in lines, with the sum of each line and of each column.
+
+    Integer sums are exact in any order, and they run at the speed of memory, which a hash does not.
+    """
+    data = tensor.detach().reshape(-1).view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 8 else data
+    whole = len(data) - len(data) % (8 * _WIDTH)
+    lines = data[:whole].view(torch.int64).view(-1, _WIDTH)
+    sums = torch.cat([lines.sum(0), lines.sum(1)]).view(torch.uint8) if whole else data[:0]
+    found = blake2b(repr((tensor.dtype, tensor.shape)).encode(), digest_size=16)
+    found.update(torch.cat([sums, data[whole:]]).cpu().numpy().data)
+    return found.digest()
+
+
+def _plain(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The public ones that are plain data."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+        return isinstance(value, int | float | str | None)
+
+    public = (name for name in attributes if name[0] != "_" and not name.endswith(_IDLE))
+    return [(name, attributes[name]) for name in sorted(public) if is_plain(attributes[name])]
+
+
+def _is_from_a_library(code: Any) -> bool:
+    while isinstance(code, partial):
+        code = code.func
+    # A decorator copies `__module__` from the function that it wraps, so both have to be checked.
+    defined_in = getattr(code, "__globals__", {}).get("__name__")
+    names = filter(None, (defined_in, getattr(code, "__module__", None) or type(code).__module__))
+    return all(name.partition(".")[0] in _LIBRARIES for name in names)
+
+
+def _saved(module: Any) -> list[Tensor]:
+    """Its own tensors in a checkpoint. Other buffers are computed, so vary with the machine."""
+    computed = module._non_persistent_buffers_set
+    buffers = [buffer for name, buffer in module._buffers.items() if name not in computed]
+    return [tensor for tensor in (*module._parameters.values(), *buffers) if tensor is not None]
+
+
+def _offloaded(module: Any) -> Iterator[tuple[Tensor, Any, str]]:
+    """Each placeholder that accelerate has left, with the store and key of its values."""
+    outer = vars(module).get("_hf_hook")
+    for hook in getattr(outer, "hooks", [outer]):
+        if getattr(hook, "offload", False):
+            for name, stub in module.named_parameters(recurse=hook.place_submodules):
+                if stub.is_meta:
+                    yield stub, hook.weights_map, name
+
+
+def _parts(tensor: Any) -> list[Tensor]:
+    """A quantised tensor may be a shell around its codes and scales."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    names = tensor.__tensor_flatten__()[0]
+    return [part for name in names for part in _parts(getattr(tensor, name))]

@@ -1,0 +1,88 @@
+"""What all servers share. A server gives the likeliest tokens, and every stage is run here."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from secrets import token_hex
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from decodekit.backends.server.cache import ReplyCache
+from decodekit.backends.server.client import Client
+from decodekit.models.base import Model
+from decodekit.models.identity import Identity
+from decodekit.results.partial_row import PartialRow
+from decodekit.results.row import Row
+from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.vocabulary import Vocabulary
+
+# For people, the names of a server's model and of a logged reply's end in these.
+SERVED, LOGGED = " (on a server)", " (from a reply)"
+_PROBE_ENTRIES = 5
+_PROBE_NOISE = 1e-3  # between two log-probabilities of the same question
+
+
+class ServerModel(Model):
+    backend = "server"
+    batches_prompts = False  # a server keeps the KV cache of few prompts
+    precise = False
+    cache: ReplyCache
+    weights_digest: str | None = None  # of what the server says about its weights
+
+    def __init__(
+        self,
+        client: Client,
+        served: str,
+        vocabulary: Vocabulary,
+        config: Mapping[str, Any],
+        context: int | None,  # which must also hold the token that a request asks for
+    ) -> None:
+        self.served_name = client.redacted(served)
+        super().__init__(self.served_name + SERVED, vocabulary, config, context and context - 1)
+        self.client, self.served, self.cache = client, served, ReplyCache(self)
+        self.most_entries = vocabulary.size  # lowered when the server refuses more
+        self._probed: tuple[Row, str] | None = None  # an answer, and a name for who gave it
+
+    @property
+    def url(self) -> str:
+        return self.client.url
+
+    @abstractmethod
+    def top(self, ids: Sequence[int], entries: int, afresh: bool = False) -> PartialRow:
+        """The log-probabilities of the likeliest tokens. `afresh` forbids the server's KV cache."""
+
+    def offset(self, ids: Sequence[int], row: Row) -> float | None:
+        """What turns the row's log-probabilities into logits, if the server can be made to say."""
+        return None
+
+    def identity(self) -> Identity:
+        """Other weights can be deployed under the same name, so one short question is asked."""
+        ids = [self.vocab_size * eighth // 8 for eighth in (1, 2, 3)][: self.context_length]
+        now = self.top(ids, min(_PROBE_ENTRIES, self.most_entries), afresh=True)
+        if self._probed is None or _differs(self._probed[0], now):
+            self._probed = now, token_hex(16)
+        return Identity(self.weights_digest, self.dtype, self._probed[1])
+
+    def reset(self) -> None:
+        self.most_entries = self.vocab_size
+
+    def interrupt(self) -> None:
+        self.client.interrupt()
+
+    def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
+        spans = ([*prefix.before(), prefix][-keep:] for prefix in prefixes)
+        rows = ([self.cache.whole_row(prefix).scores() for prefix in span] for span in spans)
+        return torch.stack(list(map(torch.stack, rows)))
+
+
+def _differs(then: Row, now: Row) -> bool:
+    """Whether either answer has a token that the other scores otherwise, or would have listed."""
+
+    def gap(a: Row, b: Row, token_id: int) -> float:
+        own, other = a.score(token_id), b.score(token_id)
+        return own - b.ceiling if math.isnan(other) else abs(own - other)
+
+    pairs = ((then, now), (now, then))
+    return any(gap(a, b, i) > _PROBE_NOISE for a, b in pairs for i in a.ids.tolist())
