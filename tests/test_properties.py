@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from decodekit.presets import PRESETS
 from helpers import toy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import decodekit as dk
+from decodekit.config.presets import PRESETS
 
 pytestmark = pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)

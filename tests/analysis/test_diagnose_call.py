@@ -520,7 +520,7 @@ def test_a_processor_lends_its_template_and_zero_token_types_can_be_run_again():
         hf_model.generate(**inputs, max_new_tokens=3)
     (trace,) = recording.traces
     assert trace.rerun(prompt=QUESTION).prompt_ids == trace.prompt_ids
-    assert "adds the embeddings of token_type_ids" in trace.notes[0]
+    assert (trace.prompt.zero_token_types, trace.notes) == (True, ())
     assert bare.chat_template is None
 
 

@@ -36,7 +36,7 @@ def test_the_repeated_rows_of_a_greedy_or_beam_cell_count_once():
     rows = dk.sweep(
         toy(), [[1], [3]], grid, 8, metrics={"wrong": lambda text: False}, progress=False
     )
-    assert list(dk.summarize(rows).wrong_high.round(3)) == [0.658, 0.658, 0.658, 0.194]
+    assert list(dk.summarize(rows).wrong_high.round(3)) == [0.658] * 4  # 0 of 2 prompts
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import transformers as tf
 from helpers import SMOL, TINY, tiny
 
 import decodekit as dk
-from decodekit.backends.pytorch import fusing, products, weights
+from decodekit.backends.pytorch import fusing, products
 from decodekit.tokens.prefix import Prefix, Prompt
 
 SHAPE = {
@@ -65,7 +65,7 @@ def saved(folder, config=tf.LlamaConfig, changes=None):
 
 
 def is_fused(model):
-    model.refresh()
+    model.cache.refresh()
     return bool(model._tuning.decoder)
 
 
@@ -187,16 +187,11 @@ def new_head(hf):
     + [(change, True) for change in (fewer_layers, edit_gains, edit_one_value, new_head)]
     + [(change, True) for change in (swap_rows, swap_columns, other_epsilon, hidden_states)],
 )
-def test_it_follows_what_is_done_to_the_model_after_loading(
-    tmp_path, monkeypatch, change, stays_fused
-):
-    monkeypatch.setattr(weights, "_SAMPLE", 0)  # a survey as thin as that of a large model
-    monkeypatch.setattr(weights, "_LEAST", 1)
+def test_it_follows_what_is_done_to_the_model_after_loading(tmp_path, change, stays_fused):
     hf, model = saved(tmp_path), dk.load(tmp_path)
     assert_follows(model, hf)
     change(hf)
     change(model.hf_model)
-    model.clear_cache()
     assert is_fused(model) == stays_fused
     assert_follows(model, hf)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import DATA, SMOL, toy
+from helpers import DATA, SMOL, constant, toy
 from llama_server import CONTEXT, running
 
 import decodekit as dk
@@ -127,9 +127,17 @@ def test_defaults_follow_the_servers_chain_of_samplers():
     params = {"temperature": 0.699999988, "top_k": 40, "min_p": 0.1, "dry_base": 2.0}
     config = llama_defaults(params | {"samplers": ["temperature", "min_p"], "n_predict": 9})
     assert config == {
-        **{"temperature": 0.7, "top_k": 0, "min_p": 0.1},
-        **{"order": ["temperature", "min_p"], "max_new_tokens": 9},
+        **{"temperature": 0.7, "top_k": 0, "top_p": 1, "min_p": 0.1},
+        **{"order": ("temperature", "min_p"), "max_new_tokens": 9},
     }
+
+
+def test_a_default_that_changes_the_text_is_applied_or_named():
+    model = constant([0.0, 9.0], eos=1)
+    with pytest.warns(UserWarning, match="no sampler here called 'adaptive_p'"):
+        params = {"ignore_eos": True, "samplers": ["top_k", "adaptive_p"], "n_predict": -1}
+        model.generation_config |= llama_defaults(params)
+    assert dk.generate(model, [0], preset="llama.cpp", max_new_tokens=3).token_ids == [0, 0, 0]
 
 
 @pytest.mark.parametrize(

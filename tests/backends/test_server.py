@@ -76,12 +76,12 @@ def test_what_the_top_entries_cannot_decide_is_refused_with_the_cure(server):
         dk.score(model, [1], [2])
 
 
-def test_a_cached_run_makes_no_request(server):
+def test_a_cached_run_only_asks_whether_the_model_is_the_same(server):
     model = connect(server)
     first = dk.generate(model, "w2 w3", **RUN)
     server.seen.clear()
     assert dk.generate(model, "w2 w3", **RUN).token_ids == first.token_ids
-    assert server.seen == []
+    assert [body["logprobs"] for _, body, _ in server.seen] == [5]
 
 
 def test_one_of_several_models_is_chosen_by_name():
@@ -130,7 +130,7 @@ def test_a_lasting_fault_is_not_retried_and_the_text_so_far_is_kept(server, mess
     model, whole = connect(server), dk.generate(local(), [1], **RUN)
     dk.generate(model, [1], **RUN | {"max_new_tokens": 3, "min_new_tokens": 3})
     model.client.timeout = 1
-    server.faults += [LASTING[message]] * 2
+    server.faults += [None, *[LASTING[message]] * 2]  # the first is asked whether it is the same
     with pytest.raises(ServerError, match=message) as caught:
         dk.generate(model, [1], **RUN)
     assert len(server.faults) == 1

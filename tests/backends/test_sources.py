@@ -227,4 +227,4 @@ def test_onnx_reads_the_same_files_and_casts_through_torch(snapshot, tmp_path, m
     assert (model.dtype, model.context_length, greedy(model)) == ("float32", 16, expected(hf))
     assert in_worker(model).build().generation_config["max_new_tokens"] == 3
     narrow = dk.load("someone/model", dtype="bfloat16", **files)
-    assert model.in_dtype("bfloat16").fingerprint == narrow.fingerprint
+    assert model.in_dtype("bfloat16").cache.identity.weights == narrow.cache.identity.weights

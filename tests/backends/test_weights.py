@@ -8,7 +8,7 @@ import transformers as tf
 from helpers import TINY, reference, tiny
 
 import decodekit as dk
-from decodekit.backends.pytorch import products, weights
+from decodekit.backends.pytorch import products
 from decodekit.tokens.prefix import Prefix, Prompt
 
 PROMPT = [1, 7, 9, 11, 5]
@@ -35,14 +35,14 @@ def test_bfloat16_logits_are_those_of_generate_bit_for_bit(kind):
 
 def test_precision_follows_the_weights_and_autocast():
     model = dk.load(tiny("llama"))
-    plain = model.read_fingerprint()
+    plain = model.cache.refresh().weights
     assert (model.dtype, model.precise) == ("float32", True)
     with torch.autocast("cpu", torch.bfloat16):
-        assert model.read_fingerprint() != plain
+        assert model.cache.refresh().weights != plain
         assert (model.dtype, model.precise) == ("bfloat16", False)
-    assert (model.read_fingerprint(), model.precise) == (plain, True)
+    assert (model.cache.refresh().weights, model.precise) == (plain, True)
     model.hf_model.half()
-    assert model.read_fingerprint() != plain
+    assert model.cache.refresh().weights != plain
     assert (model.dtype, model.precise) == ("float16", False)
 
 
@@ -75,11 +75,13 @@ def test_a_sliding_window_can_go_on_but_not_back():
     assert not model.can_rewind(ROOT.extend(5))
 
 
-def test_the_fingerprint_is_that_of_the_weights_however_they_came(tmp_path, always_tune):
+def test_the_digest_is_that_of_the_weights_however_they_came(tmp_path, always_tune):
     tiny("gpt2").save_pretrained(tmp_path)
     models = dk.load(tiny("gpt2")), dk.load(tmp_path), dk.load(tmp_path, tune=False)
-    assert len({model.read_fingerprint() for model in models}) == 1
-    assert dk.load(tiny("gpt2", seed=1)).read_fingerprint() != models[0].read_fingerprint()
+    assert len({model.cache.refresh().weights for model in models}) == 1
+    assert (
+        dk.load(tiny("gpt2", seed=1)).cache.refresh().weights != models[0].cache.refresh().weights
+    )
 
 
 def edit_data(hf):
@@ -104,26 +106,22 @@ def test_a_tuned_model_follows_changes_to_its_weights(tmp_path, always_tune, cha
     before = logits(model, 1)
     change(model.hf_model)
     change(plain)
-    model.refresh()
+    model.cache.refresh()
     torch.testing.assert_close(logits(model, 1), logits(dk.load(plain), 1), atol=1e-4, rtol=0)
     assert not torch.allclose(logits(model, 1), before, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_clearing_the_cache_brings_in_an_edit_that_the_survey_misses(
-    tmp_path, always_tune, monkeypatch, kind
-):
-    monkeypatch.setattr(weights, "_SAMPLE", 0)  # as thin as that of a large model
+def test_an_edit_of_one_value_through_data_is_noticed(tmp_path, always_tune, kind):
     plain = tiny(kind)
     plain.save_pretrained(tmp_path)
     model = dk.load(tmp_path)
-    before, fingerprint = logits(model, 1), model.fingerprint
+    before, digest = logits(model, 1), model.cache.identity.weights
     for hf in (plain, model.hf_model):
         name = "transformer.h.0.mlp.c_fc" if kind == "gpt2" else "model.layers.0.mlp.up_proj"
         hf.get_submodule(name).weight.data[0, 1] = 50.0
-    model.clear_cache()
     torch.testing.assert_close(logits(model, 1), logits(dk.load(plain), 1), atol=1e-4, rtol=0)
-    assert model.fingerprint == fingerprint
+    assert model.cache.identity.weights != digest
     assert not torch.allclose(logits(model, 1), before, atol=1e-3)
 
 
@@ -145,10 +143,14 @@ def test_a_copy_in_another_dtype_equals_a_load_in_it(tmp_path, always_tune, kind
     model = dk.load(tmp_path, dtype=stored)
     before, loaded = logits(model), dk.load(tmp_path, dtype=wanted)
     copy = model.in_dtype(wanted)
-    assert (copy.dtype, copy.name, copy.fingerprint) == (wanted, model.name, loaded.fingerprint)
+    assert (copy.dtype, copy.name, copy.cache.identity.weights) == (
+        wanted,
+        model.name,
+        loaded.cache.identity.weights,
+    )
     assert torch.equal(logits(copy), logits(loaded))
     model.clear_cache()
-    assert (model.read_fingerprint(), model.dtype) == (model.fingerprint, stored)
+    assert (model.cache.refresh().weights, model.dtype) == (model.cache.identity.weights, stored)
     assert torch.equal(logits(model), before)
 
 

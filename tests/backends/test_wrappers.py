@@ -102,7 +102,7 @@ def test_virtual_tokens_use_up_context_while_they_are_in_force():
     model = dk.load(hf)
     assert model.context_length == 1021
     with hf.disable_adapter():
-        model.refresh()
+        model.cache.refresh()
         assert model.context_length == 1024
 
 
@@ -129,18 +129,18 @@ def test_an_encoder_decoders_recording_reruns_with_the_adapter(adapter):
     torch.testing.assert_close(again.steps[0].logits[0], logits[0])
 
 
-def test_each_state_of_the_adapters_has_its_own_fingerprint():
+def test_each_state_of_the_adapters_has_its_own_identity():
     hf = adapted("lora", tiny("llama"))
     hf.add_adapter("other", ADAPTERS["lora"]())
     model = dk.load(hf)
-    seen = [model.read_fingerprint()]
+    seen = [model.cache.refresh().weights]
     with hf.disable_adapter():
-        seen.append(model.read_fingerprint())
-    assert model.read_fingerprint() == seen[0]
+        seen.append(model.cache.refresh().weights)
+    assert model.cache.refresh().weights == seen[0]
     hf.set_adapter("other")
-    seen.append(model.read_fingerprint())
+    seen.append(model.cache.refresh().weights)
     hf.base_model.model.model.layers[0].self_attn.q_proj.set_scale("other", 0.5)
-    assert len({*seen, model.read_fingerprint()}) == 4
+    assert len({*seen, model.cache.refresh().weights}) == 4
 
 
 def saved(folder, adapter, kind="llama"):
@@ -212,7 +212,7 @@ def test_a_sweeps_worker_gets_the_adapter(tmp_path, adapter):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
-def test_an_offloaded_model_runs_and_keeps_its_fingerprint(kind):
+def test_an_offloaded_model_runs_and_keeps_its_identity(kind):
     import accelerate
 
     model = dk.load(accelerate.cpu_offload(tiny(kind), torch.device("cpu")))
@@ -220,7 +220,7 @@ def test_an_offloaded_model_runs_and_keeps_its_fingerprint(kind):
     assert_same(model, tiny(kind))
     beams = dk.generate(model, PROMPT, num_beams=3, **SHORT)
     assert beams.token_ids == theirs(tiny(kind), num_beams=3)[0]
-    assert model.read_fingerprint() == dk.load(tiny(kind)).fingerprint
+    assert model.cache.refresh().weights == dk.load(tiny(kind)).cache.identity.weights
 
 
 def test_a_device_map_can_leave_the_embeddings_on_disk(tmp_path):
@@ -231,7 +231,7 @@ def test_a_device_map_can_leave_the_embeddings_on_disk(tmp_path):
     )
     assert model.hf_model.get_input_embeddings().weight.is_meta
     assert_same(model, tiny("llama"), atol=1e-5)
-    assert model.read_fingerprint() == dk.load(tmp_path).fingerprint
+    assert model.cache.refresh().weights == dk.load(tmp_path).cache.identity.weights
     rebuilt = pickle.loads(pickle.dumps(workers._Handle(model))).build()
     assert rebuilt.hf_model.hf_device_map == model.hf_model.hf_device_map
     with pytest.raises(ValueError, match="offloaded"):

@@ -116,14 +116,16 @@ def test_the_presets_penalties_and_bans_equal_the_engines(
         torch.testing.assert_close(step.logits[0, known], other.logits[0, known], atol=1e-3, rtol=0)
 
 
-def test_a_banned_token_is_put_down_to_its_ban_and_the_notes_say_what_is_lost(record):
-    first, second = record(**LONG).token_ids[:2]
+def test_a_banned_token_is_put_down_to_its_ban_and_keeps_its_own_probability(record):
+    free = record(**LONG)
+    first, second = free.token_ids[:2]
     trace = record(bad_words_ids=[[first, second]], repetition_penalty=1.01, **LONG)
     assert trace.token_ids[0] == first
     assert trace.token_ids[1] != second
     assert trace.steps[1].distribution().removed_by(second) == "bad_words_ids"
     assert "after its repetition penalty" in trace.notes[0]
-    assert "after its bans (bad_words_ids)" in trace.notes[1]
+    raw = (t.steps[1].distribution().raw.probs for t in (trace, free))
+    torch.testing.assert_close(*raw, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

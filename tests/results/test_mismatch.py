@@ -84,4 +84,4 @@ def test_a_model_with_no_weights_to_read_is_checked_once_by_its_logits(compact, 
     loaded, same = dk.Trace.load(tmp_path / "trace"), toy(400)
     assert_noticed(loaded.with_model(toy(400, salt=1)))
     trace = loaded.with_model(same)
-    assert (trace.rerun().notes, trace.rerun().notes, same.forward_calls) == ((), (), 1 + 3)
+    assert (trace.rerun().notes, trace.rerun().notes, same.forward_calls) == ((), (), 3)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from dataclasses import asdict
 
 import pandas as pd
@@ -132,7 +133,7 @@ def random_changes(rng):
 
 
 def test_under_any_other_settings_every_figure_is_right_or_unknown():
-    rng, known = random.Random(0), 0
+    rng, known, figures = random.Random(0), 0, Counter()
     for trial in range(120):
         model = long_tailed(rng.choice([0.6, 1.2, 2.5]), trial)
         whole, partial = both(model, max_new_tokens=4, **random_changes(rng))
@@ -142,13 +143,16 @@ def test_under_any_other_settings_every_figure_is_right_or_unknown():
             for name, value in asdict(mine).items():
                 unknown = value is None or value != value or (not mine.known and "gap" in name)
                 if not unknown and name != "known":
+                    figures[name] += 1
                     assert value == pytest.approx(getattr(real, name), abs=2e-4), (trial, name)
         assert ours.first_flip == true.first_flip or ours.unknown_from is not None
         assert ours.first_flip in (None, true.first_flip)
         own, other = zip(ours.distributions(3), true.distributions(3), strict=True)
         assert assert_right_or_unknown(*own)
         known += assert_right_or_unknown(*other)
-    assert known > 40  # or calling everything unknown would pass
+    # Or calling everything unknown would pass. There are 120 trials of 4 steps.
+    assert known > 40
+    assert all(figures[name] > 100 for name in asdict(mine) if name != "known"), figures
 
 
 def test_removed_tokens_stay_removed_and_the_rest_is_marked_unknown():

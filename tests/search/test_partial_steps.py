@@ -32,7 +32,7 @@ class Served(ServerModel):
         self.asked, self.jitter = [], jitter
 
     def top(self, ids, entries, afresh=False):
-        self.asked.append(entries)
+        self.asked += [] if afresh else [entries]
         best = (logits(ids) + self.jitter * torch.randn(SIZE)).log_softmax(-1).topk(entries)
         listed = dict(zip(best.indices.tolist(), best.values.tolist(), strict=True))
         return PartialRow.of_logprobs(SIZE, listed, min(listed.values()))
@@ -83,6 +83,12 @@ def test_the_tokens_and_every_known_figure_are_those_of_whole_logits(settings, t
     for own, other in zip(served.steps, whole.steps, strict=True):
         a, b = own.distribution().final, other.distribution().final
         known = ~a.probs.isnan()
+        # Beam search needs only scores, so it does not ask for what would normalise them.
+        figures = a.scores if served.settings.has_beams else a.probs
+        assert float(b.probs[~figures.isnan()].sum()) > 0.2
+        if served.settings.has_beams:
+            listed = ~a.scores.isnan()
+            torch.testing.assert_close(a.scores[listed], b.scores[listed], atol=2e-3, rtol=0)
         torch.testing.assert_close(a.probs[known], b.probs[known], atol=2e-4, rtol=0)
         assert a.survivors == b.survivors or served.settings.has_beams
         assert math.isnan(a.entropy) or a.entropy == pytest.approx(b.entropy, abs=1e-3)

@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 import torch
 import transformers as tf
-from decodekit.vocabulary import Vocabulary
 from helpers import constant, toy
 
 import decodekit as dk
 from decodekit.stages.ranking import top
+from decodekit.tokens.vocabulary import Vocabulary
 
 INF = math.inf
 HALVES = [math.log(p) for p in (0.5, 0.25, 0.125, 0.125)]

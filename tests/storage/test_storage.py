@@ -59,7 +59,7 @@ def contents(trace):
         "plan": ([stage(s) for s in trace.stages], trace.plan.max_steps, trace.plan.limit_reason),
         "prompt": (trace.prompt, trace.prompt.given),
         "vocabulary": ([trace.vocabulary.piece(i) for i in shown], trace.vocabulary.special_ids),
-        "weights": (trace.dtype, trace.fingerprint),
+        "weights": (trace.dtype, trace.identity.weights),
         "sequences": [outcome(s) for s in trace.sequences],
         "steps": [
             (
@@ -376,8 +376,8 @@ def test_other_files_are_refused(file):
 
 def test_a_newer_file_asks_for_an_upgrade(file):
     with safe_open(VERSION_1, "pt") as opened:
-        save_file(load_file(VERSION_1), file, opened.metadata() | {"version": "3"})
-    with pytest.raises(ValueError, match=r"version 3, which is newer.*Upgrade"):
+        save_file(load_file(VERSION_1), file, opened.metadata() | {"version": "4"})
+    with pytest.raises(ValueError, match=r"version 4, which is newer.*Upgrade"):
         dk.Trace.load(file)
 
 

@@ -1,7 +1,9 @@
 """Keeping torch's helper threads out of the way changes nothing for anyone else."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 
@@ -27,6 +29,10 @@ def test_one_core_is_for_this_thread_and_ends_even_on_an_error():
 
 def test_torch_goes_on_as_before_once_its_helpers_have_ended():
     values = torch.rand(1_000_000)
-    total = values.sum()
+    total, threads = values.sum(), psutil.Process().num_threads()
     free_cores()
+    deadline = time.monotonic() + 30  # the system takes a moment to count them out
+    while psutil.Process().num_threads() >= threads:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     assert (values.sum(), torch.get_num_threads()) == (total, 2)

@@ -256,7 +256,6 @@ def retrain(model):
 
 def steer(model):
     model.hf_model.lm_head.register_forward_hook(lambda module, inputs, output: -output)
-    model.clear_cache()
 
 
 def other_eos(model):

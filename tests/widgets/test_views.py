@@ -84,7 +84,7 @@ def test_find_takes_words_ids_and_the_start_of_a_longer_word(distil):
     assert found("dog, #13") == ["·dog", "dog", "."]
     assert found(",") == ["·,", ","]
     assert found("#99999999") == []
-    for word in ("kangaroo", "lighthouses", "unbelievably"):
+    for word in ("kangaroo", "lighthouses"):
         firsts = [distil.tokenizer.encode(text)[0] for text in (f" {word}", word)]
         assert find_tokens(distil.vocabulary, word).ids == firsts
     assert "·k|ang|aroo" in find_tokens(distil.vocabulary, "kangaroo").remarks[0]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.hooks import RemovableHandle
 from transformers import cache_utils as caches
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -105,12 +106,15 @@ class TorchModel(Model):
         self._virtual = virtual
         pads = self.decoder_start_id is not None or self._masks
         self.batches_prompts = pads and not (virtual or self._ropes)
+        self._hooks_made = RemovableHandle.next_id
         is_hooked = weights.runs_user_code(self.module)
         self.is_private &= not is_hooked  # a global hook is given every module
         digest = weights.digest((found.digest, lowered))
         return Identity(digest, self.dtype, None if is_hooked else attributes)
 
     def can_run_in_background(self) -> bool:
+        if self._hooks_made != RemovableHandle.next_id and not self.is_private:
+            return False  # a hook may have come and gone while a pass was running
         # A pass switches off dropout, and sets RoPE or adapters, also under the model's owner.
         return not (self.module.training or self._ropes or wrappers.reads_whole_text(self._peft))
 

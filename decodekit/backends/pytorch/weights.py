@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
-from decodekit.backends.pytorch import wrappers
+from decodekit.backends.pytorch import packing, wrappers
 
 _WIDTH = 2**10  # 64-bit words in one line of a checksum
 # Code from these has no state of its own that a user would change between runs.
@@ -84,6 +84,8 @@ def runs_user_code(hf_model: Any) -> bool:
         own = vars(module)
         code.update(own["_forward_hooks"].values(), own["_forward_pre_hooks"].values())
         code.update((type(module).forward, own.get("forward")))
+        if "forward" in own and not _keeps_its_meaning(own["forward"], module):
+            return True
     return not all(map(_is_from_a_library, filter(None, code)))
 
 
@@ -133,6 +135,12 @@ def _plain(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
 
     public = (name for name in attributes if name[0] != "_" and not name.endswith(_IDLE))
     return [(name, attributes[name]) for name in sorted(public) if is_plain(attributes[name])]
+
+
+def _keeps_its_meaning(forward: Any, module: Any) -> bool:
+    """Offloading, compiling and packing replace a module's `forward` by one that does the same."""
+    is_wrapper = hasattr(forward, "__wrapped__") or getattr(forward, "__self__", None) is module
+    return is_wrapper or packing.is_packed(module)
 
 
 def _is_from_a_library(code: Any) -> bool:

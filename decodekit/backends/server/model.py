@@ -59,11 +59,21 @@ class ServerModel(Model):
 
     def identity(self) -> Identity:
         """Other weights can be deployed under the same name, so one short question is asked."""
-        ids = [self.vocab_size * eighth // 8 for eighth in (1, 2, 3)][: self.context_length]
-        now = self.top(ids, min(_PROBE_ENTRIES, self.most_entries), afresh=True)
-        if self._probed is None or _differs(self._probed[0], now):
+        now = self._probe()
+        if self._probed is None or self._has_changed(self._probed[0], now):
             self._probed = now, token_hex(16)
         return Identity(self.weights_digest, self.dtype, self._probed[1])
+
+    def _probe(self) -> Row:
+        ids = [self.vocab_size * eighth // 8 for eighth in (1, 2, 3)][: self.context_length]
+        return self.top(ids, min(_PROBE_ENTRIES, self.most_entries), afresh=True)
+
+    def _has_changed(self, then: Row, now: Row) -> bool:
+        """A busy server rounds otherwise each time. A second answer shows by how much."""
+        if (change := _distance(then, now)) <= _PROBE_NOISE:
+            return False
+        again = self._probe()
+        return min(change, _distance(then, again)) > max(_PROBE_NOISE, 4 * _distance(now, again))
 
     def reset(self) -> None:
         self.most_entries = self.vocab_size
@@ -77,12 +87,12 @@ class ServerModel(Model):
         return torch.stack(list(map(torch.stack, rows)))
 
 
-def _differs(then: Row, now: Row) -> bool:
-    """Whether either answer has a token that the other scores otherwise, or would have listed."""
+def _distance(one: Row, other: Row) -> float:
+    """The most by which they are known to differ on a token's log-probability."""
 
     def gap(a: Row, b: Row, token_id: int) -> float:
-        own, other = a.score(token_id), b.score(token_id)
-        return own - b.ceiling if math.isnan(other) else abs(own - other)
+        own, theirs = a.score(token_id), b.score(token_id)
+        return own - b.ceiling if math.isnan(theirs) else abs(own - theirs)
 
-    pairs = ((then, now), (now, then))
-    return any(gap(a, b, i) > _PROBE_NOISE for a, b in pairs for i in a.ids.tolist())
+    pairs = ((one, other), (other, one))
+    return max((gap(a, b, i) for a, b in pairs for i in a.best(a.entries)), default=0.0)

@@ -25,7 +25,7 @@ DRAWS = 1_000
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     token_id: int | None  # None for all the other tokens together
     label: str
     rank: int | None
@@ -59,7 +59,7 @@ def table(scene: Scene, selection: Selection, d: Distribution, focus: Focus) -> 
         taken = token_id in notes and not note.startswith(("pruned", "followed"))
         marks = "dk-chosen " * taken + "dk-found" * (token_id in found)
         label, rank = d.vocabulary.label(token_id), d.rank(token_id)
-        rows.append(Row(token_id, label, rank, row, at, note, marks, counts.pop(token_id, 0)))
+        rows.append(TableRow(token_id, label, rank, row, at, note, marks, counts.pop(token_id, 0)))
     return render(
         "table",
         columns=[(r.name, r.value_text, r.survivors) for r in results],
@@ -119,7 +119,7 @@ def _listed(d: Distribution, required: list[int]) -> list[int]:
     return sorted(ids[: max(count, len(set(required)))], key=lambda i: (-float(raw[i]), i))
 
 
-def _others(d: Distribution, ids: list[int], count: int) -> Row:
+def _others(d: Distribution, ids: list[int], count: int) -> TableRow:
     index, mass = torch.tensor(ids, device=d.probs.device), []
     left: list[int | None] = []
     for result in _columns(d):
@@ -133,7 +133,7 @@ def _others(d: Distribution, ids: list[int], count: int) -> Row:
             1 - float(result.probs[index].cpu().double().sum()) if math.isnan(rest) else rest
         )
     at = left.index(0) if left[-1] == 0 else None
-    return Row(None, "", None, mass, at, f"{figure(left[-1])} left", "dk-others", count)
+    return TableRow(None, "", None, mass, at, f"{figure(left[-1])} left", "dk-others", count)
 
 
 def _counts(selection: Selection, d: Distribution) -> Counter[int]:
