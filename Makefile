@@ -18,7 +18,7 @@ quick: $(READY)
 	empty=$$(mktemp -d) && trap 'rm -rf "$$empty"' EXIT && \
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE="$$empty" OMP_NUM_THREADS=1 \
 	DECODEKIT_TEST_EXPORTS=.pytest_cache/exports \
-	$(BIN)/pytest -n 2 -m "not download and not browser" --dist=worksteal \
+	$(BIN)/pytest -n 2 -m "not (download or browser or slow)" --dist=worksteal \
 		-o faulthandler_timeout=330 $(ARGS)
 
 test: $(READY)

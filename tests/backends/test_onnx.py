@@ -16,6 +16,8 @@ import decodekit as dk
 from decodekit.backends.onnx import store as onnx_store
 from decodekit.tokens.prefix import Prefix, Prompt
 
+pytestmark = pytest.mark.slow
+
 onnx = pytest.importorskip("onnx")
 if not (find_spec("onnxruntime") and find_spec("onnxscript")):  # dk.load does the first import
     pytest.skip("needs the onnx extra", allow_module_level=True)

@@ -8,6 +8,8 @@ from helpers import DISTILGPT2, reference, tiny
 
 import decodekit as dk
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [1, 5, 6, 7, 8, 9]
 LENGTH = {"max_new_tokens": 12, "min_new_tokens": 12, "seed": 0}
 

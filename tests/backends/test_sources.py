@@ -13,6 +13,8 @@ from helpers import reference, tiny
 import decodekit as dk
 from decodekit.analysis.sweep import workers
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [1, 7, 9]
 TOKEN = "hf_" + "madeup" * 4
 

@@ -86,7 +86,7 @@ def test_the_tokens_and_every_known_figure_are_those_of_whole_logits(settings, t
         # Beam search needs only scores, so it does not ask for what would normalise them.
         figures = a.scores if served.settings.has_beams else a.probs
         assert float(b.probs[~figures.isnan()].sum()) > 0.2
-        if served.settings.has_beams:
+        if served.settings.ranks_beams:  # their stages start from log-probabilities
             listed = ~a.scores.isnan()
             torch.testing.assert_close(a.scores[listed], b.scores[listed], atol=2e-3, rtol=0)
         torch.testing.assert_close(a.probs[known], b.probs[known], atol=2e-4, rtol=0)

@@ -19,6 +19,8 @@ from decodekit.config.options import Slider
 from decodekit_widgets import explore
 from decodekit_widgets.session import ahead, knobs, session, spare
 
+pytestmark = pytest.mark.slow
+
 OPEN = {"top_k": 8, "temperature": 1.0, "max_new_tokens": 24, "eos_token_id": None}
 FROM = (1, 7, 9)
 
