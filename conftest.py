@@ -1,6 +1,7 @@
 """Marks the tests that need a download or a browser, and keeps a run from waiting for ever."""
 
 import faulthandler
+import gc
 import inspect
 import threading
 from importlib.util import find_spec
@@ -38,6 +39,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(LONG_TIMEOUT))
         if missing := [m for m in NOTEBOOK_NEEDS.get(item.path.name, ()) if not find_spec(m)]:
             item.add_marker(pytest.mark.skip(f"It needs {' and '.join(missing)}."))
+
+
+def pytest_collection_finish(session):
+    """The imports made millions of lasting objects, which every full collection would visit."""
+    gc.freeze()
 
 
 def pytest_unconfigure(config):

@@ -60,7 +60,8 @@ class Trace(TraceData):
 
     def model_mismatch(self) -> str | None:
         """A note if the attached model does not give the first recorded step again."""
-        return mismatch(self, self.require_model("Checking the weights"))
+        model = self.require_model("Checking the weights")
+        return mismatch(self, model, model.cache.refresh())
 
     def rerun(self, *, prompt: Any = None, **changes: Unpack[Keywords]) -> Trace:
         """Generate again with the same seed, and another prompt or some settings changed."""
@@ -70,9 +71,10 @@ class Trace(TraceData):
             prompt = self.prompt.given if encoded_anew else self.prompt
         run = Run.start(model, prompt, Settings.merge(self.settings, changes))
         warn_inert(run.plan, among=changes)
-        if note := self.model_mismatch():
+        again = Trace.complete(run, model)
+        if note := mismatch(self, model, again.identity):
             warn(note)
-        return replace(Trace.complete(run, model), notes=(note,) if note else ())
+        return replace(again, notes=(note,) if note else ())
 
     def fork(self, step: int, token_id: int, sequence: int = 0) -> Trace:
         """Keep a sequence up to `step`, put `token_id` there, and let the run go on."""

@@ -39,6 +39,7 @@ def test_a_lone_surrogate_and_a_foreign_id_are_named(kind, request):
                 call(token_id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

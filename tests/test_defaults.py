@@ -149,6 +149,7 @@ def test_a_rate_is_as_uncertain_as_its_few_prompts_make_it():
     assert interval(lambda prompt, seed: seed % 2 == 0) == (0.44, 0.56)
 
 
+@pytest.mark.slow
 def test_a_16_bit_sweeps_row_is_what_generate_gives():
     model, prompts = dk.load(tiny("llama", torch.bfloat16)), [[1, 5], [1, 7, 8, 9]]
     rows = dk.sweep(model, prompts, {"top_k": [5, 20]}, 3, max_new_tokens=16, progress=False)

@@ -51,6 +51,7 @@ def graph():
     return {name: set(imports(path)) for name, path in FILES.items()}
 
 
+@pytest.mark.slow
 def test_there_is_no_import_cycle(graph):
     order = list(TopologicalSorter(graph).static_order())  # raises CycleError, naming the cycle
     assert order.index("decodekit.loop") < order.index("decodekit")
@@ -74,6 +75,7 @@ def test_the_core_imports_no_leaf_but_for_a_traces_file(graph):
             assert leaves == ["decodekit.storage"] * (name == "decodekit.trace"), name
 
 
+@pytest.mark.slow
 def test_a_plain_run_loads_no_leaf_and_no_pandas_yet_every_name_is_there():
     code = (
         "import sys, decodekit as dk\n"
@@ -104,6 +106,7 @@ def extra_modules():
     return packages | {module for module, owners in installed if packages & set(owners)}
 
 
+@pytest.mark.slow
 def test_importing_the_packages_loads_nothing_slow_or_optional():
     code = (
         "import sys, decodekit; print(*sys.modules); import decodekit_widgets; print(*sys.modules)"
@@ -118,6 +121,7 @@ def test_importing_the_packages_loads_nothing_slow_or_optional():
     assert not widgets & {*extras, *ON_DEMAND}  # which holds all that the library loaded
 
 
+@pytest.mark.slow
 def test_no_two_classes_share_a_name():
     trees = (ast.parse(path.read_text(encoding="utf-8")) for path in FILES.values())
     names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))

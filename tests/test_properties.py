@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import decodekit as dk
 from decodekit.config.presets import PRESETS
 
-pytestmark = pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")]
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 FRACTION, MASS = st.floats(0, 1), st.floats(0, 1, exclude_min=True)

@@ -6,6 +6,7 @@ import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -46,11 +47,9 @@ def test_a_repeat_costs_no_forward_pass_until_the_cache_is_cleared(search):
 
 def test_a_changed_setting_costs_nothing_before_the_first_changed_token(distil):
     first = dk.generate(distil, "The keeper saw", seed=1, temperature=0.8, max_new_tokens=16)
-    fed = []
-    with distil.hf_model.register_forward_pre_hook(
-        lambda module, args, kwargs: fed.append(kwargs["input_ids"].numel()), with_kwargs=True
-    ):
+    with patch.object(distil, "_pass", wraps=distil._pass) as passes:
         second = first.rerun(temperature=0.9)
+    fed = [call.args[1].numel() for call in passes.call_args_list]
     change = next(t for t in range(16) if first.token_ids[t] != second.token_ids[t])
     assert 0 < change < 15
     assert fed == [1] * (15 - change)  # the KV state is rewound too, not rebuilt
@@ -157,6 +156,7 @@ def interrupt_at(count):
     return tracer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", SEARCHES, ids=str)
 def test_an_interrupt_anywhere_leaves_a_whole_trace_and_a_sound_model(search):
     options = search | {"seed": 0, "max_new_tokens": 2, "repetition_penalty": 1.2}
@@ -201,6 +201,7 @@ def test_an_error_in_a_hook_or_stage_keeps_the_steps_so_far(kind, at):
     assert dk.generate(model, [1, 5], **options).token_ids == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 def test_threads_that_share_a_model_get_what_they_would_alone(kind):
     hf = tiny(kind)

@@ -20,6 +20,7 @@ def test_it():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "start",
     [

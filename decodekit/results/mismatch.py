@@ -3,6 +3,7 @@
 import torch
 
 from decodekit.models.base import Model
+from decodekit.models.identity import Identity
 from decodekit.results.trace_data import TraceData
 
 _FLOAT32_NOISE = 2e-3  # between two batch shapes, machines or backends
@@ -16,9 +17,8 @@ def rounding(magnitude: float, *dtypes: str | None) -> float:
     return _FLOAT32_NOISE + 2 * magnitude * max(coarse, default=2**-18)
 
 
-def mismatch(trace: TraceData, model: Model) -> str | None:
-    """A note if the model is not the one that made the trace. It may compute the first step."""
-    identity = model.cache.refresh()
+def mismatch(trace: TraceData, model: Model, identity: Identity) -> str | None:
+    """A note if the model, whose identity was just read, is not the one that made the trace."""
     # Another engine may have used the same model in another way.
     if trace.identity.matches(identity) and trace.engine == "decodekit":
         return None

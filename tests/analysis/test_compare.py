@@ -36,6 +36,7 @@ def test_divergence_and_the_tokens_one_side_keeps_are_as_computed_by_hand():
     assert comparison.to_frame().only_a.to_dict() == {0: 2, 1: 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

@@ -49,6 +49,7 @@ def ends_after(count, **options):
     return dk.FunctionModel(logits, 43, 2, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "cause", "alarm"),
     [
@@ -107,6 +108,7 @@ def test_settings_are_not_blamed_for_a_model_that_is_certain():
     assert find(run(constant([0.0, -math.inf]), top_k=1, max_new_tokens=3), "no_variation") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("sampling", [False, True])
 def test_a_loop_gets_a_remedy_that_its_engine_has(preset, sampling):

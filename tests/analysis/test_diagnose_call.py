@@ -172,6 +172,7 @@ def turns(user, assistant, opener, start=""):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "template",
     [

@@ -44,6 +44,7 @@ def brute_force(model, length=3, **settings):
     return {ids: row for ids, row in found.items() if row[0]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS, ids=",".join)
 def test_futures_and_spellings_match_brute_force(settings):
     model = toy(5, tokens=WORDS)

@@ -46,6 +46,7 @@ def test_a_generated_text_scores_as_its_run_did(settings):
     assert frame.text_logprob.iloc[-1] == pytest.approx(trace.sequences[0].score, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -79,6 +79,7 @@ def random_trace(case):
     return dk.generate(toy(14, salt=case), [1, 3], **settings), names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", range(14))
 def test_every_range_agrees_with_really_regenerating(case):
     trace, names = random_trace(case)
@@ -143,6 +144,7 @@ def test_a_value_that_the_settings_refuse_ends_the_range():
     assert dk.stable_range(trace, "temperature", [-1, 0, 1, 2, 3]) == (0, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("salt", range(6))
 def test_a_range_for_beams_is_never_wider_than_the_truth(salt):
     trace = dk.generate(toy(6, salt=salt), [1], num_beams=3, max_new_tokens=6)
@@ -153,6 +155,7 @@ def test_a_range_for_beams_is_never_wider_than_the_truth(salt):
         assert true_low <= low <= high <= true_high
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("early_stopping", [True, False, "never"])
 def test_ranking_recorded_beams_again_equals_searching_again(early_stopping):
     outcomes = []
@@ -233,6 +236,7 @@ def seeded(scores, history):
     return scores.roll(history.seed % 2, -1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
 @pytest.mark.parametrize("preset", [None, "llama.cpp"])
 def test_no_value_inside_a_stable_range_changes_the_text_of_a_rerun(preset):

@@ -57,6 +57,7 @@ def test_a_mapping_is_swept_as_a_product_with_a_row_per_sample():
     assert rows.attrs == {"interrupted": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["toy", "llama", "t5"])
 def test_every_row_is_what_its_run_gives_alone(kind):
     model = toy() if kind == "toy" else dk.load(tiny(kind))
@@ -81,6 +82,7 @@ def test_removed_mass_and_logprob_are_of_the_raw_distribution():
     assert (row.removed_mass, row.logprob) == pytest.approx((0.2, 5 * math.log(0.4)))
 
 
+@pytest.mark.slow
 def test_cells_share_their_noise_but_samples_prompts_and_seeds_do_not():
     run = partial(sweep, constant([0.0] * 50), grid={"temperature": [0.5, 2]}, max_new_tokens=8)
     rows = run([[0], [1], [0]])
@@ -99,6 +101,7 @@ def test_runs_share_forward_passes_and_prefixes():
     assert sorted(asked) == [(0,), (0, 0), (0, 1), (0, 2)]
 
 
+@pytest.mark.slow
 def test_no_step_and_so_no_logits_outlive_their_turn():
     def count():
         return sum(type(item) is dk.Step for item in gc.get_objects())
@@ -314,6 +317,7 @@ def test_diversity_is_measured_within_each_prompt():
     assert dk.summarize(texts(["漢字", "漢語"]), tokenize="zh").distinct_1.item() == 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [[["x"] * 200], [["x"]] * 200, [["x"] * 5] * 200])
 def test_an_interval_is_as_wide_as_the_independent_draws_warrant(groups):
     values = np.random.default_rng(0).normal(size=200)

@@ -10,6 +10,8 @@ from helpers import TINY, oracle_since, reference, tiny
 import decodekit as dk
 from decodekit.tokens.prefix import Prefix
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [1, 7, 9, 11, 5, 30]
 
 

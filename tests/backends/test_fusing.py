@@ -13,6 +13,8 @@ import decodekit as dk
 from decodekit.backends.pytorch import fusing, products
 from decodekit.tokens.prefix import Prefix, Prompt
 
+pytestmark = pytest.mark.slow
+
 SHAPE = {
     "vocab_size": 40,
     "hidden_size": 32,

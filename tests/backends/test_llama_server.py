@@ -61,7 +61,7 @@ def test_a_seed_gives_the_local_models_tokens(served, real, prompt, settings):
         torch.testing.assert_close(logits[known], own.steps[-1].logits[known], atol=2e-3, rtol=0)
     requests = served.client.requests
     assert trace.rerun().token_ids == own.token_ids
-    assert served.client.requests == requests
+    assert served.client.requests == requests + 1  # whether it still has the same model
 
 
 def test_a_saved_trace_is_recognised_and_scored(served, real, tmp_path):

@@ -9,6 +9,8 @@ import decodekit as dk
 from decodekit.backends.pytorch.positions import context_length
 from decodekit.tokens.prefix import Prefix, Prompt
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [1, 7, 9, 11, 5]
 TEXT = {
     "vocab_size": 40,

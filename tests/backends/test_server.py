@@ -125,6 +125,7 @@ def test_a_passing_fault_is_retried_three_times(server, message):
     assert len(server.faults) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", LASTING)
 def test_a_lasting_fault_is_not_retried_and_the_text_so_far_is_kept(server, message):
     model, whole = connect(server), dk.generate(local(), [1], **RUN)
@@ -179,6 +180,7 @@ def test_the_key_is_sent_and_is_in_no_trace_or_message(server, tmp_path):
     assert KEY not in repr([model, model.name, model.url, *texts])
 
 
+@pytest.mark.slow
 def test_a_model_that_is_dropped_closes_its_connection(server, monkeypatch, recwarn):
     monkeypatch.setattr(Handler, "protocol_version", "HTTP/1.1")  # which keeps it open
     gc.collect()

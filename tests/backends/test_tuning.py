@@ -7,7 +7,10 @@ from helpers import DISTILGPT2, TINY, tiny
 import decodekit as dk
 from decodekit.backends.pytorch import packing, products
 
-pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,8 @@ import decodekit as dk
 from decodekit.backends.pytorch import products
 from decodekit.tokens.prefix import Prefix, Prompt
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [1, 7, 9, 11, 5]
 ROOT = Prefix.root(Prompt(tuple(PROMPT)))
 

@@ -14,7 +14,10 @@ import decodekit as dk
 from decodekit.analysis.sweep import workers
 
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("ignore:Position ids are not", "ignore:fan_in_fan_out")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:Position ids are not", "ignore:fan_in_fan_out"),
+]
 
 PROMPT = [1, 7, 9, 11, 5]
 SHORT = {"do_sample": False, "max_new_tokens": 8, "min_new_tokens": 8}

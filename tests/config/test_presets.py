@@ -39,6 +39,7 @@ def test_every_vllm_vector_matches():
         assert d.probs[list(expected)].tolist() == pytest.approx(list(expected.values()), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_every_internlm_search_vector_matches():
     assert len(INTERNLM["search"]) == 120
     for case in INTERNLM["search"]:
@@ -199,6 +200,7 @@ def test_only_vllm_ignores_stop_strings_before_min_tokens(preset, stop, least, t
     assert ended == [None] * len(trace.token_ids) + ["stop_strings"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("preset", "taken"),

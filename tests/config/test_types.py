@@ -50,6 +50,7 @@ def test_every_option_has_a_keyword_of_its_type():
             assert type(getattr(dk.Settings(**{name: value}), name)) is kinds[0], name
 
 
+@pytest.mark.slow
 def test_mypy_flags_wrong_settings_in_a_users_script(tmp_path, monkeypatch):
     api, root = pytest.importorskip("mypy.api"), Path(__file__).parents[2]
     monkeypatch.setenv("MYPYPATH", f"{root}{os.pathsep}{root / 'widgets'}")

@@ -104,6 +104,7 @@ class TestWithReplacement:
         assert module._search(sliver, 1, 7).item() == 1
 
 
+@pytest.mark.slow
 def test_the_triton_kernel_passes_the_same_tests():
     pytest.importorskip("triton")
     # Triton reads the variable once, on import, so it takes a fresh process.
@@ -117,6 +118,7 @@ def test_the_triton_kernel_passes_the_same_tests():
     assert "skipped" not in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 def test_the_triton_kernel_compiles_for_an_nvidia_gpu(tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
@@ -206,6 +208,7 @@ def test_masks_take_a_value_per_slice_along_any_axis():
     assert dk.top_p_mask(probs, torch.tensor([0.5, 0.875]), False, dim=0).tolist() == expected
 
 
+@pytest.mark.slow
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(0, 8), min_size=1, max_size=8), st.integers(0, 64), st.booleans())
 def test_masks_equal_their_definitions(counts, budget, one_more):

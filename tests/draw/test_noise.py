@@ -32,6 +32,7 @@ def independent(a, b):
     return stats.chi2_contingency(stats.contingency.crosstab(a, b).count).pvalue > LEVEL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{}, {"temperature": 0.6}, {"top_k": 3}, {"top_p": 0.8, "temperature": 1.4}, {"min_p": 0.2}],

@@ -35,6 +35,7 @@ def test_messages_in_a_row_from_one_role_are_joined():
     assert write_prompt("<{{ .Prompt }}>", [("user", "a"), ("user", "b")]) == "<a\n\nb>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "message"),
     [

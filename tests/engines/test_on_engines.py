@@ -14,7 +14,7 @@ import decodekit as dk
 from decodekit.engines.reading import import_settings
 from decodekit.engines.snippets import ENGINES, snippet
 
-pytestmark = pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")]
 PROMPT = "the cat sat"
 GREEDY = {"do_sample": False, "max_new_tokens": 12}
 TEMPLATE = (

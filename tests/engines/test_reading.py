@@ -279,6 +279,7 @@ def test_nothing_in_a_file_is_executed(tmp_path):
     assert not made.exists()
 
 
+@pytest.mark.slow
 def test_huge_and_deeply_nested_input_is_refused_quickly(tmp_path):
     huge, endless = tmp_path / "huge.json", []
     with huge.open("wb") as file:

@@ -77,6 +77,7 @@ def request(trace, engine):
     return {name: [] if value is None else value for name, value in written.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["llama.cpp", "vllm", "transformers", "ctranslate2"])
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(data=st.data())

@@ -17,7 +17,7 @@ import decodekit as dk
 from decodekit import plots
 from decodekit.plots import lettering
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 HALVES = torch.tensor([0.5, 0.25, 0.125, 0.0625, 0.0625]).log()
 AWKWARD = ["$$", "漢", "$\\x$", "🦜", "_a", "<s>"]

@@ -16,6 +16,8 @@ from scipy import stats
 import decodekit as dk
 from decodekit.recorders.ctranslate2 import feed as ct2_feed
 
+pytestmark = pytest.mark.slow
+
 ctranslate2 = pytest.importorskip("ctranslate2")
 
 NAMES = ["<pad>", "<s>", "</s>", "Ġ", *"abcdefghijklmnopqrstuvwxyz0123456789"]

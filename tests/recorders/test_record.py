@@ -79,6 +79,7 @@ def names(trace):
     return [stage.name for stage in trace.stages]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_trace_holds_what_generate_computed_and_returned(kind, mode):
@@ -91,6 +92,7 @@ def test_a_trace_holds_what_generate_computed_and_returned(kind, mode):
         assert trace.rerun().token_ids == trace.token_ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "t5"])
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "penalties"])
 def test_a_padded_batch_gives_one_trace_per_prompt_without_the_padding(kind, mode):
@@ -101,6 +103,7 @@ def test_a_padded_batch_gives_one_trace_per_prompt_without_the_padding(kind, mod
         assert [trace.rerun().token_ids for trace in traces] == [t.token_ids for t in traces]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("do_sample", [False, True])
 def test_tied_beams_fall_as_they_did_in_transformers(seed, do_sample):
@@ -189,6 +192,7 @@ UNMODELLED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNMODELLED)
 def test_built_in_processors_with_no_stage_are_recorded_in_place_and_run_again(name):
     beams = 1 if name == "encoder_repetition_penalty" else 2

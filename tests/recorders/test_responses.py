@@ -85,6 +85,7 @@ def test_every_form_gives_the_same_text_and_probabilities(form, model):
     assert model is None or trace.token_ids == [2, 4]
 
 
+@pytest.mark.slow
 def test_the_clients_objects_are_read():
     types = pytest.importorskip("openai.types.chat")
     whole = dk.from_response(types.ChatCompletion.model_validate(CHAT))
@@ -172,6 +173,7 @@ def test_a_loop_is_diagnosed():
 
 
 # ipywidgets 7 calls a deprecated method of traitlets.
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error", "ignore:Deprecated in traitlets 4.1, use the instance")
 @pytest.mark.parametrize("name", ["llama.json", "llama_emoji.json"])
 def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):

@@ -57,6 +57,7 @@ def test_training_on_after_a_run_is_noticed_and_no_stale_logit_is_used():
     assert dk.compare(trace, trace.model).steps[0].raw_divergence > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "prompt", "prefix"])
 def test_adapters_are_part_of_the_model(kind, tmp_path):
     peft = pytest.importorskip("peft")

@@ -57,6 +57,7 @@ SETTINGS = [
 MODELS = {"open": {}, "looping": {"slope": 2.5, "period": 2}, "ending": {"eos": 3}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: ",".join(settings))
 def test_the_frame_and_the_findings_agree_with_a_whole_traces(settings, kind, tmp_path):
@@ -75,6 +76,7 @@ def test_the_frame_and_the_findings_agree_with_a_whole_traces(settings, kind, tm
             assert max(step.divergence for step in comparison.steps) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: ",".join(settings))
 def test_torchs_default_dtype_changes_no_figure(settings, change_default_dtype, tmp_path):
     def figures():
@@ -132,6 +134,7 @@ def random_changes(rng):
     }
 
 
+@pytest.mark.slow
 def test_under_any_other_settings_every_figure_is_right_or_unknown():
     rng, known, figures = random.Random(0), 0, Counter()
     for trial in range(120):
@@ -197,6 +200,7 @@ def test_a_compact_file_holds_only_the_tokens_that_it_can_show(tmp_path):
     assert again.steps[0].distribution().vocabulary.label(49_999) == "·word49999"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_plots_mark_what_is_unknown():
     _, partial = both(long_tailed(0.6), top_k=900, max_new_tokens=2)

@@ -52,6 +52,7 @@ def random_settings(rng):
     } | {name: value for name, value in optional.items() if rng.random() < 0.3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen", "gemma", "t5"])
 def test_44_random_configurations_each_equal_transformers(kind):
     hf, rng, early = tiny(kind), random.Random(kind), 0
@@ -133,6 +134,7 @@ def assert_pairs_are_drawn_without_replacement(probs, pairs):
     assert stats.chi2.sf(statistic, len(expected) - 1) > 1e-3
 
 
+@pytest.mark.slow
 def test_stochastic_beams_sample_whole_sequences_without_replacement():
     branches = {(): {1: 0.5, 2: 0.3, 3: 0.2}, (1,): {1: 0.6, 3: 0.4}, (2,): {1: 0.5, 2: 0.5}}
     probs = {(3,): 0.2, (1, 1): 0.3, (1, 3): 0.2, (2, 1): 0.15, (2, 2): 0.15}
@@ -180,6 +182,7 @@ def test_when_every_beam_dies_the_finished_ones_are_returned(search, tmp_path):
         trace.rerun(min_new_tokens=2)  # now none has finished
 
 
+@pytest.mark.slow
 def test_beam_sampling_draws_candidates_from_the_softmax_of_the_sums():
     probs = dict(enumerate([0.35, 0.25, 0.2, 0.12, 0.08]))
     model, left_out = tree({(): probs}, 5), Counter()

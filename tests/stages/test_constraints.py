@@ -29,6 +29,7 @@ SEARCHES = [{}, {"top_k": 1}, {"num_beams": 3}, {"num_beams": 2, "stochastic_bea
 PRESETS = [{"preset": name} for name in ("transformers", "vllm", "llama.cpp", "ctranslate2")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", SEARCHES + PRESETS, ids=str)
 def test_every_search_and_preset_keeps_to_the_rule(search):
     for seed in range(4):

@@ -107,6 +107,7 @@ SEARCHES = [
 ]
 
 
+@pytest.mark.slow
 @hypothesis_settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(
     search=st.sampled_from(SEARCHES),
@@ -292,6 +293,7 @@ def test_a_loaded_trace_drops_its_presets_defaults_with_the_preset(file):
     assert loaded.with_model(toy()).rerun(preset=None).stages == ()
 
 
+@pytest.mark.slow
 def test_opening_a_trace_imports_no_model_library():
     code = (
         "import sys, decodekit as dk; trace = dk.Trace.load(sys.argv[1]); dk.diagnose(trace); "
@@ -434,6 +436,7 @@ def test_tensors_that_do_not_fit_are_refused(file, name, tensor, message):
         dk.Trace.load(file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["trace_v1.safetensors", "trace_v1_samples.safetensors", "new"])
 def test_whatever_a_field_holds_the_file_is_refused_or_works(file, name):
     dk.generate(toy(400), [1], top_p=0.9, max_new_tokens=2, seed=0).save(file, compact=True)

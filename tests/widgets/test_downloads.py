@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 halfway, go_on, down = threading.Event(), threading.Event(), threading.Event()
 refused = []  # the requests that came while it was down
 

@@ -17,6 +17,7 @@ import decodekit as dk
 from decodekit_widgets import explore, show
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [True, False])
 def test_it_shows_what_generate_gives_and_follows_a_slider(threads):
     model = toy(eos=None)
@@ -49,6 +50,7 @@ def test_the_table_follows_a_slider_while_the_model_is_still_busy():
     assert "replayed" not in text_of(explorer, "detail")
 
 
+@pytest.mark.slow
 def test_in_a_storm_of_slider_events_the_last_wins_and_none_queue_up():
     gate = Gated()
     explorer = opened(gate.model)
@@ -137,6 +139,7 @@ def test_a_preset_sets_the_sliders_and_the_order_and_disables_what_it_lacks():
     assert explorer.controls["tab"].value == "Sampling"
 
 
+@pytest.mark.slow
 def test_every_control_has_an_explanation_and_every_slider_works_at_both_ends():
     explorer = opened(toy(size=120, eos=None), max_new_tokens=4)
     for name, control in explorer.controls.items():
@@ -253,6 +256,7 @@ def test_samples_give_way_when_the_temperature_reaches_zero():
     assert len(move(explorer, temperature=1.0).sequences) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -330,6 +334,7 @@ def test_a_loaded_trace_opens_with_no_model_and_fetches_it_for_a_change(tmp_path
     assert move(explorer, top_k=2).token_ids == trace.rerun(top_k=2).token_ids
 
 
+@pytest.mark.slow
 def test_two_explorers_and_a_cell_share_one_model():
     hf = tiny("llama")
     model, alone = dk.load(hf), dk.load(hf)
@@ -357,6 +362,7 @@ def test_switching_models_in_mid_stream_ends_on_the_new_one_and_frees_the_old(tm
     assert old() is None
 
 
+@pytest.mark.slow
 def test_running_a_cell_again_frees_its_explorer_model_thread_and_widgets(monkeypatch):
     before, model = len(ipywidgets.widgets.widget._instances), toy()
     in_cell(monkeypatch, "first run")
@@ -377,6 +383,7 @@ def test_running_a_cell_again_frees_its_explorer_model_thread_and_widgets(monkey
     assert len(ipywidgets.widgets.widget._instances) == before + each
 
 
+@pytest.mark.slow
 def test_saved_state_is_strict_json_and_under_a_megabyte():
     before = set(ipywidgets.widgets.widget._instances)
     model = toy(100, None, tokens=[f" word{i}" for i in range(100)])
@@ -388,6 +395,7 @@ def test_saved_state_is_strict_json_and_under_a_megabyte():
     assert len(state) < 1_000_000
 
 
+@pytest.mark.slow
 def test_a_thousand_slider_moves_keep_to_the_cache_budget_and_hold_no_old_traces():
     model = constant([0.0] * 2_000)
     model.cache.max_bytes = 100_000

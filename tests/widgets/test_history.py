@@ -90,6 +90,7 @@ def test_a_long_seed_keeps_all_its_digits():
     assert explorer.controls["seed"].get_state("value") == {"value": "12345678901234567"}
 
 
+@pytest.mark.slow
 def test_every_kind_of_change_is_one_step_back_and_one_forward():
     explorer = opened(toy(eos=None, tokens=PIECES), "x")
     changes = [
@@ -149,6 +150,7 @@ def ruled(output, rule):
     return explorer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pasted",
     [

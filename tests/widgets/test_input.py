@@ -8,6 +8,7 @@ import decodekit as dk
 from decodekit_widgets import explore
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text", "value", "notch"),
     [
@@ -27,6 +28,7 @@ def test_a_typed_number_is_used_as_it_is(name, text, value, notch):
     assert track.min + track.get_state("value")["value"] * track.step == pytest.approx(notch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("box", "text", "message"),
     [
@@ -68,6 +70,7 @@ def test_moving_the_slider_replaces_a_mistake_in_its_box():
     assert (explorer.controls["top_k_text"].value, explorer.error) == ("7", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"temperature": 1.0}, {"do_sample": "greedy"}])
 def test_a_neutral_value_overrides_the_models_config(change):
     model = toy(eos=None)

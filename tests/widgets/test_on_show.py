@@ -11,6 +11,8 @@ import decodekit as dk
 from decodekit_widgets import explore, snapshots
 from decodekit_widgets.session import models
 
+pytestmark = pytest.mark.slow
+
 
 def held_at_a_fork():
     """An explorer whose run has been forked, has shown a token, and waits for the model."""

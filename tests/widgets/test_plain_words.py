@@ -33,6 +33,7 @@ def test_the_text_is_the_models_own_with_its_spaces_and_line_breaks():
         assert part in text_of(page, "overview")
 
 
+@pytest.mark.slow
 def test_after_a_late_fork_before_starts_near_the_change_and_try_says_words():
     explorer = opened(constant([9.0, 0.0], tokens=[" la", " di"]), " di", max_new_tokens=500)
     click(explorer, pick="480:0:0")

@@ -36,6 +36,7 @@ def offers(explorer):
     return words(explorer._offers.panel.html)
 
 
+@pytest.mark.slow
 def test_yesterdays_work_is_offered_and_comes_back_whole(monkeypatch):
     model = chatty()
     yesterday = worked_on(model)
@@ -70,6 +71,7 @@ def test_an_untouched_explorer_writes_nothing():
     assert metadata(opened()) == {}
 
 
+@pytest.mark.slow
 def test_the_snapshots_call_reopens_the_same_page():
     model = chatty()
     first = worked_on(model)
@@ -105,6 +107,7 @@ def test_a_notebook_makes_the_kernel_load_and_contact_nothing_unasked(monkeypatc
         assert loaded == [server.url, "some/model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "parts",
     [
@@ -127,6 +130,7 @@ def test_damaged_work_is_reported_as_text_and_stays_in_the_notebook(parts, monke
     assert (explorer.error, metadata(explorer)) == (None, saved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", ["text", [1], {"tag": 1}, {'"><b>': {}}, {"tag": {"state": "["}}])
 def test_metadata_of_any_shape_lets_the_explorer_open(saved, monkeypatch):
     assert next_day(monkeypatch, saved).error is None

@@ -35,6 +35,7 @@ def invents_nothing(html):
     return not re.search(r"\b(nan|None|inf)\b", markup.replace("None:", "").replace("None be", ""))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", RUNS, ids=str)
 @pytest.mark.parametrize("saved", [False, True])
 def test_a_partial_table_agrees_with_the_full_one_or_shows_a_question_mark(

@@ -129,6 +129,7 @@ def test_a_long_search_is_drawn_a_page_at_a_time():
     assert len(drawn.having("dk-node")) == 600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("search", [{}, {"num_beams": 3}, {"num_return_sequences": 2}, "compare"])
 def test_text_from_models_users_and_files_stays_text(search, tmp_path):
     def stage(scores, history):
@@ -155,6 +156,7 @@ def test_text_from_models_users_and_files_stays_text(search, tmp_path):
         assert not re.search("https?://", html)
 
 
+@pytest.mark.slow
 def test_turning_a_page_of_the_lattice_selects_a_candidate_at_its_edge():
     trace = dk.generate(toy(eos=None), [1], num_beams=8, max_new_tokens=250)
     tags = Page(page.overview(Scene(trace), Focus(step=130))).tags
@@ -221,6 +223,7 @@ def test_an_export_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_an_export_past_the_limit_is_refused(tmp_path):
     trace = dk.generate(constant([0.0, 0.0]), [0], num_return_sequences=5001, max_new_tokens=2)
     with pytest.raises(ValueError, match="limit is 10,000"):
