@@ -13,6 +13,7 @@ from torch.nn.modules import module as torch_modules
 from decodekit.backends.pytorch import packing, wrappers
 
 _WIDTH = 2**10  # 64-bit words in one line of a checksum
+_CPU_BLOCK = 2**7  # lines that stay in a CPU's cache from one sum to the other
 # Code from these has no state of its own that a user would change between runs.
 _LIBRARIES = (
     *("torch", "transformers", "transformers_modules", "peft", "accelerate", "bitsandbytes"),
@@ -31,7 +32,7 @@ class Weights:
 
 
 def read_weights(hf_model: Any) -> Weights:
-    """This reads every weight twice, which takes about as long as two steps of a run."""
+    """This reads every weight, which takes about as long as two steps of a run."""
     modules = list(hf_model.modules())
     offloaded = {id(stub): (store, key) for m in modules for stub, store, key in _offloaded(m)}
     tensors = [tensor for module in modules for tensor in _saved(module)]
@@ -119,7 +120,10 @@ def _checksum(tensor: Tensor) -> bytes:
     data = data.clone() if data.storage_offset() % 8 else data
     whole = len(data) - len(data) % (8 * _WIDTH)
     lines = data[:whole].view(torch.int64).view(-1, _WIDTH)
-    sums = torch.cat([lines.sum(0), lines.sum(1)]).view(torch.uint8) if whole else data[:0]
+    blocks = lines.split(_CPU_BLOCK) if lines.is_cpu else [lines]
+    by_line, by_column = zip(*((block.sum(1), block.sum(0)) for block in blocks), strict=True)
+    sums = torch.cat([torch.stack(by_column).sum(0), *by_line]).view(torch.uint8)
+    sums = sums if whole else data[:0]
     found = blake2b(repr((tensor.dtype, tensor.shape)).encode(), digest_size=16)
     found.update(torch.cat([sums, data[whole:]]).cpu().numpy().data)
     return found.digest()

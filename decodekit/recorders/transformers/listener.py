@@ -32,7 +32,7 @@ class Listener:
     def __init__(self, hf_model: Any, tokenizer: Any, settings: Settings) -> None:
         self._wrapped, self._tokenizer, self._settings = essential(hf_model), tokenizer, settings
         self.hf_model = generator_in(hf_model)  # whose methods a call goes through
-        self._model = self._load()
+        self._model: Model | None = None
         self.calls: list[CallRecorder] = []
         self.warned: list[str] = []
         self.unraised: list[str] = []
@@ -56,7 +56,9 @@ class Listener:
 
     def _model_now(self) -> Model:
         """A model holds a copy of the generation config, which users edit between calls."""
-        if self._model.generation_config != self._wrapped.generation_config.to_diff_dict():
+        config = self._wrapped.generation_config.to_diff_dict()
+        if self._model is None or self._model.generation_config != config:
             self._model = self._load()
-        self._model.cache.refresh()
+        else:
+            self._model.cache.refresh()
         return self._model
