@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NOTEBOOKS ?= notebooks/*.ipynb
 # What is installed: enough for every notebook, and everything for the checks.
 LAB := .venv/.onnx,ctranslate2,constraints,server
 READY := .venv/.dev
@@ -58,9 +59,10 @@ firefox-check: $(READY)
 	PYTHONPATH=.venv/firefox:tests:tests/widgets $(BIN)/python tests/browser/check_firefox.py $(ARGS)
 
 notebooks: $(READY)
-	$(BIN)/jupyter nbconvert --to notebook --execute --inplace --coalesce-streams \
+	$(BIN)/jupyter nbconvert --to notebook --execute --inplace \
 		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False \
-		notebooks/*.ipynb
+		$(NOTEBOOKS)
+	$(BIN)/jupyter nbconvert --to notebook --inplace --coalesce-streams $(NOTEBOOKS)
 
 screenshots: $(READY)
 	$(BIN)/python tests/browser/screenshots.py docs/images

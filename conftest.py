@@ -11,7 +11,7 @@ import pytest
 
 BROWSER_TESTS = Path(__file__).parent / "tests" / "browser"
 HUB_MODELS = {"DISTILGPT2", "GPT2", "SMOL", "NEO", "FLAN"}  # the constants of tests/helpers.py
-HUB_FIXTURES = {"real", "llama_server"}
+HUB_FIXTURES = {"real", "llama_server", "ollama"}
 NOTEBOOK_NEEDS = {
     "08-backends.ipynb": ["onnxscript", "ctranslate2"],
     "10-what-could-it-have-said.ipynb": ["llguidance"],

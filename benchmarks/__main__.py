@@ -22,6 +22,8 @@ SECTIONS = (
     "scaling",
     "memory",
     "futures",
+    "texts",
+    "logs",
     "diagnosis",
     "server",
     "latency",

@@ -36,6 +36,8 @@ _LEAVES = {
     "SequenceGenerator": "engines.sequence_generator",
     "record_ctranslate2": "recorders.ctranslate2.recording",
     "from_response": "recorders.responses.reading",
+    "read_log": "recorders.logs.reading",
+    "from_text": "recorders.text.reading",
     "record": "recorders.transformers.recording",
 }
 
@@ -55,7 +57,9 @@ if TYPE_CHECKING:
     from decodekit.engines.reading import read_settings
     from decodekit.engines.sequence_generator import SequenceGenerator
     from decodekit.recorders.ctranslate2.recording import record_ctranslate2
+    from decodekit.recorders.logs.reading import read_log
     from decodekit.recorders.responses.reading import from_response
+    from decodekit.recorders.text.reading import from_text
     from decodekit.recorders.transformers.recording import record
 else:
 
@@ -89,6 +93,7 @@ __all__ = [
     "diagnose",
     "distribution",
     "from_response",
+    "from_text",
     "futures",
     "generate",
     "generate_batch",
@@ -96,6 +101,7 @@ __all__ = [
     "load",
     "multinomial",
     "pivots",
+    "read_log",
     "read_settings",
     "record",
     "record_ctranslate2",

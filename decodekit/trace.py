@@ -18,6 +18,7 @@ from decodekit.results.budget import compacted
 from decodekit.results.mismatch import mismatch
 from decodekit.results.trace_data import TraceData
 from decodekit.search.follow import Followed, follow
+from decodekit.tokens.prefix import Prefix
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,14 +77,23 @@ class Trace(TraceData):
             warn(note)
         return replace(again, notes=(note,) if note else ())
 
-    def fork(self, step: int, token_id: int, sequence: int = 0) -> Trace:
-        """Keep a sequence up to `step`, put `token_id` there, and let the run go on."""
-        return self.rerun(forced_token_ids=self.fork_tokens(step, token_id, sequence))
+    def fork(self, step: int, token_id: int | str, sequence: int = 0) -> Trace:
+        """Keep a sequence up to `step`, put a token or some text there, and let the run go on."""
+        forced = self.fork_tokens(step, token_id, sequence)
+        if len(forced) > self.plan.max_steps:  # the limit does not cut the words short
+            return self.rerun(forced_token_ids=forced, max_new_tokens=len(forced))
+        return self.rerun(forced_token_ids=forced)
 
-    def fork_tokens(self, step: int, token_id: int, sequence: int = 0) -> list[int]:
+    def fork_tokens(self, step: int, token_id: int | str, sequence: int = 0) -> list[int]:
         which = Number(0, len(self.sequences) - 1, whole=True)("sequence", sequence)
         ids = self.sequences[which].token_ids
-        return [*ids[: Number(0, len(ids) - 1, whole=True)("step", step)], token_id]
+        kept = ids[: Number(0, len(ids) - 1, whole=True)("step", step)]
+        if not isinstance(token_id, str):
+            return [*kept, token_id]
+        from decodekit.recorders.text.tokens import find_tokens
+
+        model, before = self.require_model("A fork"), Prefix.root(self.prompt).extend_by(kept)
+        return [*kept, *find_tokens(model, before, token_id)]
 
     def follow(self, text: Any, *, ends: bool = False) -> Followed:
         """Say where beam search lost this continuation, and whether losing it was an error.

@@ -39,3 +39,12 @@ def llama_server():
 
     with running() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def ollama():
+    """The host and port of an Ollama with the same model."""
+    from ollama_server import running
+
+    with running() as host:
+        yield host

@@ -72,7 +72,7 @@ def running(*arguments, quantisation="F32", port=None):
         process = subprocess.Popen([*command, *arguments], stdout=log, stderr=log, env=env)
         try:
             deadline = time.monotonic() + START_SECONDS
-            while not _healthy(port):
+            while not is_healthy(port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     tail = log.read()[-2000:].decode(errors="replace")
@@ -89,7 +89,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _healthy(port):
+def is_healthy(port):
     connection = HTTPConnection("127.0.0.1", port, timeout=5)
     try:
         connection.request("GET", "/health")

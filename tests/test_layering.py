@@ -68,11 +68,12 @@ def test_every_module_has_its_place_in_the_layout():
     assert {part(name) for name in FILES} == {None, *TOP, *CORE, *LEAVES}
 
 
-def test_the_core_imports_no_leaf_but_for_a_traces_file(graph):
+def test_the_core_imports_no_leaf_but_for_a_traces_file_and_a_fork_to_words(graph):
+    for_a_trace = {"decodekit.storage", "decodekit.recorders.text.tokens"}
     for name, used in graph.items():
         if part(name) in TOP | CORE:
-            leaves = [m for m in used if part(m) in LEAVES]
-            assert leaves == ["decodekit.storage"] * (name == "decodekit.trace"), name
+            leaves = {m for m in used if part(m) in LEAVES}
+            assert leaves == (for_a_trace if name == "decodekit.trace" else set()), name
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from decodekit.analysis import replay
 from decodekit.analysis.other_side import OtherSide
 from decodekit.checks.wording import listing, percent, shortened
 from decodekit.config.options import OPTIONS
+from decodekit.config.settings import UNKNOWN as UNKNOWN_ORIGIN
 from decodekit.config.settings import Settings
 from decodekit.results.distributions import UNKNOWN, Distribution
 from decodekit.results.mismatch import rounding
@@ -220,7 +221,8 @@ def _is_tie(a: Distribution, b: Distribution, own_id: int, other_id: int) -> boo
 
 def _changes(a: Settings, b: Settings, names: Sequence[str]) -> Iterator[str]:
     for name in names:
-        if (own := getattr(a, name)) != (other := getattr(b, name)):
+        is_known = UNKNOWN_ORIGIN not in (a.origin(name), b.origin(name))
+        if is_known and (own := getattr(a, name)) != (other := getattr(b, name)):
             needs = OPTIONS[name].needs
             if not needs or any(getattr(s, n) != OPTIONS[n].default for s in (a, b) for n in needs):
                 yield f"{name} is {_value(own)} in a and {_value(other)} in b"

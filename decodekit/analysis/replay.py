@@ -50,7 +50,7 @@ def places(trace: TraceData) -> dict[Prefix, Place]:
 
 
 def is_finished(trace: TraceData) -> bool:
-    return trace.finish_reason not in (None, "cancelled")
+    return trace.sequences[0].is_finished
 
 
 def is_foreign_draw(trace: TraceData) -> bool:

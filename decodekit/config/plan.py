@@ -9,7 +9,7 @@ from torch import Tensor
 from decodekit.checks import limits
 from decodekit.checks.values import token_ids, unknown
 from decodekit.config.options import OPTIONS, check_setting_ids
-from decodekit.config.settings import IMPORTED, MODEL_CONFIG, RANDOM, Settings
+from decodekit.config.settings import IMPORTED, MODEL_CONFIG, RANDOM, UNKNOWN, Settings
 from decodekit.draw.noise import new_seed
 from decodekit.stages import STAGES
 from decodekit.stages.base import Custom, History, Stage
@@ -53,7 +53,7 @@ def inherit(settings: Settings, generation_config: Mapping[str, Any]) -> Setting
         for name in names
         if generation_config.get(name) is not None
     }
-    values |= {name: pair for name, pair in settings.inherited.items() if pair[1] != MODEL_CONFIG}
+    values |= {n: p for n, p in settings.inherited.items() if p[1] not in (MODEL_CONFIG, UNKNOWN)}
     if settings.origin("eos_token_id") == IMPORTED:  # a request's stop ids add to the model's
         eos = generation_config.get("eos_token_id")
         own = token_ids("eos_token_id", () if eos is None else eos)

@@ -102,6 +102,12 @@ _POSITIVE_MASS = Number(0, 1, above=True)
 _EXACTLY_K = {"keep_ties": False, "min_keep": 1}
 _DESCENDING = {"ties": "low"}
 _EOS_IS_A_WORD: dict[str, Any] = {"eos_token_id": ()}  # only transformers exempts it from bad words
+_LLAMA_CHECKS = {"temperature": Number(), "top_k": Number(whole=True)}
+_LLAMA_OPTIONS: dict[str, Mapping[str, Any]] = {
+    "top_k": _EXACTLY_K,
+    "top_p": _DESCENDING,
+    "typical_p": {"exceed": True},
+}
 
 PRESETS = _Presets()
 PRESETS |= {
@@ -161,8 +167,8 @@ PRESETS |= {
             "repeat_last_n": 64,
             "penalize_prompt": True,
         },
-        checks={"temperature": Number(), "top_k": Number(whole=True)},
-        options={"top_k": _EXACTLY_K, "top_p": _DESCENDING, "typical_p": {"exceed": True}},
+        checks=_LLAMA_CHECKS,
+        options=_LLAMA_OPTIONS,
         new_tokens=limits.OPEN_ENDED_STEPS,
         reads_model_config=True,
         # What its converter copies into a GGUF. It does not know the name repetition_penalty.
@@ -171,6 +177,25 @@ PRESETS |= {
             "mirostat_eta"
         ),
         only={"min_length": ENDLESS},  # its ignore_eos
+        filters_when_greedy=True,
+    ),
+    # llama.cpp's samplers, of which it passes on only some. It sends a value for each.
+    "ollama": Preset(
+        order=_names(
+            "repetition_penalty frequency_penalty presence_penalty stages top_k typical_p top_p "
+            "min_p temperature"
+        ),
+        settings=frozenset({"repeat_last_n", "penalize_prompt"}),
+        defaults={
+            "temperature": 0.8,
+            "top_k": 40,
+            "top_p": 0.9,
+            "repeat_last_n": 64,
+            "penalize_prompt": True,
+        },
+        checks=_LLAMA_CHECKS,
+        options=_LLAMA_OPTIONS,
+        new_tokens=limits.OPEN_ENDED_STEPS,
         filters_when_greedy=True,
     ),
     "ctranslate2": Preset(

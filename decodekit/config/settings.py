@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 ARGUMENT, MODEL_CONFIG = "argument", "model config"
 PRESET, DEFAULT, RANDOM = "preset", "default", "random"
 IMPORTED = "imported"  # came with a settings file, without being its author's choice
+UNKNOWN = "unknown"  # of a text or a reply. The value is the neutral one, and says nothing.
 
 # What other engines call a setting. The nearest spelling would often be a wrong suggestion.
 _OTHER_NAMES = {
@@ -133,8 +134,9 @@ class Settings(Options):
         return self._lookup(name)[1]
 
     def effective(self) -> dict[str, Any]:
-        """Every value that does not come from the neutral defaults."""
-        return {name: getattr(self, name) for name in OPTIONS if self.origin(name) != DEFAULT}
+        """Every value that is known, and does not come from the neutral defaults."""
+        known = (name for name in OPTIONS if self.origin(name) not in (DEFAULT, UNKNOWN))
+        return {name: getattr(self, name) for name in known}
 
     def to_frame(self) -> pd.DataFrame:
         import pandas as pd

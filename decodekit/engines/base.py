@@ -10,6 +10,7 @@ from typing import Any
 
 from decodekit.checks import limits
 from decodekit.checks.values import one_of
+from decodekit.config.settings import Settings
 from decodekit.engines.call import CodeCall
 
 
@@ -29,7 +30,7 @@ def as_is(value: Any, call: CodeCall | None = None) -> Any:
 class EngineKey:
     setting: str
     read: Callable[[Any], Any] = as_is  # its value as the setting's; None leaves that unset
-    write: Callable[[Any, CodeCall], Any] | None = as_is  # the reverse; None for a mere alias
+    write: Callable[[Any, Any], Any] | None = as_is  # the reverse; None for a mere alias
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Engine:
     borrowed: tuple[str, ...] = ()  # keys that it accepts, but that suggest another source
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where the preset's are not its own
     flatten: Callable[[Mapping[str, Any]], Mapping[str, Any]] = as_is
+    nest: Callable[[dict[str, Any]], dict[str, Any]] = as_is  # the reverse: a request's body
     finish: Callable[[SettingsDraft], None] = lambda draft: None  # rules that span several keys
 
     # For "Copy as code"
@@ -84,6 +86,13 @@ class Engine:
             for name, key in self.keys.items()
             if key.write and key.setting in call.values
         }
+
+    def request_fields(self, settings: Settings) -> dict[str, Any]:
+        """The given settings, to add to a request. Those that it has no key for are left out."""
+        named = {self.spellings[n]: v for n, v in settings.given.items() if n in self.spellings}
+        # No setting that a finding suggests needs the call in order to be written.
+        fields = {name: (self.keys[name].write or as_is)(v, None) for name, v in named.items()}
+        return self.nest(json.loads(json.dumps(fields))) if fields else {}
 
 
 def names(text: str) -> tuple[str, ...]:

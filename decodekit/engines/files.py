@@ -1,14 +1,17 @@
-"""Turn JSON, YAML or a Modelfile into a mapping of bounded size. Nothing is ever executed."""
+"""Turn JSON, YAML, a Modelfile or a command into a bounded mapping. Nothing is ever executed."""
 
 import json
 import re
 from collections.abc import Mapping
+from io import BytesIO, StringIO
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from decodekit.checks import limits
-from decodekit.engines import ollama, webui
+from decodekit.checks.sources import as_text
+from decodekit.engines import llama_command, ollama, webui
+from decodekit.engines.llama_cpp import LLAMA_CPP
 
 _TOO_DEEP = f"The settings are nested too deeply; the limit is {limits.SETTINGS_DEPTH} levels."
 
@@ -28,10 +31,12 @@ def parse(content: str | bytes) -> tuple[Any, str | None]:
             f"The settings are too large; the limit is {limits.SETTINGS_BYTES:,} bytes."
         )
     try:
-        text = content if isinstance(content, str) else content.decode("utf-8-sig")
+        stream = StringIO(content, None) if isinstance(content, str) else as_text(BytesIO(content))
+        text = stream.read().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        raise ValueError(f"The settings are not UTF-8 text, at byte {error.start}.") from None
-    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+        raise ValueError(
+            f"The settings are not UTF-8 or UTF-16 text, at byte {error.start}."
+        ) from None
     if fenced := re.fullmatch(r"```\w*\n(.*)```", text.strip(), re.DOTALL):  # from a model's card
         text = fenced[1]
     if not text.strip():
@@ -40,6 +45,8 @@ def parse(content: str | bytes) -> tuple[Any, str | None]:
         return _json(text), None
     if ollama.is_modelfile(text):
         return ollama.read_modelfile(text), ollama.OLLAMA.name
+    if llama_command.is_command(text):
+        return llama_command.read_command(text), LLAMA_CPP.name
     return _yaml(text), webui.WEBUI.name
 
 

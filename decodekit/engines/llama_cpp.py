@@ -171,7 +171,7 @@ LLAMA_CPP = Engine(
     lacks=OPENAI_LACKS
     | {"tfs_z": (1,), "adaptive_target": (-1,), "t_max_predict_ms": (0, -1)}
     | dict.fromkeys(names("dynatemp_range n_indent"), (0,))
-    | off_when_empty("grammar lora"),
+    | off_when_empty("grammar lora chat_template"),
     quiet=(
         *OPENAI_QUIET,
         *names(

@@ -2,22 +2,33 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from decodekit.engines.base import (
+    SCHEMA,
     Engine,
     EngineKey,
     SettingsDraft,
+    alias,
     names,
-    off_when_empty,
     read_length,
-    read_mirostat,
     read_seed,
     read_stops,
     same,
 )
+from decodekit.engines.call import CodeCall, Expression, inline, lines
 from decodekit.engines.go_template import GoTemplate
+from decodekit.engines.llama_cpp import LLAMA_CPP
+from decodekit.engines.vllm import (
+    OPENAI_LACKS,
+    OPENAI_QUIET,
+    take_tools,
+    with_extra_body,
+    with_response_format,
+)
+from decodekit.trace import Trace
 
 _NAMED = "PARAMETER|MESSAGE"  # a name comes before their value
 _OTHERS = "FROM|TEMPLATE|SYSTEM|ADAPTER|LICENSE|REQUIRES|RENDERER|PARSER|DRAFT"
@@ -29,6 +40,7 @@ _COMMAND = re.compile(
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _REQUEST = names("model prompt messages stream system template raw suffix images logprobs tools")
+_DROPPED = names("top_k min_p n logit_bias repeat_penalty repetition_penalty options")
 
 
 def is_modelfile(text: str) -> bool:
@@ -92,6 +104,9 @@ def write_prompt(source: str, messages: Sequence[tuple[str, str]]) -> str:
 
 
 def _finish(draft: SettingsDraft) -> None:
+    take_tools(draft)
+    if draft.data.get("mirostat") not in (None, 0, "0"):
+        draft.left_out["mirostat"] = "Ollama has ignored it since version 0.6.9"
     for command in ("SYSTEM", "MESSAGE", "TEMPLATE"):
         if draft.data.get(command):
             draft.left_out[command] = "it changes the text, but as a part of the prompt"
@@ -104,44 +119,102 @@ def _flatten(data: Mapping[str, Any]) -> Mapping[str, Any]:
     if not (data.keys() & {"options", *_REQUEST}) or not isinstance(options, Mapping):
         return data
     # Ollama passes over a setting that is beside its options.
-    beside = {f"{k} (outside options)" if k in OLLAMA.keys else k: v for k, v in data.items()}
+    inside = OLLAMA.keys.keys() - {"format"}
+    beside = {f"{k} (outside options)" if k in inside else k: v for k, v in data.items()}
     return {**beside, **options}
 
 
+def _nest(fields: dict[str, Any]) -> dict[str, Any]:
+    outside = {"format": fields.pop("format")} if "format" in fields else {}
+    return outside | ({"options": fields} if fields else {})
+
+
+def _read_format(value: Any) -> Any:
+    return {"type": "object"} if value == "json" else value or None
+
+
+def _finish_v1(draft: SettingsDraft) -> None:
+    take_tools(draft)
+    for key in (key for key in _DROPPED if draft.data.get(key) not in (None, {})):
+        if (key, draft.data[key]) != ("n", 1):
+            draft.left_out[key] = "Ollama's /v1 routes ignore it"
+
+
+def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
+    """No route takes ids, so the prompt goes as the text that they spell."""
+    trace, route, text = call.trace, "generate", "['response']"
+    ids = [*trace.prompt_ids, *call.fork]
+    spelled = trace.vocabulary.spell(ids[_own_bos(trace) :]).decode(errors="replace")
+    prompt: dict[str, Any] = {"prompt": spelled if ids else trace.prompt.given, "raw": True}
+    if call.unencoded_chat:
+        prompt, route, text = {"messages": trace.prompt.given}, "chat", "['message']['content']"
+    elif call.fork or not (call.text or call.chat):
+        call.notes.append("ollama splits the prompt's text itself, perhaps into other tokens.")
+    if call.files.adapter:
+        call.notes.append(f"name the adapter {inline(call.files.adapter)} in the Modelfile.")
+    name = Expression("os.environ['OLLAMA_MODEL']")
+    model = {"model": trace.served_name if trace.engine == "ollama" else name}
+    body = _nest(arguments)
+    options = lines(body.pop("options"), "    {!r}: {}")
+    return (
+        "import json\nimport os\nfrom urllib.request import urlopen\n\n"
+        "# Every value is spelt out, or the Modelfile's would fill the gaps.\n"
+        f"{call.chat_comment.replace('ids are', 'text is', 1)}body = {{\n"
+        f"{lines(model | prompt | body | {'stream': False}, '{!r}: {}')}"
+        f"    'options': {{\n{options}    }},\n}}\n"
+        "host = os.environ.get('OLLAMA_HOST', '127.0.0.1:11434')\n"
+        f"url = (host if '://' in host else f'http://{{host}}') + '/api/{route}'\n"
+        f"print({call.fork_text}json.load(urlopen(url, json.dumps(body).encode())){text})\n"
+    )
+
+
+def _own_bos(trace: Trace) -> bool:
+    """Whether the prompt starts with a BOS that the server's tokenizer would add again."""
+    first = trace.prompt_ids[:1]
+    return bool(first) and trace.vocabulary.encode("")[:1] == first == [trace.conventions.bos_id]
+
+
+_KEYS = same("temperature top_k top_p min_p typical_p frequency_penalty presence_penalty") | {
+    "repeat_penalty": EngineKey("repetition_penalty"),
+    "repeat_last_n": LLAMA_CPP.keys["repeat_last_n"],
+    "num_predict": EngineKey("max_new_tokens", lambda count: read_length(count or -1)),
+    "stop": EngineKey("stop_strings", read_stops),
+    "format": replace(SCHEMA, read=_read_format),
+    "seed": alias("seed", read_seed),
+}
 OLLAMA = Engine(
     "ollama",
-    "llama.cpp",
-    same(
-        "temperature top_k top_p min_p typical_p repeat_last_n frequency_penalty presence_penalty "
-        "mirostat_tau mirostat_eta"
-    )
-    | {
-        "repeat_penalty": EngineKey("repetition_penalty"),
-        "num_predict": EngineKey("max_new_tokens", lambda count: read_length(count or -1)),
-        "mirostat": EngineKey("mirostat", read_mirostat),
-        "stop": EngineKey("stop_strings", read_stops),
-        "seed": EngineKey("seed", read_seed),
-    },
-    lacks={"tfs_z": (1,), "think": ()} | off_when_empty("format"),
+    "ollama",
+    _KEYS,
+    lacks={"tfs_z": (1,), "think": ()},
     quiet=(
         *_REQUEST,
         *_COMMANDS.split("|"),
         *names(
             "options keep_alive context top_logprobs num_ctx num_keep num_batch num_gpu num_gqa "
             "num_thread main_gpu numa low_vram f16_kv vocab_only use_mmap use_mlock "
-            "penalize_newline"
+            "penalize_newline mirostat mirostat_tau mirostat_eta"
         ),
     ),
     borrowed=_REQUEST,
-    # It sends every one of these, so a GGUF's own defaults have no say.
-    defaults={
-        "temperature": 0.8,
-        "top_k": 40,
-        "top_p": 0.9,
-        "min_p": 0,
-        "repetition_penalty": 1.1,
-        "repeat_last_n": 64,
-    },
     flatten=_flatten,
+    nest=_nest,
     finish=_finish,
+    write=_write,
+    greedy={"temperature": 0},
+    spells_out=tuple(k.setting for name, k in _KEYS.items() if k.write and name != "format"),
+)
+# Its routes in OpenAI's style. Its own top-k still applies.
+OLLAMA_V1 = Engine(
+    "ollama-v1",
+    "ollama",
+    same("temperature top_p frequency_penalty presence_penalty")
+    | {name: _KEYS[name] for name in ("stop", "seed")}
+    | {"max_tokens": EngineKey("max_new_tokens", read_length), "json_schema": SCHEMA},
+    lacks=OPENAI_LACKS,
+    quiet=(*OPENAI_QUIET, *_DROPPED),
+    defaults={"temperature": 1, "top_p": 1},
+    flatten=with_extra_body,
+    nest=with_response_format,
+    finish=_finish_v1,
 )

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from decodekit.checks.sources import is_content
+from decodekit.checks import limits
+from decodekit.checks.sources import is_path
 from decodekit.checks.values import Number, plain, unknown
 from decodekit.checks.wording import listing, shortened, warn
 from decodekit.config.options import OPTIONS
@@ -16,16 +16,19 @@ from decodekit.config.settings import IMPORTED, Settings
 from decodekit.engines import files
 from decodekit.engines.base import Engine, SettingsDraft, Unmodelled
 from decodekit.engines.ctranslate2 import CTRANSLATE2
+from decodekit.engines.hosted import GEMINI, OPENAI, RESPONSES, SGLANG, SGLANG_NATIVE
 from decodekit.engines.internlm import INTERNLM
 from decodekit.engines.llama_cpp import LLAMA_CPP
-from decodekit.engines.ollama import OLLAMA
+from decodekit.engines.lm_studio import LM_STUDIO
+from decodekit.engines.ollama import OLLAMA, OLLAMA_V1
 from decodekit.engines.sillytavern import BACK_ENDS, SILLYTAVERN
 from decodekit.engines.transformers import TRANSFORMERS
-from decodekit.engines.vllm import OPENAI, VLLM
+from decodekit.engines.vllm import VLLM
 from decodekit.engines.webui import WEBUI
 
-_RECOGNISED = (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, SILLYTAVERN, WEBUI, CTRANSLATE2)
-SOURCES = {engine.name: engine for engine in (*_RECOGNISED, OPENAI, INTERNLM)}
+_RECOGNISED = (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, SILLYTAVERN, WEBUI, CTRANSLATE2, LM_STUDIO)
+_BY_NAME = (OLLAMA_V1, OPENAI, RESPONSES, GEMINI, SGLANG, SGLANG_NATIVE, INTERNLM)
+SOURCES = {engine.name: engine for engine in (*_RECOGNISED, *_BY_NAME)}
 _WARNINGS = 20  # the keys beyond these share one
 # Files that lie beside a model's generation_config.json, each with keys that only it has.
 _NEIGHBOURS = {
@@ -51,7 +54,7 @@ def read_settings(source: Any, engine: str | None = None) -> Settings:
     The source's defaults, units and stage order are carried over. A key that may change the text
     and is not carried over draws a warning. `engine` is needed where the keys fit several.
     """
-    if isinstance(source, PathLike) or (isinstance(source, str) and not is_content(source)):
+    if is_path(source):
         if engine is None and Path(source).name == "generation_config.json":
             engine = TRANSFORMERS.name
         source = files.read_file(source)
@@ -69,13 +72,17 @@ def import_settings(content: Any, engine: str | None = None) -> ImportedSettings
     if not (engine is None or (isinstance(engine, str) and engine in SOURCES)):
         raise unknown("engine", engine, SOURCES)
     data, likely = content, None
+    if hasattr(content, "read"):
+        content = content.read(limits.SETTINGS_BYTES + 1)
     if isinstance(content, str | bytes | bytearray | memoryview):
         data, likely = files.parse(content if isinstance(content, str) else bytes(content))
     elif hasattr(content, "to_diff_dict"):
         data, engine = content.to_diff_dict(), engine or TRANSFORMERS.name
     if not isinstance(data, Mapping):
-        kind = type(data).__name__
-        raise ValueError(f"Expected settings by name, as in JSON, YAML or a Modelfile, not {kind}.")
+        kind = f"the text {shortened(data)!r}" if isinstance(data, str) else type(data).__name__
+        raise ValueError(
+            f"Expected settings by name, as in JSON, YAML, a Modelfile or a command, not {kind}."
+        )
     files.check_size(data)
     data = {str(key): value for key, value in data.items()}
     for file, keys in _NEIGHBOURS.items():
@@ -83,6 +90,11 @@ def import_settings(content: Any, engine: str | None = None) -> ImportedSettings
             raise ValueError(
                 f"This is a model's {file}. Its decoding settings are in generation_config.json."
             )
+    if "chat_completion_source" in data:
+        raise ValueError(
+            "This is SillyTavern's chat completion preset, whose meaning is up to each provider. "
+            "Pass a text completion preset, or the request that it sends."
+        )
     best = _best_fits(data, likely)
     if engine in BACK_ENDS and best == [SILLYTAVERN]:
         return _read(data, BACK_ENDS[engine])

@@ -111,7 +111,10 @@ BACK_ENDS = {
         SILLYTAVERN,
         preset=LLAMA_CPP.preset,
         keys={name: key for name, key in _KEYS.items() if name not in _NOT_SENT_TO_LLAMA}
-        | {"samplers": EngineKey("order", _samplers), "min_keep": EngineKey("min_keep")},
+        | {"samplers": EngineKey("order", _samplers), "min_keep": EngineKey("min_keep")}
+        # A range of 0 is passed on as it is, and llama-server takes that for off.
+        | {"rep_pen_range": EngineKey("repeat_last_n")}
+        | {"dry_penalty_last_n": EngineKey("dry_penalty_last_n")},
         quiet=(*SILLYTAVERN.quiet, *_NOT_SENT_TO_LLAMA),
         defaults={"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repeat_last_n": -1},
         finish=LLAMA_CPP.finish,

@@ -14,6 +14,7 @@ from decodekit.engines.call import CodeCall, as_written, literal
 from decodekit.engines.ctranslate2 import CTRANSLATE2
 from decodekit.engines.internlm import INTERNLM
 from decodekit.engines.llama_cpp import LLAMA_CPP
+from decodekit.engines.ollama import OLLAMA
 from decodekit.engines.transformers import TRANSFORMERS
 from decodekit.engines.vllm import VLLM
 from decodekit.engines.weights import locate
@@ -22,7 +23,7 @@ from decodekit.stages.bans import BadWords
 from decodekit.trace import Trace
 
 _WRITTEN = {
-    engine.name: engine for engine in (TRANSFORMERS, VLLM, LLAMA_CPP, CTRANSLATE2, INTERNLM)
+    engine.name: engine for engine in (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, CTRANSLATE2, INTERNLM)
 }
 ENGINES = ("decodekit", *_WRITTEN)
 CAVEAT = "# Note: "
@@ -113,7 +114,7 @@ def _start_after_fork(call: CodeCall) -> None:
     if count > 1 or not values["forced_bos_token_id"]:
         values["begin_suppress_tokens"] = ()
     values["forced_bos_token_id"] = ()
-    if len(call.trace.token_ids) <= count and call.trace.finish_reason not in (None, "cancelled"):
+    if len(call.trace.token_ids) <= count and call.trace.sequences[0].is_finished:
         call.notes.append("the fork is the whole text. Whatever the engine adds is beyond it.")
     elif call.trace.settings.ranks_beams and values["length_penalty"]:
         call.notes.append("the length penalty there may not count the fork's tokens.")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from decodekit.checks import limits
@@ -54,7 +53,19 @@ def with_extra_body(data: Mapping[str, Any]) -> Mapping[str, Any]:
     with suppress(LookupError, TypeError):
         flat["json_schema"] = flat["response_format"]["json_schema"]["schema"]
         del flat["response_format"]
+    if flat.get("response_format") == {"type": "json_object"}:
+        flat["json_schema"] = {"type": "object"}
+        del flat["response_format"]
     return flat
+
+
+def with_response_format(fields: dict[str, Any]) -> dict[str, Any]:
+    """A schema, as every server with OpenAI's routes takes it."""
+    for key in ("json_schema", "guided_json"):
+        if schema := fields.pop(key, None):
+            named = {"name": "reply", "schema": schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": named}
+    return fields
 
 
 def _flatten(data: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -90,9 +101,8 @@ def _finish(draft: SettingsDraft) -> None:
     elif stop_ids:
         draft.implied["eos_token_id"] = stop_ids  # a run adds the model's own
     if "messages" in draft.data:
-        draft.implied["max_new_tokens"] = (
-            limits.OPEN_ENDED_STEPS
-        )  # 16 is the default of completions only
+        # 16 is the default of completions only.
+        draft.implied["max_new_tokens"] = limits.OPEN_ENDED_STEPS
 
 
 def _write_words(words: tuple[tuple[int, ...], ...], call: CodeCall) -> list[str]:
@@ -202,14 +212,9 @@ VLLM = Engine(
     ),
     borrowed=("length_penalty",),
     flatten=_flatten,
+    nest=with_response_format,
     finish=_finish,
     write=_write,
     adapt=_adapt,
     greedy={"temperature": 0},
-)
-# A hosted model has no config that would fill the gaps.
-OPENAI = replace(
-    VLLM,
-    name="openai",
-    defaults={"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1},
 )

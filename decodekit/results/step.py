@@ -63,6 +63,11 @@ class Sequence:
     length: int = field(default=0, repr=False)  # what the length penalty counted, in beam search
 
     @property
+    def is_finished(self) -> bool:
+        """Whether it is known to have come to its end by the rules of its run."""
+        return self.finish_reason in ("eos", "stop", "length", "context")
+
+    @property
     def token_ids(self) -> list[int]:
         return list(self.prefix.output())
 

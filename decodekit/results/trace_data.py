@@ -42,7 +42,9 @@ class TraceData:
     # A "server" was asked for each row. A "reply" is one that a server had given to someone else.
     logits_from: Literal["model", "server", "reply"] = "model"
     served_name: str | None = None  # what that server called its model
-    # What a reply can leave open:
+    # The "engine" reported them. A text's were found under the "model", or are a mere "split".
+    tokens_from: Literal["engine", "model", "split"] = "engine"
+    # What a text or a reply can leave open:
     has_settings: bool = True
     has_vocabulary: bool = True  # if not, its size is assumed, and its ids may be made up
     prompt_count: int | None = None  # of the tokens that the server read, if it did not list them
@@ -55,6 +57,11 @@ class TraceData:
     def dtype(self) -> str | None:
         """The model's, where it is known."""
         return self.identity.dtype
+
+    @property
+    def is_secondhand(self) -> bool:
+        """Whether it was made from a text or a reply, and not while its engine ran."""
+        return self.logits_from == "reply" or self.tokens_from != "engine"
 
     @property
     def text(self) -> str:

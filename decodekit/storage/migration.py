@@ -44,6 +44,7 @@ def _from_version_2(document: Any, tensors: Mapping[str, Tensor]) -> dict[str, A
     return dict(document) | {
         "logits_from": source,
         "served_name": name.removesuffix(suffix) if suffix else None,
+        "tokens_from": "engine",
         "has_settings": "The settings are unknown without request=" not in notes,
         "has_vocabulary": not (source == "reply" and is_assumed),
         "prompt_count": counted and int(counted[1].replace(",", "")),

@@ -39,7 +39,10 @@ _OUTCOME = {
     "candidate": int,
     "text": str,
     "score": float,
-    "finish_reason": ("eos", "length", "stop", "context", "cancelled", None),
+    "finish_reason": (
+        *("eos", "length", "stop", "context", "cancelled", None),
+        *("unknown", "content_filter", "error"),
+    ),
     "length": int,
 }
 CHAT_FORMAT = {
@@ -58,7 +61,7 @@ SETTING = {"value": object, "origin": str}
 # The fields of a trace that a document holds as they are.
 FACTS = (
     *("logits_from", "served_name", "has_settings", "has_vocabulary", "prompt_count"),
-    *("unrepeatable", "failure"),
+    *("tokens_from", "unrepeatable", "failure"),
 )
 DOCUMENT = {
     "model_name": str,
@@ -66,6 +69,7 @@ DOCUMENT = {
     "fingerprint": str | None,
     "logits_from": ("model", "server", "reply"),
     "served_name": str | None,
+    "tokens_from": ("engine", "model", "split"),
     "has_settings": bool,
     "has_vocabulary": bool,
     "prompt_count": int | None,

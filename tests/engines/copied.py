@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import io
+import re
 
 from decodekit.engines.snippets import CAVEAT, snippet
 
@@ -28,8 +29,9 @@ def arguments(code, call):
     }
 
 
-def body(trace):
-    return executed(snippet(trace, "llama.cpp").partition("request =")[0])["body"]
+def body(trace, engine="llama.cpp"):
+    code = snippet(trace, engine).replace("os.environ['OLLAMA_MODEL']", "'any'")
+    return executed(re.split("(?m)^(?:request|host) =", code)[0])["body"]
 
 
 def notes(code):

@@ -138,9 +138,9 @@ def test_a_modelfile_has_ollamas_defaults_and_its_blocks_are_only_text():
     with pytest.warns(UserWarning, match="changes the text") as caught:
         settings = read_settings(SAMPLES / "Modelfile")
     assert [str(warning.message).split()[0] for warning in caught] == PROMPT_PARTS
-    assert_holds(settings, temperature=0.4, top_k=40, top_p=0.9, min_p=0, repetition_penalty=1.1)
+    assert_holds(settings, temperature=0.4, top_k=40, top_p=0.9, min_p=0, repetition_penalty=1)
     assert_holds(settings, max_new_tokens=48, stop_strings=("<|im_end|>", "Frage für dich:"))
-    assert (settings.origin("temperature"), settings.origin("top_p")) == ("argument", "imported")
+    assert (settings.origin("temperature"), settings.origin("top_p")) == ("argument", "preset")
     options = {"temperature": 0.4, "num_predict": 48, "stop": list(settings.stop_strings)}
     assert read_settings({"model": "m", "prompt": "Hi", "options": options}) == settings
     assert read_settings(options) == settings
@@ -170,7 +170,8 @@ def test_a_sillytavern_preset_is_read_for_a_back_end():
     assert stages(last)[4:] == ["min_p", "top_p", "epsilon_cutoff", "temperature"]
     assert read_settings({"preset": sample("sillytavern.json"), "instruct": {}}) == settings
 
-    llama = read_settings(SAMPLES / "sillytavern.json", "llama.cpp")
+    ranges = {"rep_pen_range": 64, "dry_penalty_last_n": 64}
+    llama = read_settings(sample("sillytavern.json") | ranges, "llama.cpp")
     assert stages(llama)[1:3] == ["dry_multiplier", "repetition_penalty"]
     assert stages(llama)[4:] == ["top_p", "min_p", "temperature"]
     assert llama.logit_bias == ((5, -math.inf), (6, -math.inf))
@@ -252,7 +253,7 @@ def test_keys_that_fit_several_engines_ask_for_one(source):
         ({"colour": 1}, "no decoding setting.*colour"),
         ('{"temp": 1,}', "not valid JSON.*line 1"),
         ("top_k: 1\n top_p: [", "YAML.*line 2"),
-        ("top_k: 1".encode("utf-16"), "not UTF-8"),
+        ("stop: é".encode("cp1252"), "not UTF-8"),
         ('FROM x\nSYSTEM """a\nPARAMETER top_k 1', "Line 2"),
         ("FROM x\nPARAMETER top_k", "Line 2"),
         ("PARAMETER temperature 0,7", "temperature must be a number.*'0,7'"),
@@ -300,3 +301,81 @@ def test_huge_and_deeply_nested_input_is_refused_quickly(tmp_path):
         with pytest.raises(ValueError, match=message):
             read_settings(source)
         assert time.process_time() - start < 3, message
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        'llama-server --temp 0.3 --top-k 7 -n 9 -r "User:" --api-key secret',
+        "./bin/llama-cli \\\n  --temperature 0.3 --top_k 7 \\\r\n  --n-predict 9 -r User: | tee log",
+        '#!/bin/sh\n# --temp 2\nexec llama-server --temp=0.3 --top-k 7 --predict 9 -r "User:"',
+        'C:\\llama\\llama-server.exe ^\n --temp 0.3 `\n --top-k 7 -n 9 --reverse-prompt "User:"',
+        "--temp 0.3 --top-k 7 -n 9 -r User:",
+    ],
+)
+def test_a_command_line_is_a_request_to_llama_server(command):
+    settings = read_settings(command)
+    assert settings == read_settings(
+        {"temperature": 0.3, "top_k": 7, "n_predict": 9, "stop": "User:"}
+    )
+    assert "secret" not in repr(import_settings(command))
+
+
+def test_a_command_lines_lists_and_faults():
+    settings = read_settings(
+        "llama-server --samplers 'temp;top-k' -l 5+1.5 -l 6-inf --ignore-eos -s -1 "
+        "--dry-sequence-breaker '\\n' --dry-sequence-breaker x"
+    )
+    assert_holds(settings, order=("temperature", "top_k"), top_p=1, seed=None, min_length=2**31)
+    assert_holds(settings, dry_sequence_breakers=("\n", "x"))
+    assert dict(settings.logit_bias) == {5: 1.5, 6: float("-inf")}
+    assert read_settings("llama-server -m a.gguf") == dk.Settings("llama.cpp")
+    assert list(import_settings("llama-server --grammar-file a.gbnf").left_out) == ["grammar"]
+    for command, message in (
+        ("llama-server --temp", "needs a value"),
+        ("--temp hot", "temperature"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read_settings(command)
+
+
+def test_lm_studios_presets_old_and_new():
+    older = {"temp": 0.2, "antiprompt": ["[Q]"], "pre_prompt": "Be brief.", "input_prefix": ""}
+    found = import_settings(
+        {"name": "Brief", "load_params": {"n_ctx": 9}, "inference_params": older}
+    )
+    assert (found.engine, list(found.left_out)) == ("lm-studio", ["pre_prompt"])
+    assert_holds(found.settings, temperature=0.2, stop_strings=("[Q]",), repetition_penalty=1.1)
+    values = {"temperature": 0.2, "minPSampling": {"checked": False, "value": 0.3}}
+    values["maxPredictedTokens"] = {"checked": True, "value": 9}
+    fields = [{"key": f"llm.prediction.{key}", "value": value} for key, value in values.items()]
+    newer = read_settings({"name": "Brief", "operation": {"fields": fields}})
+    assert_holds(newer, temperature=0.2, min_p=0, max_new_tokens=9, top_k=40)
+
+
+def test_a_sillytavern_range_of_0_is_off_on_llama_server():
+    preset = {"temp": 1, "rep_pen": 1.3, "rep_pen_range": 0, "dry_penalty_last_n": 0}
+    assert_holds(read_settings(preset), repeat_last_n=-1)
+    assert_holds(read_settings(preset, "llama.cpp"), repeat_last_n=0, dry_penalty_last_n=0)
+    with pytest.raises(ValueError, match="chat completion preset"):
+        read_settings({"chat_completion_source": "openai", "temperature": 1})
+
+
+def test_ollama_ignores_mirostat():
+    found = import_settings("PARAMETER mirostat 2\nPARAMETER mirostat_tau 3")
+    assert (found.settings.mirostat, list(found.left_out)) == (0, ["mirostat"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-8-sig", "utf-32"])
+@pytest.mark.parametrize("name", ["webui.yaml", "llama_request.json", "Modelfile"])
+def test_a_file_from_powershell_reads_like_a_clean_one(name, encoding):
+    text = (SAMPLES / name).read_text("utf-8")
+    saved = text.replace("\n", "\r\n").encode(encoding)
+    assert import_settings(saved) == import_settings(text)
+
+
+def test_a_line_of_words_is_not_taken_for_a_path():
+    with pytest.raises(ValueError, match="not the text 'make it less random'"):
+        read_settings("make it less random")
+    with pytest.raises(FileNotFoundError):
+        read_settings("My presets/none.json")

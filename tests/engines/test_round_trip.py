@@ -60,8 +60,8 @@ def runs(draw, engine):
 
 
 def request(trace, engine):
-    if engine == "llama.cpp":
-        return json.dumps(body(trace), allow_nan=False)
+    if engine in ("llama.cpp", "ollama"):
+        return json.dumps(body(trace, engine), allow_nan=False)
     code = snippet(trace, engine)
     assume("suppress_sequences" not in code)  # only the tokenizer can read its tokens
     if "generate_batch" in code:  # its lengths count the prompt, which a reader does not have
@@ -78,13 +78,14 @@ def request(trace, engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["llama.cpp", "vllm", "transformers", "ctranslate2"])
+@pytest.mark.parametrize("engine", ["llama.cpp", "ollama", "vllm", "transformers", "ctranslate2"])
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(data=st.data())
 def test_a_copied_request_reads_back_the_same_unless_a_note_says_otherwise(engine, data):
     chosen, config = data.draw(runs(engine))
     model, prompt = toy(), [1, 4, 5, 4, 5]
     model.generation_config |= config
+    prompt = model.vocabulary.decode(prompt) if engine == "ollama" else prompt  # it takes no ids
     trace = dk.generate(model, prompt, chosen, max_new_tokens=5, seed=1)
     assume(not notes(snippet(trace, engine)))
     found = import_settings(request(trace, engine), engine)

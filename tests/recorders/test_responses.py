@@ -89,7 +89,7 @@ def test_every_form_gives_the_same_text_and_probabilities(form, model):
 def test_the_clients_objects_are_read():
     types = pytest.importorskip("openai.types.chat")
     whole = dk.from_response(types.ChatCompletion.model_validate(CHAT))
-    chunks = sources.documents(REPLIES / "chat.sse", "reply")
+    chunks = [found.value for found in sources.values_in(REPLIES / "chat.sse")]
     streamed = dk.from_response(map(types.ChatCompletionChunk.model_validate, chunks))
     assert (whole.text, whole.finish_reason, streamed.text) == (TEXT, "eos", TEXT)
     assert streamed.token_ids == whole.token_ids[:-1]  # a stream has no entry for EOS

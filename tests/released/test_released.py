@@ -12,12 +12,19 @@ import decodekit as dk
 HERE = Path(__file__).parent
 RELEASE = HERE / "5011a82"
 FILES = sorted([*HERE.glob("*/*.safetensors"), *HERE.glob("*/*.pickle")])
+# Results that an example asserts and that were wrong. CHANGELOG.md lists each.
+CORRECTED = {"presets.md": {'== (1.1, "imported")': '== (1.0, "default")'}}  # Ollama's penalty
 
 
 @pytest.mark.parametrize("page", pages_with_examples(sorted(RELEASE.glob("examples/*.md"))))
 def test_its_documented_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_examples(page)
+    text = page.read_text("utf-8")
+    for wrong, right in CORRECTED.get(page.name, {}).items():
+        assert wrong in text
+        text = text.replace(wrong, right)
+    (tmp_path / page.name).write_text(text, "utf-8")
+    run_examples(tmp_path / page.name)
 
 
 def test_its_documented_imports_work():

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import decodekit as dk
-from decodekit_widgets import explore, viewer
+from decodekit_widgets import display, explore
 
 SETTINGS = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "seed": 1, "max_new_tokens": 12}
 
@@ -27,7 +27,7 @@ def opened(model=None, prompt=(1,), **settings):
 def in_cell(monkeypatch, run, saved_work=None, cell="cell"):
     """From now on, code runs as if JupyterLab had sent it for this run of a cell."""
     request = {"header": {"msg_id": run}, "metadata": {"cellId": cell, "decodekit": saved_work}}
-    monkeypatch.setattr(viewer, "_kernel", lambda: SimpleNamespace(get_parent=lambda: request))
+    monkeypatch.setattr(display, "kernel", lambda: SimpleNamespace(get_parent=lambda: request))
 
 
 def move(explorer, **values):

@@ -11,7 +11,7 @@ from helpers import DATA, DISTILGPT2, constant, toy
 
 import decodekit as dk
 from decodekit.config.options import OPTIONS
-from decodekit_widgets import show, viewer
+from decodekit_widgets import display, show
 from decodekit_widgets.views.find import find_tokens
 from decodekit_widgets.views.labels import changes_in_words, in_words
 
@@ -121,7 +121,7 @@ def test_the_display_carries_the_metadata_with_which_colab_loads_the_widget(monk
     for name, module in (colab | {"google.colab.output._widgets": manager}).items():
         monkeypatch.setitem(sys.modules, name, module)
     output._widgets = manager
-    monkeypatch.setattr(viewer, "display", lambda data, metadata, raw: shown.append(metadata))
+    monkeypatch.setattr(display, "display", lambda data, metadata, raw: shown.append(metadata))
     opened()._ipython_display_()
     wanted = {"colab": {"custom_widget_manager": {"url": "manager.js"}}}
     assert shown == [{"application/vnd.jupyter.widget-view+json": wanted}]

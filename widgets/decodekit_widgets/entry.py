@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from os import PathLike, fspath
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 from warnings import warn
 
 import pandas as pd
@@ -16,7 +16,9 @@ from decodekit.backends.server.model import LOGGED, SERVED
 from decodekit.config.options import Keywords
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
+from decodekit.recorders.logs.log import Log
 from decodekit.trace import Trace
+from decodekit_widgets.display import NotebookCell
 from decodekit_widgets.explorer import Explorer, checked_look_ahead
 from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.session.results import Result
@@ -25,6 +27,7 @@ from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.state.saving import from_data, opening_state
 from decodekit_widgets.state.source import ModelSource
 from decodekit_widgets.state.state import State
+from decodekit_widgets.triage import Triage
 from decodekit_widgets.viewer import Viewer
 from decodekit_widgets.views.scene import Scene, Status, checked, scene_of
 
@@ -51,6 +54,19 @@ def explore(
 
     `state` is for the call that a snapshot shows: the tab, other forks, side B and so on.
     """
+    return _explorer(model, prompt, settings, values, threads, look_ahead, state)
+
+
+def _explorer(
+    model: Model | Trace | str | PathLike[str],
+    prompt: Any = None,
+    settings: Settings | None = None,
+    values: Mapping[str, Any] | None = None,
+    threads: bool | None = None,
+    look_ahead: bool | None = None,
+    state: Mapping[str, Any] | None = None,
+    cell: NotebookCell | None = None,
+) -> Explorer:
     recorded, own = None, None
     if isinstance(model, Trace):
         own = checked(model).model
@@ -69,20 +85,28 @@ def explore(
             f"explore takes a model, its name or a Trace, not {type(model).__name__}. "
             "Wrap a transformers model with dk.load(hf_model, tokenizer)."
         )
-    first = opening_state(base, prompt, settings, values, has_length=bool(recorded))
+    first = opening_state(base, prompt, settings, values or {}, has_length=bool(recorded))
     first = first if state is None else from_data(state, first)
     threads = _has_threads() if threads is None else threads
     session = Session(first, own, recorded, threads, checked_look_ahead(look_ahead, threads))
     for note in session.check_recorded():
-        warn(note, stacklevel=2)
-    return Explorer(session, threads)
+        warn(note, stacklevel=3)
+    return Explorer(session, threads, cell)
 
 
-def show(trace: Trace | Comparison | Futures, *, pivots: pd.DataFrame | None = None) -> Viewer:
-    """Inspect a trace, a comparison or a tree of futures. A trace needs no model.
+@overload
+def show(trace: Log) -> Triage: ...
+@overload
+def show(trace: Trace | Comparison | Futures, *, pivots: pd.DataFrame | None = None) -> Viewer: ...
+def show(
+    trace: Trace | Comparison | Futures | Log, *, pivots: pd.DataFrame | None = None
+) -> Viewer | Triage:
+    """Inspect a trace, a comparison, a tree of futures or a log. A trace needs no model.
 
     `pivots`, from `dk.pivots`, shades each token by how much it changed the outcome.
     """
+    if isinstance(trace, Log):
+        return Triage(trace, lambda reply, cell: _explorer(reply, cell=cell))
     shown = Shown(scene_of(trace, pivots))
     viewer = Viewer(shown, Inspector(shown), _has_threads())
     shown.report(Status())

@@ -15,14 +15,16 @@ from decodekit_widgets.controls.code import CodeBar
 from decodekit_widgets.controls.header import Header
 from decodekit_widgets.controls.importer import Importer
 from decodekit_widgets.controls.offers import Offers
+from decodekit_widgets.controls.own_text import OwnText
 from decodekit_widgets.controls.sidebar import Sidebar
 from decodekit_widgets.controls.turns import TurnRows
+from decodekit_widgets.display import NotebookCell, current_cell
 from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.panel import Board, part, styled
 from decodekit_widgets.session import gestures
 from decodekit_widgets.session.code import reopening_call, repeating_call
 from decodekit_widgets.session.session import Session
-from decodekit_widgets.viewer import Viewer, current_cell
+from decodekit_widgets.viewer import Viewer
 from decodekit_widgets.views.forks import forks
 
 _FIRST_RUN_SECONDS = 30  # from being displayed; how long code may wait for the first result
@@ -37,9 +39,11 @@ class Margins(Board):
 class Explorer(Viewer):
     """Made by `explore`."""
 
-    def __init__(self, session: Session, threads: bool) -> None:
+    _noun = "explorer"
+
+    def __init__(self, session: Session, threads: bool, cell: NotebookCell | None = None) -> None:
         self._session, self._threads, self._due = session, threads, 0.0
-        super().__init__(session.shown, Inspector(session.shown), threads)
+        super().__init__(session.shown, Inspector(session.shown), threads, cell)
         session.on_form = self._draw_form
         session.on_bands = lambda: self._sidebar.draw_bands(session.bands)
         self._inspector.on_draw = self._draw_beside_views
@@ -58,6 +62,11 @@ class Explorer(Viewer):
         """The message on show, if there is one."""
         self._await_first()
         return next(iter(self._shown.status.problems), None)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether anything has been changed in it."""
+        return self._session.history.can_undo or self._session.history.can_redo
 
     @property
     def bands(self) -> dict[str, tuple[float, float]]:
@@ -124,16 +133,18 @@ class Explorer(Viewer):
         self._offers = Offers(session, inspector.board, self._tag, self._saved_work())
         self._importer = Importer(session, margins)
         self._header = Header(session, self._importer.toggle)
-        self._turns = TurnRows(session, inspector.tokens, live)
+        self._own_text = own = OwnText(session, live)
+        self._turns = TurnRows(session, [own.toggle, styled(inspector.tokens, "dk-grow")], live)
+        inspector.tools.children = (own.words, *inspector.tools.children)
         self._sidebar = Sidebar(session, margins, self._tag, live)
         self._code = CodeBar(session, inspector.board)
         inspector.box.children += (self._code.box,)
         groups = (self._header, self._importer, self._sidebar, self._sidebar.sliders, self._code)
         # A view of the groups' own, because a turn's controls come and go with it.
-        self.controls = ChainMap(self.controls, *(g.widgets for g in (*groups, self._turns)))
+        self.controls = ChainMap(self.controls, *(g.widgets for g in (*groups, own, self._turns)))
         body = styled(w.Box([self._sidebar.box, inspector.box]), "dk-body")
         top = [self._offers.panel, self._header.top, self._importer.box, self._turns.box]
-        return [*top, self._header.tabs, body]
+        return [*top, own.box, self._header.tabs, body]
 
     def _saved_work(self) -> dict[str, Any]:
         """An earlier run that is still open knows its work better than the notebook does."""
@@ -181,14 +192,15 @@ class Explorer(Viewer):
         for group in (self._header, self._importer, self._sidebar):
             group.draw(session.form)
         self._turns.draw(session.state.conversation.spelled(session.vocabulary))
+        self._own_text.draw(session.state)
         self._margins.marked = " ".join(session.form.marked)
 
     def _draw_beside_views(self) -> None:
         session, inspector = self._session, self._inspector
-        here, vocabulary = session.state.here, session.vocabulary
-        inspector.paint(
-            inspector.forks, (here, vocabulary), lambda: forks(here.forks, here.chosen, vocabulary)
-        )
+        state = session.state
+        inputs = state.here.forks, state.here.chosen, session.vocabulary
+        pasted = state.shows_pasted if state.pasted else None
+        inspector.paint(inspector.forks, (*inputs, pasted), lambda: forks(*inputs, pasted))
         self._offers.draw()
         self._code.draw()
         self.controls["stop"].disabled = not self._shown.status.busy

@@ -53,7 +53,8 @@ class Inspector:
             control = styled(getattr(self, name), f"dk-c-{name}")
             control.observe(lambda change, name=name: shown.look(**{name: change.new}), "value")
         top = row(styled(self.status, "dk-grow"), self.shade, classes="dk-top-row")
-        step = w.VBox([row(self.find, self.draws, classes="dk-tools"), self.detail])
+        self.tools = row(self.find, self.draws, classes="dk-tools")
+        step = w.VBox([self.tools, self.detail])
         parts = [top, self.forks, self.overview, styled(step, "dk-step"), self.origins]
         self.box = styled(w.VBox(parts), "dk-main")
         shown.listeners.append(self._draw)

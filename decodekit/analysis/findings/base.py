@@ -1,12 +1,16 @@
 """A finding, and the evidence that the checks share."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
+from decodekit.analysis.findings.symptoms import Written, text_of
 from decodekit.analysis.replay import replan
+from decodekit.checks import limits
 from decodekit.checks.wording import shortened
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
@@ -18,6 +22,7 @@ from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, Stage
 
 Changes = dict[str, Any]
+_BEFORE = 512  # tokens of a prompt's end that the checks of a text look at
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,41 @@ class Evidence:
         """The position of each of the prompt's ids among its tokens, which include padding."""
         masked = dict(self.trace.prompt.masked)
         return [i for i in range(len(self.trace.prompt.padded())) if i not in masked]
+
+    @cached_property
+    def written(self) -> Written:
+        trace, text, reason = self.trace, self.sequence.text, self.sequence.finish_reason
+        given: Any = trace.prompt.given
+        messages = given if trace.prompt.is_chat else ()
+        before = self.spelled(trace.prompt.ids[-_BEFORE:])
+        if not trace.prompt.ids:
+            before = given if isinstance(given, str) else ""
+            before = text_of(given[-1]) if messages and given[-1]["role"] == "assistant" else before
+        # A schema that decodekit applied itself has findings of its own.
+        must_be_json = bool(self.settings.json_schema) and trace.is_secondhand
+        return Written(text, reason, messages, before, must_be_json, self.spelled(self.ids))
+
+    def steps_of(self, span: tuple[int, int] | None) -> tuple[int, ...]:
+        """The steps that wrote these bytes of the text. None stands for the last."""
+        vocabulary, text = self.trace.vocabulary, self.sequence.text.encode()
+        pieces = [vocabulary.piece(i) for i in self.ids]
+        shown = (
+            len(piece) * (i not in vocabulary.special_ids or piece in text)
+            for i, piece in zip(self.ids, pieces, strict=True)
+        )
+        ends, last = list(accumulate(shown)), len(self.ids) - 1
+        first, final = (
+            (bisect_right(ends, at) for at in (span[0], span[1] - 1)) if span else (last, last)
+        )
+        return tuple(range(max(min(first, last), 0), min(final, last) + 1))
+
+    def longer(self, least: int) -> Changes:
+        """A length limit with room to spare."""
+        settings = self.settings
+        most = min(limits.STEPS, limits.RUN_TOKENS // settings.max_rows)
+        count = max(len(self.ids), settings.max_new_tokens or 0)
+        changes: Changes = {"max_new_tokens": min(max(4 * count, least), most)}
+        return changes | ({"max_length": None} if settings.max_length else {})
 
     def favourites(self, t: int, count: int) -> dict[int, float]:
         """The model's own best tokens at a step with their probabilities, as far as known."""

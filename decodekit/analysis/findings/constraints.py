@@ -34,7 +34,7 @@ def constraint_forced(facts: Evidence) -> Finding | None:
 
 def constraint_unfinished(facts: Evidence) -> Finding | None:
     name, count, reason = _constraint(facts), len(facts.ids), facts.sequence.finish_reason
-    if not name or not count or reason in (None, "cancelled"):
+    if not name or not count or not facts.sequence.is_finished:
         return None
     whole = satisfies(name, getattr(facts.settings, name), facts.sequence.text)
     ran_out = reason in ("length", "context") or (

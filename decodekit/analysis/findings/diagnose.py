@@ -14,6 +14,7 @@ from decodekit.analysis.findings import (
     model,
     prompt,
     template,
+    texts,
 )
 from decodekit.analysis.findings.base import Evidence, Finding
 from decodekit.checks.values import expect
@@ -22,20 +23,31 @@ from decodekit.results.trace_data import TraceData
 _PROMPT = (prompt.padding, prompt.double_bos, template.chat_template, prompt.trailing_space)
 # A cause comes before its symptoms.
 _SETTINGS = (
+    texts.broken_off,
     constraints.constraint_unfinished,
     constraints.constraint_forced,
     configuration.no_variation,
     bans.ban_evaded,
     endings.eos_suppressed,
     bans.overruled,
+    texts.leaked_markup,
+    texts.repeats_turn,
     endings.empty_reply,
     loops.loop,
+    texts.unclosed_thinking,
+    texts.invalid_json,
     configuration.inert_setting,
     configuration.hidden_default,
     choices.tail_draw,
     choices.beam_collapse,
     choices.near_tie,
     endings.truncated,
+)
+# A text that is merely split has no figures, and no real tokens.
+_OF_A_TEXT = (
+    *(texts.broken_off, texts.leaked_markup, texts.repeats_turn, loops.loop),
+    *(texts.unclosed_thinking, endings.empty_reply, texts.invalid_json, endings.truncated),
+    configuration.inert_setting,
 )
 _WITHOUT_LOGITS = (endings.empty_reply, loops.loop, configuration.inert_setting)
 _ASIDES = ("tail_draw", "beam_collapse", "near_tie", "truncated")
@@ -57,7 +69,8 @@ def diagnose(trace: TraceData | pd.DataFrame, sequence: int = 0) -> list[Finding
     causes = [finding for finding in (*early, broken) if finding]
     # Nothing else matters to a text that was picked from NaN.
     cause = broken or next((finding for finding in causes if finding.alarm), None)
-    checks = _WITHOUT_LOGITS if broken and broken.steps else _SETTINGS
+    checks: tuple[texts.Check, ...] = _WITHOUT_LOGITS if broken and broken.steps else _SETTINGS
+    checks = _OF_A_TEXT if trace.tokens_from == "split" or not facts.ids else checks
     later = _earlier_first([finding for check in checks if (finding := check(facts))])
     if cause:  # notes on the text would not outlast its cure
         later = [finding for finding in later if finding.alarm or finding.kind not in _ASIDES]

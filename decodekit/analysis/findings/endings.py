@@ -4,9 +4,9 @@ import math
 
 import torch
 
+from decodekit.analysis.findings import symptoms
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import context_of
-from decodekit.checks import limits
 from decodekit.checks.wording import percent
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT
@@ -106,8 +106,10 @@ def _demoter(d: Distribution, eos: tuple[int, ...]) -> Stage | None:
 
 def empty_reply(facts: Evidence) -> Finding | None:
     settings, sequence, t = facts.settings, facts.sequence, len(facts.ids) - 1
-    if sequence.text.strip() or t not in facts.free:
-        return None
+    is_shown = not sequence.text.strip() and t in facts.free and facts.trace.tokens_from != "split"
+    if not is_shown:
+        found = symptoms.empty_reply(facts.written) if facts.trace.is_secondhand else None
+        return found and Finding(found.kind, found.message, facts.steps_of(None), _not_yet(facts))
     if sequence.finish_reason == "stop":
         written = facts.spelled(facts.ids)
         stop = next((stop for stop in settings.stop_strings if stop in written), None)
@@ -119,20 +121,32 @@ def empty_reply(facts: Evidence) -> Finding | None:
     message = f"The reply is empty: it ends with {facts.token(facts.ids[t])} at step {t}"
     prob = math.exp(facts.logprobs[t])
     message += "." if math.isnan(prob) else f", to which the model gave {percent(prob)}."
-    changes: Changes = {}
-    if settings.engine.has("min_new_tokens"):
-        changes["min_new_tokens"] = min(t + _SHORT_REPLY, facts.trace.plan.max_steps)
-    elif settings.engine.has("logit_bias"):
+    changes = _not_yet(facts)
+    if not changes and settings.engine.has("logit_bias"):
         changes["logit_bias"] = dict(settings.logit_bias) | {facts.ids[t]: -100.0}
     return Finding("empty_reply", message, (t,), changes)
+
+
+def _not_yet(facts: Evidence) -> Changes:
+    """Hosted APIs are read by vLLM's rules, but have no least length."""
+    is_hosted = facts.trace.engine in ("openai", "gemini")
+    if is_hosted or not facts.settings.engine.has("min_new_tokens"):
+        return {}
+    least = max(len(facts.ids) - 1, 0) + _SHORT_REPLY
+    return {"min_new_tokens": min(least, facts.trace.plan.max_steps)}
 
 
 def truncated(facts: Evidence) -> Finding | None:
     trace, settings, count = facts.trace, facts.settings, len(facts.ids)
     forcing = any(stage.name in ("forced_eos_token_id", "force_last_eos") for stage in trace.stages)
-    forced = forcing and count == trace.plan.max_steps and facts.summaries[-1].rank != 1
+    forced = forcing and count and count == trace.plan.max_steps and facts.summaries[-1].rank != 1
     if facts.sequence.finish_reason not in ("length", "context") and not forced:
         return None
+    if trace.is_secondhand and (found := symptoms.truncated(facts.written)):
+        # Whoever reads a reply wants to know, even if its request set the limit.
+        limit = "max_new_tokens" in settings.given and facts.assignment("max_new_tokens")
+        message = f"The reply was cut off by {limit}." if limit else found.message
+        return Finding("truncated", message, facts.steps_of(None), facts.longer(_AMPLE_TOKENS))
     if settings.json_schema or settings.regex:
         return None  # constraint_unfinished says it
     if not settings.eos_token_id and not settings.stop_strings:
@@ -141,10 +155,7 @@ def truncated(facts: Evidence) -> Finding | None:
     # A reply is meant to end. Special tokens inside a prompt are the mark of a chat template.
     templated = not trace.vocabulary.special_ids.isdisjoint(trace.prompt.ids[1:])
     answers = trace.prompt.is_chat or bool(trace.prompt.source) or templated
-    rows = settings.max_rows
-    most = min(limits.STEPS, limits.RUN_TOKENS // rows)
-    changes: Changes = {"max_new_tokens": min(max(4 * count, _AMPLE_TOKENS), most)}
-    changes |= {"max_length": None} if settings.max_length else {}
+    changes = facts.longer(_AMPLE_TOKENS)
     if facts.sequence.finish_reason == "context":
         limit, alarm = f"the end of the model's context ({context_of(trace):,} tokens)", True
         if prompt_length > 1 and not trace.prompt.source:

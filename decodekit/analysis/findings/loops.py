@@ -5,7 +5,9 @@ import math
 import numpy as np
 import pandas as pd
 
+from decodekit.analysis.findings import symptoms
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
+from decodekit.analysis.findings.repeats import LONG_RULE, is_rule
 from decodekit.analysis.replay import replan
 from decodekit.checks.wording import percent, shortened
 from decodekit.config.settings import Settings
@@ -18,17 +20,33 @@ _BROKEN = 0.001  # the chance of that many more repeats, below which a penalty i
 
 
 def loop(facts: Evidence) -> Finding | None:
-    found = longest_loop(facts.ids, facts.sequence.finish_reason != "eos")
-    if not found:
+    """In its tokens if they are known, and else in its text."""
+    is_open, spell = facts.sequence.finish_reason != "eos", facts.trace.vocabulary.spell
+    found = None if facts.trace.tokens_from == "split" else longest_loop(facts.ids, is_open)
+    if found and _is_mere_layout(facts, *found):
+        found = None
+    if found:
+        length, period, start = found
+        steps = tuple(range(start, start + length))
+        phrase = spell(facts.ids[start : start + period])
+        message = _described(visible(phrase), found, np.exp(facts.logprobs))
+    elif symptom := symptoms.loop(facts.written):
+        steps, message = facts.steps_of(symptom.span), symptom.message
+        phrase, period = symptom.detail.phrase.encode(), len(steps) // symptom.detail.rounds
+    else:
         return None
-    length, period, start = found
-    steps = range(start, start + length)
-    phrase = visible(facts.trace.vocabulary.spell(facts.ids[start : start + period]))
-    message = _described(phrase, found, np.exp(facts.logprobs))
-    changes = _remedy(facts, steps[period:])
-    if facts.free.start > start + period:  # no setting acts on forced tokens
-        changes["forced_token_ids"] = facts.ids[: start + period]
-    return Finding("loop", message, tuple(steps), changes)
+    changes = _remedy(facts, steps[period:], phrase)
+    if facts.free.start > steps[0] + period:  # no setting acts on forced tokens
+        changes["forced_token_ids"] = facts.ids[: steps[0] + period]
+    return Finding("loop", message, steps, changes)
+
+
+def _is_mere_layout(facts: Evidence, length: int, period: int, start: int) -> bool:
+    """A table's border or a row of zeros, which the text gets out of."""
+    repeated = facts.spelled(facts.ids[start : start + length])
+    is_left = start + length < len(facts.ids)
+    has_marks = any(not (c.isalnum() or c.isspace()) for c in repeated)
+    return is_left and has_marks and is_rule(repeated) and len(repeated) < LONG_RULE
 
 
 def scored_loop(frame: pd.DataFrame) -> list[Finding]:
@@ -73,11 +91,13 @@ def longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | Non
     return max(found, key=lambda item: (item[0], -item[1]), default=None)
 
 
-def _remedy(facts: Evidence, repeats: range) -> Changes:
+def _remedy(facts: Evidence, repeats: tuple[int, ...], phrase: bytes) -> Changes:
     """The mildest that this engine has, of those that break the loop at its start and its end."""
     if facts.settings.engine.has("no_repeat_ngram_size"):
         return {"no_repeat_ngram_size": 4}
-    for changes in _penalties(facts.settings):
+    for changes in _penalties(facts.settings, phrase):
+        if any(math.isnan(facts.logprobs[t]) for t in repeats):  # nothing speaks against it
+            break
         plan = replan(facts.trace, changes)
         chances = (
             math.prod(facts.distribution(t, plan).final.at_most(facts.ids[t]) for t in steps)
@@ -91,12 +111,13 @@ def _remedy(facts: Evidence, repeats: range) -> Changes:
     return changes
 
 
-def _penalties(settings: Settings) -> list[Changes]:
+def _penalties(settings: Settings, phrase: bytes) -> list[Changes]:
     if settings.engine.has("dry_multiplier"):
-        # A newline is a sequence breaker, and Mirostat replaces the penalties.
-        rest: Changes = {"dry_sequence_breakers": ()} | (
-            {"mirostat": 0} if settings.mirostat else {}
-        )
+        # DRY does not see across a sequence breaker, and Mirostat replaces the penalties.
+        breakers = tuple(b for b in settings.dry_sequence_breakers if b.encode() not in phrase)
+        rest: Changes = {"mirostat": 0} if settings.mirostat else {}
+        if breakers != settings.dry_sequence_breakers:
+            rest["dry_sequence_breakers"] = breakers
         least = max(settings.dry_multiplier, 1.0)
         return [{"dry_multiplier": least * factor} | rest for factor in (2, 8, 32)]
     least = max(settings.repetition_penalty, 1.0)

@@ -73,7 +73,7 @@ def _chances(
         forced = 0 < count <= len(trace.settings.forced_token_ids)
         if chance and (forced or (summaries[count - 1].survivors == 1 and not coin)):
             pass  # a token that had no rival changes nothing
-        elif count == len(ids) and own.finish_reason not in (None, "cancelled"):
+        elif count == len(ids) and own.is_finished:
             chance = (float(outcome(own.text) == wanted),) * 3
         else:
             start = max(ids[:count], trace.settings.forced_token_ids, key=len)

@@ -22,7 +22,7 @@ _USUAL_LIMITS = (20, 5)  # on logprobs
 
 class CompletionsModel(ServerModel):
     def __init__(self, client: Client, card: Mapping[str, Any], tokenizer: Any) -> None:
-        vllm = "max_model_len" in card
+        vllm = "max_model_len" in card and card.get("owned_by") != "sglang"
         with client.expecting("the model's sizes"):
             meta = card.get("meta") or {}
             context = card.get("max_model_len") or meta.get("n_ctx")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from os import PathLike, fspath
 from typing import Any
+from urllib.parse import urlencode
 
 from decodekit.backends.server.client import Client, ServerError
 from decodekit.backends.server.completions import CompletionsModel
@@ -36,10 +37,14 @@ def connect(
     card = _card(client, model)
     if isinstance(tokenizer, str | PathLike):
         tokenizer = _tokenizer(fspath(tokenizer))
-    if card.get("owned_by") == "llamacpp" and not (
-        tokenizer and "/v1" in client.url[len(client.root) :]
-    ):
-        return LlamaModel(client, card, client.call("/props"), tokenizer)
+    is_llama, props = card.get("owned_by") == "llamacpp", {}
+    uses_own_routes = is_llama and not (tokenizer and "/v1" in client.url[len(client.root) :])
+    if uses_own_routes or (is_llama and "status" in card):
+        # In router mode this loads the model, and only then does its card give its sizes.
+        props = client.call(f"/props?{urlencode({'model': card['id']})}")
+        card = card if card.get("meta") else _card(client, model)
+    if uses_own_routes:
+        return LlamaModel(client, card, props, tokenizer)
     if tokenizer is None:
         raise ValueError(
             f"The server at {client.url} is not llama-server, and does not list its tokens. Name "

@@ -62,7 +62,9 @@ def positions(logprobs: Any) -> list[Position]:
             raise ValueError("tokens, token_logprobs and top_logprobs differ in length")
         return list(map(_from_lists, tokens, logprobs["token_logprobs"], tops))
     if isinstance(logprobs, Mapping):
-        logprobs = logprobs.get("content") or logprobs.get("refusal")
+        # DeepSeek lists its reasoning apart.
+        said = logprobs.get("content") or logprobs.get("refusal") or []
+        logprobs = [*(logprobs.get("reasoning_content") or ()), *said]
     return list(map(_from_entry, logprobs or ()))
 
 
@@ -80,6 +82,9 @@ def _from_entry(item: Mapping[str, Any]) -> Position:
 def _from_lists(token: str, logprob: Any, others: Mapping[str, Any] | None) -> Position:
     chosen = _entry({"token": token, "logprob": logprob})
     top = [_entry({"token": text, "logprob": value}) for text, value in (others or {}).items()]
+    if any(not text or "\ufffd" in text for text in others or ()):
+        # Parts of characters read alike, so they share one key, which has the last one's value.
+        return Position(chosen, [entry for entry in top if entry.piece != chosen.piece], 0.0)
     return _position(chosen, top, ranked=[entry for entry in top if entry != chosen])
 
 

@@ -1,152 +1,277 @@
-"""What a reply says, whichever server wrote it and whether or not it was streamed."""
+"""Read one JSON object of a server: a whole reply, or one chunk of a stream."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from decodekit.backends.server.entries import Position, positions
-from decodekit.checks import limits
-from decodekit.checks.values import COUNT, expect, token_ids
+from decodekit.checks.values import COUNT, token_ids
 from decodekit.checks.wording import shortened
-
-LLAMA, VLLM, OLLAMA, OPENAI = "llama.cpp", "vllm", "ollama", "openai"
-_CHAT_FIELDS = '"logprobs": true and "top_logprobs": 20'
-_REASONS = {"length": "length", "limit": "length", "eos": "eos", "abort": "cancelled"}
+from decodekit.engines.hosted import snake_case
+from decodekit.recorders.responses.reply import Choice, Part, Reply
 
 Document = Mapping[str, Any]
 
-
-@dataclass
-class Choice:
-    positions: list[Position] = field(default_factory=list)
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)  # if the server lists them apart
-    finish_reason: str | None = None
-
-    def extend(self, logprobs: Any, text: Any, ids: Any, reason: Any) -> None:
-        if self.finish_reason and (logprobs or text):
-            raise ValueError("it holds several replies. Pass one of them")
-        self.positions += positions(logprobs)
-        self.text += text or ""
-        self.token_ids += token_ids("the reply", ids or ())
-        if reason and reason != "none":
-            self.finish_reason = _REASONS.get(reason, "stop")
+_REASONS = {
+    **dict.fromkeys(
+        ("length", "limit", "max_tokens", "max_output_tokens", "model_length"), "length"
+    ),
+    **dict.fromkeys(("content_filter", "safety", "recitation", "blocklist"), "content_filter"),
+    **dict.fromkeys(("prohibited_content", "spii", "language"), "content_filter"),
+    **dict.fromkeys(("error", "malformed_function_call", "insufficient_system_resource"), "error"),
+    **{"eos": "eos", "abort": "cancelled", "cancelled": "cancelled", "other": "unknown"},
+    **{"none": None, "finish_reason_unspecified": None},
+}
+_REPEATED = ("temperature", "top_p", "max_output_tokens", "frequency_penalty", "presence_penalty")
 
 
-@dataclass
-class Reply:
-    engine: str = OPENAI
-    model_name: str = "An unnamed model"
-    choices: dict[int, Choice] = field(default_factory=dict)
-    asks_with: str = _CHAT_FIELDS  # the request's fields for log-probabilities
-    # What the server says that it really ran.
-    settings: Document | None = None
-    prompt_ids: tuple[int, ...] = ()
-    prompt_text: str | None = None
-    prompt_length: int | None = None
+def reader_of(value: Any) -> Callable[[Document, int], Reply] | None:
+    """None if it is no reply."""
+    if not isinstance(value, dict):
+        return None
+    if "choices" in value:
+        return _openai
+    if "done" in value:
+        return _ollama
+    if "completion_probabilities" in value or ("content" in value and "stop" in value):
+        return _llama
+    if value.get("object") == "response" or str(value.get("type")).startswith("response."):
+        return _responses
+    if "meta_info" in value:
+        return _sglang
+    if not value.keys().isdisjoint(("candidates", "promptFeedback", "prompt_feedback")):
+        return _gemini
+    return None
 
-    def choice(self, part: Document) -> Choice:
-        return self.choices.setdefault(COUNT("A choice's index", part.get("index", 0)), Choice())
 
-
-def read_reply(documents: Sequence[Document]) -> Reply:
-    reply = Reply()
-    for document in documents:
-        if error := document.get("error"):
-            message = error.get("message") if isinstance(error, Mapping) else error
-            raise ValueError(f"The reply is an error: {shortened(str(message), 200)}")
-        reader = next((read for keys, read in _READERS if keys <= document.keys()), None)
-        if reader is None:
-            raise ValueError(
-                "This is no reply of OpenAI's chat or completions, llama-server or Ollama. Its "
-                f"keys are {list(document)!r:.200}."
-            )
-        try:
-            reader(reply, document)
-        except ValueError as error:
-            raise ValueError(f"Could not read the reply: {str(error).rstrip('.')}.") from None
-        except KeyError as error:
-            raise ValueError(f"Could not read the reply: a field {error} is missing.") from None
-        except (TypeError, AttributeError, OverflowError) as error:
-            raise ValueError(
-                f"Could not read the reply: a field has another type ({error})."
-            ) from None
-        if isinstance(name := document.get("model"), str) and name:
-            reply.model_name = shortened(name, 200)
-    lengths = [len(choice.positions) for choice in reply.choices.values()]
-    if not any(lengths):
-        raise ValueError(
-            f"The reply has no log-probabilities. Set {reply.asks_with} in the request."
-        )
-    limits.check("The number of tokens in a choice", max(lengths), limits.OPEN_ENDED_STEPS - 1)
+def read_document(document: Document, line: int) -> Reply:
+    reader = reader_of(document)
+    assert reader
+    with naming_fields():
+        reply = reader(document, line)
+    if isinstance(name := document.get("model"), str) and name:
+        reply.model_name = shortened(name, 200)
     return reply
 
 
-def _openai(reply: Reply, document: Document) -> None:
-    expect(document["choices"], list, "a list of choices")
-    for part in document["choices"]:
-        message = part.get("message") or part.get("delta") or {}
-        text = part.get("text", message.get("content"))
-        reply.choice(part).extend(
-            part.get("logprobs"), text, part.get("token_ids"), part.get("finish_reason")
-        )
-        if "text" in part:
+def error_in(document: Document) -> str:
+    """A server's message, if there is one."""
+    error = document.get("error") or (document.get("object") == "error" and document)
+    message = (error.get("message") or error) if isinstance(error, Mapping) else error
+    return shortened(str(message), 200) if message else ""
+
+
+@contextmanager
+def naming_fields() -> Iterator[None]:
+    try:
+        yield
+    except LookupError as error:
+        raise ValueError(f"a field {error} is missing") from None
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"a field has another type ({error})") from None
+
+
+def _choice(part: Part, reason: Any, error: str = "") -> Choice:
+    if not (isinstance(part.text, str) and isinstance(part.reasoning, str)):
+        raise ValueError("its text is not a string")
+    word = str(getattr(reason, "value", reason)).lower()
+    ending = "error" if error else _REASONS.get(word, "stop") if reason else None
+    said = error or (word if ending in ("content_filter", "error") and word != ending else "")
+    return Choice([part] if any(part[:4]) else [], {}, ending, said)
+
+
+def _index(item: Document) -> int:
+    index = item.get("index") or 0
+    return index if type(index) is int and index >= 0 else COUNT("A choice's index", index)
+
+
+def _count(name: str, value: Any) -> int | None:
+    return (value if type(value) is int and value >= 0 else COUNT(name, value)) if value else None
+
+
+def _text(content: Any) -> Any:
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content)
+    return content or ""
+
+
+def _openai(document: Document, line: int) -> Reply:
+    reply = Reply(_openai_form(document), stream_id=document.get("id") or None, is_chunk=True)
+    for item in document["choices"]:
+        whole, delta = item.get("message"), item.get("delta")
+        message, reason = whole or delta or {}, item.get("finish_reason")
+        text = _text(item.get("text") or message.get("content") or message.get("refusal"))
+        reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+        part = Part(text, reasoning, item.get("logprobs"), item.get("token_ids"), line)
+        choice = _choice(part, reason, error_in(item) or error_in(document))
+        for place, call in enumerate(message.get("tool_calls") or ()):
+            choice.calls[call.get("index", place)] = _call(call.get("function") or {})
+        reply.choices[_index(item)] = choice
+        if whole is not None:
+            reply.is_chunk = False
+        elif delta is not None:
+            reply.opens = bool(delta.get("role")) and not (choice.has_content or reason)
+        else:
             reply.asks_with = '"logprobs": 5 (or more)'
-        if "stop_reason" in part:
-            reply.engine = VLLM
-        _prompt_ids(reply, part)
-    if document.get("timings") or any(_has_ids(choice) for choice in reply.choices.values()):
-        reply.engine = LLAMA
-    _prompt_ids(reply, document)
-    if count := (document.get("usage") or {}).get("prompt_tokens"):
-        reply.prompt_length = COUNT("prompt_tokens", count)
-    elif timings := document.get("timings"):  # a stream has no usage unless it is asked for
-        reply.prompt_length = COUNT("prompt_n", timings["prompt_n"] + timings.get("cache_n", 0))
+            reply.is_chunk = None if reason or "finish_reason" not in item else True
+        if ids := item.get("prompt_token_ids"):
+            if reply.prompt_ids not in ((), ids := token_ids("prompt_token_ids", ids)):
+                raise ValueError("it answers several prompts. Keep the choices of one")
+            reply.prompt_ids = ids
+    if ids := document.get("prompt_token_ids"):
+        reply.prompt_ids = token_ids("prompt_token_ids", ids)
+    usage, timings = document.get("usage") or {}, document.get("timings")
+    count = usage.get("prompt_tokens")
+    if timings and not count:  # a stream has no usage unless it is asked for
+        count = timings["prompt_n"] + timings.get("cache_n", 0)
+    reply.prompt_length = _count("prompt_tokens", count)
+    reply.output_length = _count("completion_tokens", usage.get("completion_tokens"))
+    return reply
 
 
-def _has_ids(choice: Choice) -> bool:
-    """As only llama-server gives them: beside the token's own bytes."""
-    return any(p.chosen.token_id is not None and p.chosen.piece for p in choice.positions[:1])
+def _openai_form(document: Document) -> str:
+    """Each server that has OpenAI's routes adds something of its own."""
+    first: Document = next(iter(document["choices"]), {})
+    mark = str(document.get("system_fingerprint"))
+    if mark == "fp_ollama":
+        return "ollama-v1"
+    if "matched_stop" in first:
+        return "sglang"
+    if "stop_reason" in first or "prompt_token_ids" in document or mark.startswith("vllm"):
+        return "vllm"
+    entries = (first.get("logprobs") or {}).get("content") or [{}]
+    return "llama.cpp" if document.get("timings") or "id" in entries[0] else "openai"
 
 
-def _prompt_ids(reply: Reply, part: Document) -> None:
-    if ids := token_ids("prompt_token_ids", part.get("prompt_token_ids") or ()):
-        if reply.prompt_ids not in ((), ids):
-            raise ValueError("it answers several prompts. Keep the choices of one")
-        reply.prompt_ids = ids
+def _call(function: Document) -> tuple[str, str]:
+    arguments = function.get("arguments") or function.get("args") or ""
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return str(function.get("name") or ""), written
 
 
-def _llama(reply: Reply, document: Document) -> None:
-    reply.engine, reply.asks_with = LLAMA, '"n_probs": 20 (or more)'
+def _llama(document: Document, line: int) -> Reply:
     reason = "length" if document.get("truncated") else document.get("stop_type")
-    reply.choice(document).extend(
-        document.get("completion_probabilities"),
-        document.get("content"),
-        document.get("tokens"),
-        reason or document.get("stop"),
-    )
+    text, entries = document.get("content") or "", document.get("completion_probabilities")
+    part = Part(text, "", entries, document.get("tokens"), line)
+    choice = _choice(part, reason or document.get("stop"))
+    reply = Reply("llama.cpp", {_index(document): choice}, asks_with='"n_probs": 20 (or more)')
+    reply.is_chunk = document.get("stop") is False or not choice.has_content
+    reply.opens = document.get("stop") is False and document.get("tokens_predicted") == 1
     if settings := document.get("generation_settings"):
-        expect(settings, Mapping, "generation_settings by name")
-        reply.settings = settings
+        reply.settings = dict(settings.items())
     if isinstance(prompt := document.get("prompt"), str):
-        if reply.prompt_text not in (None, prompt):
-            raise ValueError("it answers several prompts. Keep the results of one")
         reply.prompt_text = prompt
-    if count := document.get("tokens_evaluated"):
-        reply.prompt_length = COUNT("tokens_evaluated", count)
+    reply.prompt_length = _count("tokens_evaluated", document.get("tokens_evaluated"))
+    reply.output_length = _count("tokens_predicted", document.get("tokens_predicted"))
+    return reply
 
 
-def _ollama(reply: Reply, document: Document) -> None:
-    """Its prompt_eval_count can leave out cached tokens, so it says nothing of the prompt."""
-    reply.engine = OLLAMA
-    text = document.get("response") or (document.get("message") or {}).get("content")
-    reason = document.get("done_reason") or document["done"]
-    reply.choice(document).extend(document.get("logprobs"), text, (), reason)
+def _ollama(document: Document, line: int) -> Reply:
+    message = document.get("message") or {}
+    text = document.get("response") or message.get("content") or ""
+    thinking = document.get("thinking") or message.get("thinking") or ""
+    part = Part(
+        text, thinking, document.get("logprobs"), None, line, document.get("created_at", "")
+    )
+    choice = _choice(part, document.get("done_reason") or document["done"])
+    for place, call in enumerate(message.get("tool_calls") or ()):
+        choice.calls[line, place] = _call(call["function"])
+    reply = Reply("ollama", {0: choice}, is_chunk=not (document["done"] and choice.has_content))
+    reply.prompt_length = _count("prompt_eval_count", document.get("prompt_eval_count"))
+    reply.output_length = _count("eval_count", document.get("eval_count"))
+    return reply
 
 
-_READERS = (
-    ({"choices"}, _openai),
-    ({"done"}, _ollama),
-    ({"completion_probabilities"}, _llama),
-    ({"content", "stop"}, _llama),
-)
+def _responses(document: Document, line: int) -> Reply:
+    """A stream's last event holds the whole response, so its deltas count only if it is cut."""
+    event = document.get("type")
+    asks = '"include": ["message.output_text.logprobs"] and "top_logprobs": 20'
+    reply = Reply("openai-responses", asks_with=asks, is_chunk=bool(event))
+    reply.opens = event == "response.created"
+    if event == "response.output_text.delta":
+        part = Part(document["delta"], "", document.get("logprobs"), None, line)
+        reply.choices[0] = _choice(part, None)
+    whole = document.get("response") if event else document
+    if not whole or whole.get("status") in ("in_progress", "queued"):
+        return reply
+    status, details = str(whole.get("status") or "completed"), whole.get("incomplete_details") or {}
+    reason = details.get("reason") or {"incomplete": "other", "failed": "error"}.get(status, status)
+    choice = reply.choices[0] = _choice(Part(""), reason, error_in(whole))
+    for place, item in enumerate(whole["output"]):
+        if item["type"] == "function_call":
+            choice.calls[place] = _call(item)
+        for piece in item.get("content") or ():
+            text = _text(piece.get("text") or piece.get("refusal"))
+            text, thought = ("", text) if item["type"] == "reasoning" else (text, "")
+            choice.parts += _choice(
+                Part(text, thought, piece.get("logprobs"), None, line), None
+            ).parts
+    usage = whole.get("usage") or {}
+    reply.sums_up, reply.model_name = True, str(whole.get("model") or "") or None
+    reply.settings = {key: whole[key] for key in _REPEATED if whole.get(key) is not None}
+    reply.prompt_length = _count("input_tokens", usage.get("input_tokens"))
+    reply.output_length = _count("output_tokens", usage.get("output_tokens"))
+    return reply
+
+
+def _gemini(document: Document, line: int) -> Reply:
+    fields = snake_case(document)
+    asks = '"responseLogprobs": true and "logprobs": 20'
+    name = str(fields.get("model_version") or "") or None
+    reply = Reply("gemini", {}, name, asks, stream_id=fields.get("response_id"), is_chunk=None)
+    if blocked := snake_case(fields.get("prompt_feedback") or {}).get("block_reason"):
+        reply.choices[0] = Choice([], {}, "content_filter", str(blocked).lower())
+    for item in map(snake_case, fields.get("candidates") or ()):
+        parts = list(map(snake_case, (item.get("content") or {}).get("parts") or ()))
+        text, thoughts = (_text([p for p in parts if bool(p.get("thought")) == x]) for x in (0, 1))
+        entries = _gemini_entries(snake_case(item.get("logprobs_result") or {}))
+        choice = _choice(Part(text, thoughts, entries, None, line), item.get("finish_reason"))
+        calls = filter(None, (part.get("function_call") for part in parts))
+        choice.calls = {(line, place): _call(call) for place, call in enumerate(calls)}
+        reply.choices[_index(item)] = choice
+    usage = snake_case(fields.get("usage_metadata") or {})
+    reply.is_chunk = None if reply.is_finished else True
+    reply.prompt_length = _count("promptTokenCount", usage.get("prompt_token_count"))
+    reply.output_length = _count("candidatesTokenCount", usage.get("candidates_token_count"))
+    return reply
+
+
+def _gemini_entries(result: Document) -> list[dict[str, Any]]:
+    def entry(item: Document) -> dict[str, Any]:
+        # Its JSON leaves out a field that is zero or empty.
+        logprob = item.get("logProbability") or item.get("log_probability") or 0.0
+        token_id = item.get("tokenId", item.get("token_id"))
+        return {"token": item.get("token") or "", "id": token_id, "logprob": logprob}
+
+    chosen = result.get("chosen_candidates") or ()
+    tops = result.get("top_candidates") or [{}] * len(chosen)
+    return [
+        entry(own) | {"top_logprobs": list(map(entry, top.get("candidates") or ()))}
+        for own, top in zip(chosen, tops, strict=True)
+    ]
+
+
+def _sglang(document: Document, line: int) -> Reply:
+    """Its own route. Each chunk of a stream repeats all before it."""
+
+    def entry(triple: Any) -> dict[str, Any]:
+        logprob, token_id, text = triple
+        if text is None:
+            return {"token": f"token_id:{token_id}", "logprob": logprob}
+        return {"token": text, "id": token_id, "logprob": logprob}
+
+    meta = document["meta_info"]
+    chosen = meta.get("output_token_logprobs") or ()
+    tops = meta.get("output_top_logprobs") or [()] * len(chosen)
+    entries = [
+        entry(own) | {"top_logprobs": list(map(entry, top or ()))}
+        for own, top in zip(chosen, tops, strict=True)
+    ]
+    reason = (meta.get("finish_reason") or {}).get("type")
+    choice = _choice(Part(document.get("text") or "", "", entries, None, line), reason)
+    asks = '"return_logprob": true and "top_logprobs_num": 20'
+    reply = Reply("sglang-generate", {0: choice}, None, asks, stream_id=meta.get("id"))
+    reply.is_chunk, reply.sums_up = None if reason else True, True
+    reply.prompt_length = _count("prompt_tokens", meta.get("prompt_tokens"))
+    reply.output_length = _count("completion_tokens", meta.get("completion_tokens"))
+    return reply

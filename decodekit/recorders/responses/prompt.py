@@ -6,11 +6,15 @@ from typing import Any
 
 from decodekit.checks.values import check_ids
 from decodekit.config.settings import Settings
+from decodekit.engines.hosted import snake_case
 from decodekit.loop import prepare
 from decodekit.models.base import Model
 from decodekit.models.prompts import normalise_prompt
-from decodekit.recorders.responses.formats import OLLAMA, Reply
+from decodekit.recorders.responses.reply import Reply
 from decodekit.tokens.prefix import Prompt
+
+_TEMPLATE_KEYS = ("tools", "add_generation_prompt", "continue_final_message")
+_OPEN_A_TURN = ("vllm", "sglang")  # even after one of the assistant's, unless told otherwise
 
 
 def read_prompt(
@@ -20,7 +24,7 @@ def read_prompt(
 
     The prompt has no ids if they are unknown. Made-up ids come with no `size`.
     """
-    given = _given(reply, request)
+    given = normalise_prompt(given_prompt(reply, request))
     listed = reply.prompt_ids or (given if given and type(given[0]) is int else ())
     if listed and size:
         check_ids("the prompt", listed, size)
@@ -33,9 +37,11 @@ def read_prompt(
         )
         unknown = f"The prompt's tokens are unknown without {lacking}."
         return Prompt((), given=given), count or None, [" ".join([*counted, unknown])]
-    _, prompt = prepare(model, given, _template_settings(request))
-    if reply.prompt_text:  # what it really read, with any BOS spelled out
-        ids = model.vocabulary.encode(reply.prompt_text, special_tokens=False)
+    _, prompt = prepare(model, given, _template_settings(reply, request))
+    # llama-server says what it really read, with any BOS spelled out.
+    bare = reply.prompt_text or (request.get("add_special_tokens") is False and given)
+    if isinstance(bare, str):
+        ids = model.vocabulary.encode(bare, special_tokens=False)
         if count in (None, len(ids)):
             return replace(prompt, ids=tuple(ids)), None, []
     how = f"The model's own tokenizer and template give {len(prompt.ids):,}, which stand in."
@@ -46,21 +52,55 @@ def read_prompt(
     )
 
 
-def _given(reply: Reply, request: Mapping[str, Any]) -> Any:
-    prompt = request.get("messages") or request.get("prompt") or reply.prompt_text or ()
-    if reply.engine == OLLAMA and isinstance(prompt, str) and not request.get("raw"):
-        turns = (("system", request.get("system")), ("user", prompt))  # it applies the template
-        prompt = [{"role": role, "content": text} for role, text in turns if text]
+def given_prompt(reply: Reply, request: Mapping[str, Any]) -> Any:
+    """Text, messages or ids. It is empty if it is unknown."""
+    if reply.form == "gemini" and "contents" in request:
+        return _gemini_chat(snake_case(request))
+    if reply.form == "openai-responses":
+        return _chat(request.get("instructions"), request.get("input"))
+    keys = ("messages", "prompt", "input", "input_ids", "text")
+    prompt = next(filter(None, map(request.get, keys)), reply.prompt_text or ())
+    if reply.form == "ollama" and isinstance(prompt, str) and not request.get("raw"):
+        return _chat(request.get("system"), prompt)  # it applies the template
     if isinstance(prompt, list) and isinstance(prompt[0], str | list):
         if len(prompt) > 1:
-            raise ValueError("The request has several prompts. Keep one, and its choices.")
-        prompt = prompt[0]
-    return normalise_prompt(prompt)
+            raise ValueError("the request has several prompts. Keep one, and its choices")
+        return prompt[0]
+    return prompt
 
 
-def _template_settings(request: Mapping[str, Any]) -> Settings:
+def _chat(system: Any, turns: Any) -> list[dict[str, Any]]:
+    """Items that are no message, such as a tool's result, are left out."""
+    turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns or []
+    turns = [{"role": "system", "content": system}] * bool(system and turns) + turns
+    return [{"role": t["role"], "content": _text(t.get("content"))} for t in turns if "role" in t]
+
+
+def _gemini_chat(request: Mapping[str, Any]) -> list[dict[str, Any]]:
+    contents = request["contents"]
+    items = contents if isinstance(contents, list) else [contents]
+    turns = [
+        {"role": "assistant" if _is_models(item) else "user", "content": _text(item)}
+        for item in items
+    ]
+    return _chat(_text(request.get("system_instruction")), turns)
+
+
+def _is_models(item: Any) -> bool:
+    return isinstance(item, Mapping) and item.get("role") == "model"
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, Mapping):
+        return _text(content.get("parts") or content.get("text"))
+    return "".join(map(_text, content)) if isinstance(content, list) else str(content or "")
+
+
+def _template_settings(reply: Reply, request: Mapping[str, Any]) -> Settings:
     arguments = request.get("chat_template_kwargs") or {}
     if not isinstance(arguments, Mapping):
-        raise ValueError("chat_template_kwargs in the request must be a mapping.")
-    arguments = {**arguments, **({"tools": request["tools"]} if request.get("tools") else {})}
-    return Settings(chat_template_kwargs=arguments or None)
+        raise ValueError("chat_template_kwargs in the request must be a mapping")
+    if reply.engine in _OPEN_A_TURN and not request.get("continue_final_message"):
+        arguments = {"add_generation_prompt": True, **arguments}
+    stated = {key: request[key] for key in _TEMPLATE_KEYS if request.get(key) not in (None, [])}
+    return Settings(chat_template_kwargs={**arguments, **stated} or None)

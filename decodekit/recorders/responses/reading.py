@@ -1,167 +1,230 @@
 """`from_response`: a logged reply becomes a `Trace`, through the one loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from decodekit.backends.server.model import LOGGED
-from decodekit.checks.wording import plural
-from decodekit.config.options import setting_ids
-from decodekit.config.plan import Plan, inherit, make_plan, wanted_steps
-from decodekit.config.settings import RANDOM, Settings
-from decodekit.engines.reading import read_settings
+from decodekit.checks import limits
+from decodekit.checks.wording import plural, warn
+from decodekit.config.plan import inherit, make_plan, wanted_steps
+from decodekit.config.settings import Settings
 from decodekit.engines.vllm import with_extra_body
-from decodekit.loop import Run
 from decodekit.models.base import Model, check_model
 from decodekit.models.identity import UNKNOWN_IDENTITY
-from decodekit.recorders.responses.formats import Choice, Reply, read_reply
+from decodekit.recorders.given import follow, with_seed, with_shown, with_unknown
+from decodekit.recorders.responses.exchanges import Exchange, exchanges, request_in
+from decodekit.recorders.responses.formats import naming_fields
 from decodekit.recorders.responses.prompt import read_prompt
-from decodekit.recorders.responses.sources import documents
-from decodekit.recorders.responses.tokens import Logged, TokenTable
-from decodekit.results.partial_row import PartialRow
-from decodekit.search.base import Pick
-from decodekit.stages.filters import Xtc
+from decodekit.recorders.responses.reply import Choice
+from decodekit.recorders.responses.routes import Routes, from_entries, from_split, without_echo
+from decodekit.recorders.responses.scanning import Found, Skipped
+from decodekit.recorders.responses.sources import values_in
+from decodekit.recorders.responses.stated import read_stated, reading_of
+from decodekit.recorders.text.reading import route_of
+from decodekit.tokens.prefix import Prompt
 from decodekit.trace import Trace
 
 REPLY = "reply"  # the origin of a setting that only the reply shows
-_UNKNOWN_SETTINGS = (
-    "The settings are unknown without request=, so only the model's own probabilities are shown."
-)
+_MOST_CHUNKS = 4 * limits.OPEN_ENDED_STEPS
+_ENDINGS = {
+    "error": "The server ended the reply with an error",
+    "content_filter": "A content filter ended the reply",
+}
 
 
 def from_response(response: Any, request: Any = None, model: Model | None = None) -> Trace:
-    """Open a reply of OpenAI's chat or completions, llama-server or Ollama. Nothing is run.
+    """Open one reply that has log-probabilities, of a server or a hosted API. Nothing is run.
 
     Both it and its `request` can be a file, JSON, a dict or the client's object. A stream is its
     chunks, or its events as text. `model` gives the tokens their ids, so that they can be compared.
     """
     if model is not None:
         check_model(model)
-    reply = read_reply(documents(response, "reply"))
-    asked = _request(request)
-    settings, notes = _settings(reply, asked)
-    choices = _choices(reply, settings, notes)
-    table = TokenTable(choices, model.vocabulary if model else None)
-    routes = [list(table.logged(choice)) for choice in choices]
-    prompt, count, caveats = read_prompt(
-        reply, asked, model, table.size if table.real_ids else None
-    )
-    ends = [r[-1].token_id for c, r in zip(choices, routes, strict=True) if _wrote_eos(c, settings)]
-    settings = _fitted(settings, model, choices, routes, ends)
-    plan = make_plan(settings, table.vocabulary(ends), len(prompt.ids))
-    run = Run(plan, prompt, observer=lambda step, scores: step)
-    _feed(run, routes, _unknowable(plan, table, notes))
-    sequences = tuple(
-        replace(sequence, finish_reason=_reason(choice, sequence.token_ids[-1] in ends))
-        for sequence, choice in zip(run.search.sequences(), choices, strict=True)
-    )
-    if any(c.text.strip() != s.text.strip() for c, s in zip(choices, sequences, strict=True)):
-        notes.append("The text is that of the reply's tokens, which differs from its content.")
-    if gaps := sum(not logged.row.entries for route in routes for logged in route):
-        notes.append(f"The reply has no probabilities for {plural(gaps, 'token')} of its text.")
-    return replace(
+    exchange, notes = _only_reply(response)
+    if request is not None:
+        exchange = exchange._replace(request=_only_request(request), is_whole_request=True)
+    choices = exchange.reply.choices.values()
+    with _reading():
+        has_entries = any(choice.positions() for choice in choices)
+    if not has_entries:
+        endings = "".join(f"{ending} " for ending in map(_ending, choices) if ending)
+        raise ValueError(
+            f"{endings}The reply has no log-probabilities. Set {exchange.reply.asks_with} in the "
+            "request, or open its text with dk.read_log([reply])[0]."
+        )
+    trace, lost = trace_of(exchange, model)
+    for message in lost:
+        warn(message)
+    return replace(trace, notes=(*trace.notes, *notes))
+
+
+def trace_of(
+    exchange: Exchange, model: Model | None, uses_entries: bool = True
+) -> tuple[Trace, list[str]]:
+    """The trace, and what was left out of its settings. Without entries, it reads the text."""
+    settings, has_settings, notes, lost = read_stated(exchange)
+    settings = inherit(with_seed(settings), model.generation_config if model else {})
+    settings = settings if has_settings else with_unknown(settings)
+    reply, request = exchange.reply, with_extra_body(exchange.request)
+    with _reading():
+        choices = [choice for _, choice in sorted(reply.choices.items())]
+        entered = [choice for choice in choices if uses_entries and choice.positions()]
+        if entered and (lacking := len(choices) - len(entered)):
+            notes.append(f"The trace leaves out {plural(lacking, 'choice')} with no entries.")
+        choices = entered or choices
+        if choices[1:] and not settings.sampling:
+            choices = choices[:1]
+            notes.append("The request is greedy, so only the first choice is kept.")
+        vocabulary = model.vocabulary if model else None
+        found = from_entries(reply, request, choices, settings, vocabulary) if entered else None
+        size = model.vocab_size if model else found and found.has_ids and found.vocabulary.size
+        prompt, count, caveats = read_prompt(reply, request, model, size or None)
+        tokens_from = "engine"
+        if not found:
+            found, tokens_from = _from_texts(exchange, choices, settings, model, prompt)
+    settings = _fitted(settings, found, is_counted=tokens_from == "engine")
+    plan = make_plan(settings, found.vocabulary, len(prompt.ids))
+    if tokens_from == "model":
+        run, sequences = follow(plan, prompt, found.routes)
+    else:
+        engine = reply.engine if entered else ""
+        plan, reading, remarks = reading_of(plan, engine, has_settings, found.has_ids)
+        (run, sequences), notes = follow(plan, prompt, found.routes, reading), notes + remarks
+    trace = replace(
         Trace.of(run, model) if model else Trace(plan, prompt, tuple(run.steps), (), ""),
         sequences=sequences,
-        model_name=reply.model_name + LOGGED,
         engine=reply.engine,
-        notes=(*caveats, *notes),
-        identity=UNKNOWN_IDENTITY,  # the model that is given need not be the one that answered
-        logits_from="reply",
-        served_name=reply.model_name,
-        has_settings=bool(reply.settings or asked),
+        notes=(*filter(None, map(_ending, choices)), *caveats, *notes, *lost, *found.notes),
+        tokens_from=tokens_from,  # type: ignore[arg-type]
+        has_settings=has_settings,
         has_vocabulary=model is not None,
         prompt_count=count,
         model=model if prompt.ids else None,
     )
+    if tokens_from == "model":
+        return trace, lost
+    name = reply.model_name or "An unnamed model"
+    # The model that is given need not be the one that answered.
+    facts: dict[str, Any] = {"identity": UNKNOWN_IDENTITY, "logits_from": "reply"}
+    return replace(trace, model_name=name + LOGGED, served_name=name, **facts), lost
 
 
-def _request(request: Any) -> Mapping[str, Any]:
-    found = [{}] if request is None else documents(request, "request")
-    if len(found) > 1:
-        raise ValueError(f"Expected one request, not {len(found):,}.")
-    return with_extra_body(found[0])
-
-
-def _settings(reply: Reply, request: Mapping[str, Any]) -> tuple[Settings, list[str]]:
-    """What llama-server reports has its defaults filled in, so it outranks the request."""
-    if source := reply.settings or request:
-        return read_settings(source, reply.engine), []
-    return Settings(), [_UNKNOWN_SETTINGS]
-
-
-def _choices(reply: Reply, settings: Settings, notes: list[str]) -> list[Choice]:
-    choices = [choice for _, choice in sorted(reply.choices.items()) if choice.positions]
-    if lacking := len(reply.choices) - len(choices):
-        notes.append(f"The trace leaves out {plural(lacking, 'choice')} with no log-probabilities.")
-    if len(choices) > 1 and not settings.sampling:
-        notes.append("The request is greedy, so only the first choice is kept.")
-        return choices[:1]
-    return choices
-
-
-def _wrote_eos(choice: Choice, settings: Settings) -> bool:
-    """Whether its last token ended the text, and is no part of it or of a stop string."""
-    *before, last = (position.chosen.piece for position in choice.positions)
-    if choice.finish_reason not in ("stop", "eos"):
-        return False
-    if not last:
-        return last is not None
-    unwritten = b"".join(filter(None, before)) == choice.text.encode(errors="replace")
-    return unwritten and not any(stop.encode() in last for stop in settings.stop_strings)
-
-
-def _fitted(
+def _from_texts(
+    exchange: Exchange,
+    choices: list[Choice],
     settings: Settings,
     model: Model | None,
-    choices: Sequence[Choice],
-    routes: Sequence[Sequence[Logged]],
-    ends: Sequence[int],
-) -> Settings:
-    """Add what the model's config and the reply show."""
-    if len(choices) != settings.num_return_sequences:
-        settings = settings.replace(num_return_sequences=len(choices))
-    if settings.seed is None:  # it only keys the draws that a comparison makes
-        settings = settings.inherit({**settings.inherited, "seed": (0, RANDOM)})
-    settings = inherit(settings, model.generation_config if model else {})
+    prompt: Prompt,
+) -> tuple[Routes, str]:
+    """The model can say how likely a text is only if it has all that came before."""
+    texts = [without_echo(exchange.reply, exchange.request, choice.written) for choice in choices]
+    reasons = [choice.finish_reason or "unknown" for choice in choices]
+    if not (model and prompt.ids) or any(choice.calls or choice.reasoning for choice in choices):
+        found = from_split(texts, reasons, model.vocabulary if model else None)
+        if any(choice.written != choice.text for choice in choices):
+            found.notes.append("Its tool calls, or its reasoning, are written out as text.")
+        return found, "split"
+    routes, notes = [], [f"The reply has no log-probabilities, so these are {model.name}'s."]
+    for text, reason in zip(texts, reasons, strict=True):
+        # With no stop string to meet, only the model can have ended it.
+        is_known = exchange.is_whole_request and settings.eos_token_id and not settings.stop_strings
+        reason = "eos" if reason == "stop" and is_known else reason
+        reason = "stop" if reason == "eos" and not settings.eos_token_id else reason
+        route, assumed = route_of(model, prompt, settings, text, reason, settings.eos_token_id)
+        routes.append(route)
+        notes += [note for note in assumed if note not in notes]
+    return Routes(routes, model.vocabulary, True, [], notes), "model"
+
+
+def _fitted(settings: Settings, found: Routes, is_counted: bool) -> Settings:
+    """Add what the reply shows. The tokens that were found for a text may outnumber its own."""
+    if len(found.routes) != settings.num_return_sequences:
+        settings = settings.replace(num_return_sequences=len(found.routes))
     shown: dict[str, Any] = {}
-    if set(ends) - set(settings.eos_token_id):
-        shown["eos_token_id"] = tuple(dict.fromkeys([*settings.eos_token_id, *ends]))
-    longest, limit = max(map(len, routes)), wanted_steps(settings, 0)
-    cut = any(choice.finish_reason == "length" for choice in choices)
-    if "max_new_tokens" in settings.given and longest > limit:
+    if set(found.ends) - set(settings.eos_token_id):
+        shown["eos_token_id"] = tuple(dict.fromkeys([*settings.eos_token_id, *found.ends]))
+    longest, limit = max(len(route.token_ids) for route in found.routes), wanted_steps(settings, 0)
+    is_cut = any(route.finish_reason == "length" for route in found.routes)
+    if "max_new_tokens" not in settings.given:
+        if is_cut or longest >= limit:
+            shown["max_new_tokens"] = max(longest + (not is_cut), settings.min_new_tokens, 1)
+    elif longest > limit and is_counted:
         raise ValueError(
             f"The reply has {longest:,} tokens, but the request allows {limit:,}. Is it another "
-            "reply's request, or does the reply echo the prompt?"
+            "reply's request?"
         )
-    if "max_new_tokens" not in settings.given and (cut or longest >= limit):
-        shown["max_new_tokens"] = longest + (not cut)
-    return settings.inherit({**settings.inherited, **{k: (v, REPLY) for k, v in shown.items()}})
+    return with_shown(settings, shown, REPLY)
 
 
-def _unknowable(plan: Plan, table: TokenTable, notes: list[str]) -> list[int]:
-    """The places of the stages whose effect cannot be worked out."""
-    places = []
-    for place, stage in enumerate(plan.stages):
-        named = (list(ids) for name, ids in setting_ids(stage.parameters) if name != "eos_token_id")
-        if isinstance(stage, Xtc) and stage.xtc_probability < 1:
-            notes.append("The reply does not say at which steps XTC acted.")
-        elif not table.real_ids and any(named):
-            notes.append(
-                f"{stage.name} names tokens by id, so its effect is unknown without model=."
-            )
-        else:
-            continue
-        places.append(place)
-    return places
+def _ending(choice: Choice) -> str:
+    what = _ENDINGS.get(choice.finish_reason or "")
+    return f"{what}{f': {choice.error}'.rstrip('.') * bool(choice.error)}." if what else ""
 
 
-def _feed(run: Run, routes: Sequence[Sequence[Logged]], unknown: list[int]) -> None:
-    blank = PartialRow(run.plan.vocabulary.size)
-    for t in range(max(map(len, routes))):
-        live = [routes[sample] for sample in run.search.samples]
-        picks = [Pick(row, r[t].token_id, stop=t == len(r) - 1) for row, r in enumerate(live)]
-        run.advance([r[t].row for r in live], picks, {i: [blank] * len(live) for i in unknown})
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        with naming_fields():
+            yield
+    except ValueError as error:
+        raise ValueError(f"Could not read the reply: {str(error).rstrip('.')}.") from None
 
 
-def _reason(choice: Choice, wrote_eos: bool) -> str:
-    return "eos" if wrote_eos else choice.finish_reason or "cancelled"
+def _only_reply(source: Any) -> tuple[Exchange, list[str]]:
+    found, skipped = [], []
+    for item in exchanges(_limited(source, "reply")):
+        found += [item] if isinstance(item, Exchange) else []
+        skipped += [item] if isinstance(item, Skipped) else []
+        if len(found) > 2 or len(skipped) > 1000:
+            break
+    found.sort(key=lambda exchange: exchange.line)
+    if found[1:]:
+        is_cut = any(c.finish_reason == "cancelled" for c in found[0].reply.choices.values())
+        raise ValueError(
+            f"This holds several replies{', the first of them cut short' * is_cut}. Pass one of "
+            "them, or read them all with dk.read_log."
+        )
+    if not found and not skipped:
+        raise ValueError("The reply is empty.")
+    if not found:
+        reason = skipped[0].reason.rstrip(".")
+        raise ValueError(
+            f"The reply {reason[3:]}."
+            if reason[:3] == "it "
+            else f"Could not read the reply: {reason}."
+        )
+    return found[0], [f"Line {line} is left out: {reason}." for line, reason in skipped[:3]]
+
+
+def _only_request(source: Any) -> Mapping[str, Any]:
+    found = list(islice(_limited(source, "request"), 2))
+    for item in found:
+        if isinstance(item, Skipped):
+            raise ValueError(f"Could not read the request: {item.reason}.")
+    request = request_in(found[0][1]) if len(found) == 1 else None
+    if request is None:
+        raise ValueError(
+            "The request is empty." if not found else "Expected one request, as a dict."
+        )
+    return request
+
+
+def _limited(source: Any, what: str) -> Iterator[Found | Skipped]:
+    size = 0
+
+    def on_read(more: int) -> None:
+        nonlocal size
+        if (size := size + more) > 2 * limits.REPLY_CHARACTERS:
+            raise OverflowError
+
+    try:
+        for count, item in enumerate(values_in(source, on_read), 1):
+            limits.check(f"The number of chunks in the {what}", count, _MOST_CHUNKS)
+            yield item
+    except OverflowError:
+        raise ValueError(
+            f"The {what} is too large; the limit is {limits.REPLY_CHARACTERS:,} characters."
+        ) from None

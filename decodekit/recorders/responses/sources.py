@@ -1,70 +1,110 @@
-"""Whatever holds a reply or a request, as JSON objects: one, or the chunks of a stream."""
+"""Whatever holds replies or a request, as JSON values: a file, text, objects, or many of them."""
 
+import gzip
+import io
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
-from os import PathLike
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from decodekit.checks import limits
-from decodekit.checks.sources import is_content
+from decodekit.checks.sources import as_text, is_path
+from decodekit.recorders.responses.scanning import Found, Skipped, scan
 
-MOST_BYTES = 2**26  # about 40,000 tokens with 20 alternatives each
-_MOST_CHUNKS = 4 * limits.OPEN_ENDED_STEPS
-# Before each object of a stream: space, and the framing of server-sent events.
-_BETWEEN = re.compile(r"(?:\s+|data:|\[DONE\]|(?:event|id|retry|):.*)*+")
+_GZIP = b"\x1f\x8b"
+# Past this many bytes, a file may be only so many times as large as it is when compressed.
+_ANY_RATIO, _MOST_RATIO = 2**28, 200
 
 
-def documents(source: Any, what: str) -> list[Mapping[str, Any]]:
-    """From a path, JSON or an event stream as text, a dict, a client's object, or several."""
-    if isinstance(source, PathLike) or (isinstance(source, str) and not is_content(source)):
-        with Path(source).expanduser().open("rb") as file:
-            source = file.read(MOST_BYTES + 1)
-    if isinstance(source, Iterable) and not _is_one(source):
-        items = list(islice(source, _MOST_CHUNKS + 1))
-        limits.check(f"The number of chunks in the {what}", len(items), _MOST_CHUNKS)
+def values_in(source: Any, on_read: Callable[[int], object] = int) -> Iterator[Found | Skipped]:
+    """`on_read` is told of each further piece of a file's own bytes."""
+    if is_path(source):
+        path = Path(source).expanduser()
+        if path.is_dir():
+            raise ValueError(f"{str(source)!r} is a folder. Name one file.")
+        with path.open("rb") as file:
+            yield from _in_bytes(file, on_read)
+    elif hasattr(source, "read"):
+        is_text = isinstance(source.read(0), str)
+        yield from scan(source) if is_text else _in_bytes(source, on_read)
+    elif isinstance(source, Iterable) and not _is_one(source):
+        for place, item in enumerate(source, 1):
+            yield from (found._replace(line=place) for found in _in_item(item))
     else:
-        items = [source]
-    found = [document for item in items for document in _objects(item, what)]
-    if not found:
-        raise ValueError(f"The {what} is empty.")
-    return found
+        yield from _in_item(source)
 
 
 def _is_one(source: Any) -> bool:
     return isinstance(source, str | bytes | Mapping) or hasattr(source, "model_dump")
 
 
-def _objects(item: Any, what: str) -> Iterator[Mapping[str, Any]]:
-    if hasattr(item, "model_dump"):  # the clients of OpenAI and Ollama
-        item = item.model_dump(warnings=False)
-    for value in _parse(item, what) if isinstance(item, str | bytes) else [item]:
-        for document in value if isinstance(value, list) else [value]:
-            if not isinstance(document, Mapping):
-                raise ValueError(
-                    f"Expected the {what} as a file, JSON, a dict or the client's object, not "
-                    f"{type(document).__name__}."
-                )
-            yield document
+def _in_item(item: Any) -> Iterator[Found | Skipped]:
+    if isinstance(item, bytes):
+        yield from _in_bytes(io.BytesIO(item), int)
+    elif isinstance(item, str):
+        yield from scan(io.StringIO(item, None))
+    elif _is_one(item) or isinstance(item, list | tuple):
+        try:
+            yield Found(1, json.loads(json.dumps(item, default=_plain)))
+        except (ValueError, TypeError, RecursionError) as error:
+            yield Skipped(1, f"it cannot be written as JSON: {error}")
+    else:
+        kinds = "a file, JSON, a dict or the client's object"
+        yield Skipped(1, f"it must be {kinds}, not {type(item).__name__}")
 
 
-def _parse(content: str | bytes, what: str) -> Iterator[Any]:
-    if len(content) > MOST_BYTES:
-        raise ValueError(f"The {what} is too large; the limit is {MOST_BYTES:,} bytes.")
+def _plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # the clients of OpenAI, Ollama and Gemini
+        return value.model_dump(warnings=False)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _in_bytes(file: Any, on_read: Callable[[int], object]) -> Iterator[Found | Skipped]:
+    own = _Counted(file, on_read)
+    stream: Any = io.BufferedReader(own)
+    if not stream.peek(2).startswith(_GZIP):
+        return scan(as_text(stream, "surrogateescape"))
+
+    def check(_: int) -> None:
+        most = min(max(_ANY_RATIO, _MOST_RATIO * own.count), limits.LOG_BYTES)
+        if inflated.count > most:
+            raise OverflowError(f"The file is too large: it inflates to over {most:,} bytes.")
+
+    inflated = _Counted(gzip.GzipFile(fileobj=stream), check)
+    return _with_damage(scan(as_text(inflated, "surrogateescape")), inflated)
+
+
+def _with_damage(found: Iterator[Found | Skipped], file: "_Counted") -> Iterator[Found | Skipped]:
+    line = 0
     try:
-        text = (
-            content if isinstance(content, str) else content.decode(json.detect_encoding(content))
-        )
-        text, at, decoder = text.removeprefix("\ufeff"), 0, json.JSONDecoder()
-        for _ in range(_MOST_CHUNKS):
-            if not (gap := _BETWEEN.match(text, at)) or gap.end() == len(text):
-                return
-            value, at = decoder.raw_decode(text, gap.end())
-            yield value
-    except RecursionError:
-        raise ValueError(f"The {what} is nested too deeply.") from None
-    except ValueError as error:
-        raise ValueError(f"The {what} is not JSON, or is cut short: {error}.") from None
-    raise ValueError(f"The {what} has too many chunks; the limit is {_MOST_CHUNKS:,}.")
+        for item in found:
+            line = item.line
+            yield item
+    except OverflowError as error:
+        raise ValueError(str(error)) from None
+    if file.damage:
+        yield Skipped(line + 1, f"the compressed file breaks off here: {file.damage}")
+
+
+class _Counted(io.RawIOBase):
+    """Counts what it reads, and leaves its stream open. A damaged gzip file ends where it does."""
+
+    def __init__(self, stream: Any, on_read: Callable[[int], object]) -> None:
+        self.count, self.damage = 0, ""
+        self._read, self._on_read = getattr(stream, "read1", stream.read), on_read
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = b"" if self.damage else self._read(len(buffer))
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            data, self.damage = b"", str(error)
+        buffer[: len(data)] = data
+        self.count += len(data)
+        self._on_read(len(data))
+        return len(data)

@@ -1,10 +1,12 @@
 """Import settings: a paste or an upload, and a report of what was taken."""
 
 from contextlib import suppress
+from io import BytesIO
 
 import ipywidgets as w
 
 from decodekit.checks.limits import SETTINGS_BYTES
+from decodekit.checks.sources import as_text
 from decodekit.engines.reading import SOURCES
 from decodekit_widgets.controls.group import Group
 from decodekit_widgets.panel import Board, Panel, hint, row, set_class, styled
@@ -23,7 +25,7 @@ class Importer(Group):
     def __init__(self, session: Session, board: Board) -> None:
         super().__init__(session)
         self.report = Panel(board, "imported")
-        tip = "A generation_config.json, a request's body, a Modelfile or a preset."
+        tip = "A generation_config.json, a request's body, a Modelfile, a preset or a command."
         toggle = w.ToggleButton(description="Import settings", tooltip=tip)
         text = w.Textarea(rows=4, placeholder=f"Paste here. {tip}", **hint(tip))
         engine = w.Dropdown(
@@ -56,7 +58,7 @@ class Importer(Group):
             self.session.rearrange(imported=too_large)
         elif not self._read(content) and len(content) <= _BOX_BYTES:
             with suppress(UnicodeDecodeError):
-                self.widgets["import_text"].value = content.decode("utf-8-sig")
+                self.widgets["import_text"].value = as_text(BytesIO(content)).read()
 
     def _engine_chosen(self, _: str) -> None:
         if self.widgets["import_text"].value.strip():

@@ -8,7 +8,7 @@ import ipywidgets as w
 
 from decodekit.checks.wording import plural
 from decodekit_widgets.controls.group import Group
-from decodekit_widgets.panel import Panel, hint, row, set_class, styled, walk
+from decodekit_widgets.panel import hint, row, set_class, styled, walk
 from decodekit_widgets.session.gestures import keep_reply
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.state.conversation import Conversation, Turn, text_of
@@ -18,7 +18,8 @@ _LAST = "prompt"  # the name of the last turn's box. Those before it are turn0, 
 
 
 class TurnRows(Group):
-    def __init__(self, session: Session, tokens: Panel, live: bool) -> None:
+    def __init__(self, session: Session, beside: list[w.DOMWidget], live: bool) -> None:
+        """`beside` go into the row of its buttons."""
         super().__init__(session)
         self._live, self._layout, self._style = live, w.Layout(), w.Text.style.klass()
         self._system = self._labelled("system", "Instructions (optional)", Conversation.with_system)
@@ -48,7 +49,7 @@ class TurnRows(Group):
                 "Make the text below a part of the prompt.",
                 lambda: keep_reply(session),
             ),
-            styled(tokens, "dk-grow"),
+            *beside,
         )
         self.box = w.VBox([self._template, self._system, self._middle, self._last, actions])
 

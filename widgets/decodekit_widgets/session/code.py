@@ -19,7 +19,12 @@ def repeating_call(shown: Shown, engine: str) -> str:
     if scene is None or state is None:
         raise ValueError("There is no result yet. Call explorer.wait() first.")
     trace, caveats, ending = scene.trace, [caveat(shown)], None
-    if engine != "decodekit" and (scene.tree or scene.comparison):
+    if state.pasted_on_show and engine == "decodekit" and not scene.comparison:
+        given = f"{literal(trace.prompt.given or trace.prompt_ids)}, {literal(state.pasted)}"
+        ending = f"trace = dk.from_text(model, {given})\nprint(trace.text)\n"
+    elif state.pasted_on_show:
+        caveats.append("the pasted output's settings are unknown, so these are neutral ones.")
+    elif engine != "decodekit" and (scene.tree or scene.comparison):
         caveats.append("this draws one of the outputs." if scene.tree else "this is side A.")
     elif scene.tree:
         call = own.call("futures", trace, top=state.budget, budget=state.budget)

@@ -6,13 +6,15 @@ from typing import Any
 
 from decodekit.analysis.futures.search import BUDGET
 from decodekit.engines.reading import import_settings
+from decodekit.models.base import ModelUnavailable
+from decodekit.recorders.text.tokens import find_tokens
 from decodekit_widgets.session import knobs
 from decodekit_widgets.session.form import Draft
 from decodekit_widgets.session.importing import imported
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.state.keywords import read_keywords
-from decodekit_widgets.state.state import FORK, FUTURES, State
+from decodekit_widgets.state.state import BEAMS, FORK, FUTURES, NEW_TOKENS, State
 from decodekit_widgets.views.futures import read_ids
 
 
@@ -21,28 +23,68 @@ def click(session: Session, action: str, argument: str) -> None:
     with session.lock:
         if action == "resume":
             session.resume()
+        elif action == "pasted":
+            paste(session, session.state.pasted)
         else:
             session.change(lambda s: _clicked(s, session.shown, action, argument), mark=True)
+
+
+def paste(session: Session, text: str) -> None:
+    session.change(lambda state: state.with_pasted(text, session.form.tab == BEAMS), "pasted")
+
+
+def fork_to(session: Session, words: str) -> bool:
+    """Put typed words at the selected step. False if that was refused."""
+
+    def forked(state: State) -> State:
+        shown, model = session.shown, session.supplier.models.ready(state.source)
+        if not (model and (selection := shown.selection)):
+            raise ValueError("Forking to words needs the model and a text. Move a slider first.")
+        _require_same_start(shown.table_state, state)
+        before = selection.step.prefixes[selection.row]
+        try:
+            ids = find_tokens(model, before, words, may_lack_space=True)
+        except ModelUnavailable as error:
+            raise ValueError(str(error)) from None
+        return _changed(state, shown, {FORK: (*before.output(), *ids)})
+
+    with session.lock:
+        old = session.state
+        session.change(forked, mark=True)
+        return session.state is not old
 
 
 def _clicked(state: State, shown: Shown, action: str, argument: str) -> State:
     if action == "branch":
         forks = ((), *state.here.forks)
         return state.with_fork(forks[int(argument)]) if int(argument) < len(forks) else state
-    origin = shown.table_state if action == "fork" else shown.state
-    if not (origin and origin.same_start(state)):
-        raise ValueError(
-            "Not applied: that belongs to the text from before the change of model or prompt."
-        )
+    _require_same_start(shown.table_state if action == "fork" else shown.state, state)
     if action == "more" and argument:
         return state.with_box_explored(read_ids(argument))
     if action == "more":
         return replace(state, budget=min(2 * state.budget, int(BUDGET.high)))
-    if not (changes := _changes(shown, action, argument)):
-        return state
-    if state.view == FUTURES:  # a fork is one text, which the Sampling tab shows
-        state = replace(state, view=None)
-    return state.with_suggestion(changes)
+    changes = _changes(shown, action, argument)
+    return _changed(state, shown, changes) if changes else state
+
+
+def _require_same_start(origin: State | None, state: State) -> None:
+    if not (origin and origin.same_start(state)):
+        raise ValueError(
+            "Not applied: that belongs to the text from before the change of model or prompt."
+        )
+
+
+def _changed(state: State, shown: Shown, changes: Mapping[str, Any]) -> State:
+    """The length grows to that of a pasted text, and to hold all of a fork."""
+    plan = shown.scene.trace.plan if shown.scene else None
+    limit = state.choices.max_new_tokens or (plan.max_steps if plan else 0)
+    needed = plan.max_steps if plan and state.pasted_on_show else 0
+    if len(changes.get(FORK, ())) > limit:
+        needed = max(needed, len(changes[FORK]) + NEW_TOKENS)
+    longer = {"max_new_tokens": needed} if needed > limit else {}
+    # A fork is one text, which the Sampling tab shows.
+    view = None if state.view == FUTURES else state.view
+    return replace(state, view=view, shows_pasted=False).with_suggestion({**longer, **changes})
 
 
 def _changes(shown: Shown, action: str, argument: str) -> Mapping[str, Any]:
@@ -93,7 +135,8 @@ def keep_reply(session: Session) -> None:
         elif (reply := session.reply) is None:
             session.refuse("There is no reply to this prompt yet.")
         else:
-            session.edit(lambda conversation: conversation.with_reply(reply))
+            conversation = session.state.conversation.spelled(session.vocabulary).with_reply(reply)
+            session.apply(replace(session.state, conversation=conversation, shows_pasted=False))
 
 
 def choose_model(session: Session, name: str) -> None:

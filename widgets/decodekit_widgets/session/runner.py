@@ -7,8 +7,11 @@ from time import perf_counter
 from decodekit.analysis.stable import Span, searching
 from decodekit.checks.wording import plural
 from decodekit.config.plan import Plan
+from decodekit.config.settings import Settings
 from decodekit.loop import Run, drive
 from decodekit.models.base import Model, ModelUnavailable
+from decodekit.recorders.given import with_unknown
+from decodekit.recorders.text.reading import from_text
 from decodekit.trace import Trace
 from decodekit_widgets.session.comparing import compared
 from decodekit_widgets.session.cores import one_core
@@ -34,6 +37,10 @@ def generate(
     if state.view == FUTURES:
         return (yield from grow(state, model, notes, shown.tree if shown else None, publish))
 
+    if text := state.pasted_on_show:
+        yield
+        return Result(state, _pasted(state, model, text), "a pasted output")
+
     def scene(trace: Trace) -> Scene:
         return results.scene(state, trace if trace.notes == notes else replace(trace, notes=notes))
 
@@ -47,6 +54,12 @@ def generate(
     calls = model.forward_calls - calls
     timing = f"{perf_counter() - started:.2f} s, {plural(calls, 'model call')}"
     return Result(state, scene(trace), timing)
+
+
+def _pasted(state: State, model: Model, text: str) -> Scene:
+    """The sliders say nothing of how it was made. The preset decides which cures there are."""
+    unknown = with_unknown(Settings(state.choices.preset, seed=state.choices.seed))
+    return Scene(from_text(model, state.start(model).prompt, text, settings=unknown), editable=True)
 
 
 def explain_run(result: Result, supplier: Supplier, ready: Ready) -> Generator[None, None, Scene]:

@@ -54,6 +54,8 @@ def as_data(state: State) -> Data:
         "budget": state.budget,
         "follow": state.follow,
         "follow_ends": state.follow_ends,
+        "pasted": state.pasted,
+        "shows_pasted": state.shows_pasted,
         "side_b": vars(side_b) | {"pinned": side_b.pinned and _settings_data(side_b.pinned)},
     }
 
@@ -89,6 +91,8 @@ def _read(data: Data, base: State) -> State:
         budget=BUDGET("budget", data["budget"]),
         follow=text("follow", data["follow"]),
         follow_ends=flag("follow_ends", data["follow_ends"]),
+        pasted=text("the pasted output", data["pasted"]),
+        shows_pasted=flag("shows_pasted", data["shows_pasted"]),
         side_b=SideB(
             _source(side_b["model"]).name,
             SAME if side_b["preset"] == SAME else Settings(side_b["preset"]).preset,

@@ -83,6 +83,8 @@ class State:
     budget: int = 200  # the prefixes that the Futures tab explores
     follow: str = ""
     follow_ends: bool = False
+    pasted: str = ""  # an output from elsewhere
+    shows_pasted: bool = False  # until a setting changes, or a fork is chosen
     side_b: SideB = field(default_factory=SideB)
     dismissed: frozenset[str] = frozenset()  # saved work that was restored or discarded
 
@@ -98,6 +100,10 @@ class State:
     @property
     def rule_text(self) -> RuleText:
         return self.rules.get(self.rule, RuleText())
+
+    @property
+    def pasted_on_show(self) -> str:
+        return self.pasted if self.shows_pasted and self.view != FUTURES else ""
 
     @property
     def place(self) -> str:
@@ -133,6 +139,7 @@ class State:
                 s.settings,
                 s.rule_text.problem,
                 s.view == FUTURES and (s.budget, s.here.boxes),
+                s.pasted_on_show,
             )
             for s in (self, other)
         )
@@ -181,7 +188,13 @@ class State:
 
     def with_fork(self, forced: Ids) -> State:
         forks = dict.fromkeys([*self.here.forks, forced] if forced else self.here.forks)
-        return self._with_here(replace(self.here, forks=tuple(forks), chosen=forced))
+        here = replace(self.here, forks=tuple(forks), chosen=forced)
+        return replace(self._with_here(here), shows_pasted=False)
+
+    def with_pasted(self, text: str, in_beams: bool) -> State:
+        """It is one text, which the Sampling tab shows."""
+        state = self.with_tab(SAMPLING, in_beams) if in_beams or self.view == FUTURES else self
+        return replace(state.with_fork(()), pasted=text, shows_pasted=bool(text))
 
     def with_box_explored(self, start: Ids) -> State:
         return self._with_here(replace(self.here, boxes=(*self.here.boxes, start)))
@@ -189,7 +202,8 @@ class State:
     def with_rule_text(self, text: str) -> State:
         if not self.rule:
             raise ValueError("Choose JSON schema or regex under “output” first.")
-        return replace(self, rules={**self.rules, self.rule: RuleText.typed(self.rule, text)})
+        rules = {**self.rules, self.rule: RuleText.typed(self.rule, text)}
+        return replace(self, rules=rules, shows_pasted=False)
 
     def with_model(self, source: ModelSource) -> State:
         if source.name == self.source.name:
@@ -208,7 +222,8 @@ class State:
         lacking = {name: task.pop(name) for name in list(task) if not PRESETS[preset].has(name)}
         task |= {"seed": old.seed, "max_new_tokens": old.max_new_tokens or NEW_TOKENS}
         choices = Settings(preset, num_beams=old.num_beams, **task)
-        return replace(self, choices=choices, aside=self._aside_for_new_engine(lacking))
+        aside = self._aside_for_new_engine(lacking)
+        return replace(self, choices=choices, aside=aside, shows_pasted=False)
 
     def with_imported(self, settings: Settings) -> State:
         """The seed and the length stay unless it sets them: many engines have no limit."""
@@ -247,6 +262,7 @@ class State:
         if choices.seed is None:  # it is picked here, so that the next change keeps the noise
             choices = choices.replace(seed=new_seed())
         state = replace(self, choices=choices, rule="" if self.rule in named else self.rule)
+        state = replace(state, shows_pasted=self.shows_pasted and choices == self.choices)
         for name in RULES:
             if value := getattr(settings, name):
                 is_held = name in self.rules and self.rules[name].value == value

@@ -109,6 +109,15 @@ export function focusNewTurns(root) {
   root.addEventListener("click", (event) => {
     if (/^(keep_reply|add_turn)$/.test(controlOf(event) ?? "")) {
       /** @type {HTMLElement | null} */ (root.querySelector(".dk-c-prompt textarea"))?.focus();
+    } else if (controlOf(event) === "paste") {
+      // The box is shown here at once, so that a paste need not wait for the kernel.
+      /** @type {HTMLElement | null} */
+      const area = root.querySelector(".dk-c-pasted textarea");
+      const box = area?.closest(".dk-turn");
+      if (box?.classList.contains("dk-hidden")) {
+        box.classList.remove("dk-hidden");
+        area?.focus();
+      }
     }
   });
 }

@@ -34,7 +34,7 @@ def beams(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
 def _ranked(trace: Trace) -> list[Sequence]:
     """The whole pool, however few were asked for. Until the end, the live beams lead."""
     last = trace.steps[-1]
-    if any(s.finish_reason not in (None, "cancelled") for s in trace.sequences) and last.pool:
+    if any(s.is_finished for s in trace.sequences) and last.pool:
         return list(last.pool)
     live = [Sequence(c.prefix, "", c.sum, None) for c in last.beams if c.fate == "kept"]
     return [*live, *last.pool]

@@ -11,7 +11,10 @@ _TAIL = 24  # tokens in a tooltip
 
 
 def forks(
-    forced: Sequence[tuple[int, ...]], chosen: tuple[int, ...], vocabulary: Vocabulary | None
+    forced: Sequence[tuple[int, ...]],
+    chosen: tuple[int, ...],
+    vocabulary: Vocabulary | None,
+    pasted: bool | None,  # whether a pasted output is on show, if there is one
 ) -> Markup:
     """They are drawn from the state, so a fork that has no result can still be left."""
 
@@ -20,4 +23,4 @@ def forks(
         return "".join(map(vocabulary.label, ids)) if vocabulary and is_known else ""
 
     items = [(ids, spelled(ids[-1:]), spelled(ids[-_TAIL:]).replace("·", " ")) for ids in forced]
-    return render("forks", items=items, chosen=chosen)
+    return render("forks", items=items, chosen=chosen, pasted=pasted)

@@ -49,6 +49,9 @@ def ending(reason: str | None) -> str:
         "stop": "met a stop condition",
         "context": "filled the context",
         "cancelled": "stopped",
+        "unknown": "not known how it ended",
+        "content_filter": "cut off by a content filter",
+        "error": "ended by an error",
     }.get(reason, str(reason))
 
 

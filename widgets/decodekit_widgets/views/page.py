@@ -94,7 +94,8 @@ def origins(trace: Trace) -> Markup:
         (name, value, "argument" if name == "preset" else settings.origin(name))
         for name, value in values.items()
     ]
-    return render("origins", rows=rows, stages=[stage.name for stage in trace.stages])
+    stages = [stage.name for stage in trace.stages]
+    return render("origins", rows=rows, stages=stages, is_complete=trace.has_settings)
 
 
 def whole_prompt(trace: Trace, unfolded: bool = False) -> Markup:

@@ -1,0 +1,1 @@
+"""A text that some engine wrote, as a trace."""
