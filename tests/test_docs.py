@@ -43,7 +43,8 @@ def test_the_examples_that_need_a_server_find_its_penalty(capsys):
     pytest.importorskip("httpx2")
     page, readme = ROOT / "docs/my-server-differs.md", ROOT / "README.md"
     with running("--repeat-penalty", "1.3") as url:
-        for examples in ([blocks(page, "python")[0], *blocks(page, "py")], blocks(readme, "py")):
+        served = [block for block in blocks(readme, "py") if "url" in block[0]]
+        for examples in ([blocks(page, "python")[0], *blocks(page, "py")], served):
             names = {}
             for code, _ in examples:
                 exec(code.replace("http://127.0.0.1:8080", url), names)

@@ -307,7 +307,7 @@ def test_huge_and_deeply_nested_input_is_refused_quickly(tmp_path):
     "command",
     [
         'llama-server --temp 0.3 --top-k 7 -n 9 -r "User:" --api-key secret',
-        "./bin/llama-cli \\\n  --temperature 0.3 --top_k 7 \\\r\n  --n-predict 9 -r User: | tee log",
+        "./llama-cli \\\n --temperature 0.3 --top_k 7 \\\r\n  --n-predict 9 -r User: | tee log",
         '#!/bin/sh\n# --temp 2\nexec llama-server --temp=0.3 --top-k 7 --predict 9 -r "User:"',
         'C:\\llama\\llama-server.exe ^\n --temp 0.3 `\n --top-k 7 -n 9 --reverse-prompt "User:"',
         "--temp 0.3 --top-k 7 -n 9 -r User:",

@@ -5,12 +5,14 @@ import io
 import json
 import math
 import random
+from contextlib import suppress
 from pprint import pformat
 
 import pandas as pd
 import pytest
+from dialects import FORMS, Writes
 from helpers import DATA
-from logs import FAULTS, HEALTHY, LOOP, QUESTION, ask, day, said
+from logs import FAULTS, HEALTHY, LOOP, QUESTION, ask, call, day, said
 
 import decodekit as dk
 from decodekit.checks import limits
@@ -285,3 +287,40 @@ def test_an_empty_log_and_a_missing_file(tmp_path):
         dk.read_log(str(tmp_path / "none.jsonl"))
     with pytest.warns(UserWarning, match="No reply was found"):
         dk.read_log("name,age\nAnn,3\n")
+
+
+def damaged(value, rng):
+    """A copy with one part, at any depth, taken out or replaced."""
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    copy, key = value.copy(), rng.choice(keys)
+    if isinstance(value[key], dict | list) and value[key] and rng.random() < 0.75:
+        copy[key] = damaged(value[key], rng)
+    elif rng.random() < 0.2:
+        del copy[key]
+    else:
+        copy[key] = rng.choice(
+            [None, True, -1, 1e400, 10**30, "", "x\ud83d", [], [1], [[]], {}, {"a": 1}]
+        )
+    return copy
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_whatever_a_field_holds_the_line_is_skipped_or_opens():
+    rng = random.Random(0)
+    replies = [form for form in FORMS.values() if isinstance(form, dict | list)]
+    replies += [json.loads((DATA / "replies" / "llama.json").read_text()), chunks("It", " is")]
+    replies += [ollama_chunks("It", " is", count=3), said(None, **call("{}"))]
+    request = ask(temperature=0.5, stop=["a"], max_tokens=9, options={"top_k": 3})
+    records = [{"request": request, "response": reply} for reply in replies]
+    records += [list(record) for _, record in FAULTS.values() if isinstance(record, tuple)]
+    lines = [damaged(rng.choice(records), rng) for _ in range(1500)]
+    log = dk.read_log(lines, Writes(2, 3))
+    assert {row.line for row in (*log.rows, *log.skipped)} == set(range(1, 1501))
+    assert len(log) > 750
+    assert len(log.summary()) > 5
+    for trace in log:
+        dk.diagnose(trace)
+    for line in lines:
+        with suppress(ValueError):
+            dk.from_response(line)

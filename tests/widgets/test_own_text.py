@@ -12,9 +12,7 @@ PASTED = " 4 5" * 20
 
 
 def enter(explorer, text):
-    explorer.controls["fork_words"].value = text
-    explorer.controls["fork_words"]._handle_custom_msg({"event": "submit"}, [])
-    assert explorer.wait(60)
+    click(explorer, act=f"words:{text}")
     return explorer.trace
 
 
@@ -62,10 +60,8 @@ def test_typed_words_fork_at_the_selected_step():
     first = explorer.trace.token_ids
     explorer.select(10)
     assert enter(explorer, "7 8 9").token_ids[:13] == [*first[:10], 7, 8, 9]
-    assert explorer.controls["fork_words"].value == ""
     enter(explorer, "whale")
     assert "no token starts" in explorer.error
-    assert explorer.controls["fork_words"].value == "whale"
 
 
 def act(triage, action):

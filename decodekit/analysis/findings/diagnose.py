@@ -92,6 +92,8 @@ def _explained(finding: Finding, cause: Finding | None, others: list[Finding]) -
         cause = cause or next((f for f in held if f.steps[0] <= finding.steps[0]), None)
     elif finding.kind == "eos_suppressed" and "eos_token_id" in finding.suggestion:
         cause = cause if cause and cause.kind in ("tokenizer_mismatch", "chat_template") else None
+    elif finding.kind == "truncated" and finding.alarm:  # more room would only be filled up
+        cause = next((f for f in others if f.kind == "loop" and finding.steps[0] in f.steps), None)
     elif finding.kind != "empty_reply":
         return finding
     if cause is None:

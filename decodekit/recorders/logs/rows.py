@@ -7,6 +7,7 @@ from decodekit.engines.reading import SOURCES
 from decodekit.recorders.responses.exchanges import Exchange
 from decodekit.recorders.responses.formats import naming_fields
 from decodekit.recorders.responses.prompt import given_prompt
+from decodekit.recorders.responses.reply import whole_characters
 from decodekit.recorders.responses.routes import without_echo
 
 _BEFORE = 2000  # characters of a prompt's end that a check may look at
@@ -60,7 +61,11 @@ def row_of(exchange: Exchange) -> LogRow:
     model = reply.model_name or request.get("model")
     return LogRow(
         *(line, *next((row for row in rows if row[2]), rows[0])),
-        *(model if isinstance(model, str) else None, reply.engine, reply.prompt_length),
+        *(
+            whole_characters(model) if isinstance(model, str) else None,
+            reply.engine,
+            reply.prompt_length,
+        ),
         *(size or None, reply.form, tuple(settings)),
     )
 

@@ -107,7 +107,8 @@ def _in_record(
     ]
     if isinstance(record, dict) and error_in(record) and documents == [record]:
         return [parts[0]]
-    return [item._replace(line=line) for item in _joined(parts)]
+    joined = [*_joined(parts)] or [Skipped(line, "it has no choices")]
+    return [item._replace(line=line) for item in joined]
 
 
 def _documents(value: Any, depth: int = _DEPTH) -> list[Mapping[str, Any]]:

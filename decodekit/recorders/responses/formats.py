@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from decodekit.checks.values import COUNT, token_ids
+from decodekit.checks.values import Number, token_ids
 from decodekit.checks.wording import shortened
 from decodekit.engines.hosted import snake_case
-from decodekit.recorders.responses.reply import Choice, Part, Reply
+from decodekit.recorders.responses.reply import Choice, Part, Reply, whole_characters
 
 Document = Mapping[str, Any]
 
@@ -22,6 +22,7 @@ _REASONS = {
     **{"eos": "eos", "abort": "cancelled", "cancelled": "cancelled", "other": "unknown"},
     **{"none": None, "finish_reason_unspecified": None},
 }
+_COUNT = Number(0, 2**31, whole=True)
 _REPEATED = ("temperature", "top_p", "max_output_tokens", "frequency_penalty", "presence_penalty")
 
 
@@ -30,7 +31,7 @@ def reader_of(value: Any) -> Callable[[Document, int], Reply] | None:
     if not isinstance(value, dict):
         return None
     if "choices" in value:
-        return _openai
+        return _openai if value["choices"] or not value.get("error") else None
     if "done" in value:
         return _ollama
     if "completion_probabilities" in value or ("content" in value and "stop" in value):
@@ -49,8 +50,8 @@ def read_document(document: Document, line: int) -> Reply:
     assert reader
     with naming_fields():
         reply = reader(document, line)
-    if isinstance(name := document.get("model"), str) and name:
-        reply.model_name = shortened(name, 200)
+    if isinstance(name := reply.model_name or document.get("model"), str) and name:
+        reply.model_name = whole_characters(shortened(name, 200))
     return reply
 
 
@@ -58,7 +59,7 @@ def error_in(document: Document) -> str:
     """A server's message, if there is one."""
     error = document.get("error") or (document.get("object") == "error" and document)
     message = (error.get("message") or error) if isinstance(error, Mapping) else error
-    return shortened(str(message), 200) if message else ""
+    return whole_characters(shortened(str(message), 200)) if message else ""
 
 
 @contextmanager
@@ -81,12 +82,13 @@ def _choice(part: Part, reason: Any, error: str = "") -> Choice:
 
 
 def _index(item: Document) -> int:
-    index = item.get("index") or 0
-    return index if type(index) is int and index >= 0 else COUNT("A choice's index", index)
+    return _count("A choice's index", item.get("index")) or 0
 
 
 def _count(name: str, value: Any) -> int | None:
-    return (value if type(value) is int and value >= 0 else COUNT(name, value)) if value else None
+    value = int(value) if isinstance(value, str) and value.isdecimal() else value
+    is_plain = type(value) is int and 0 <= value <= _COUNT.high  # the check itself is slow
+    return (value if is_plain else _COUNT(name, value)) if value else None
 
 
 def _text(content: Any) -> Any:

@@ -1,5 +1,6 @@
 """The prompt of a logged reply, as far as the reply and the request show it."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from decodekit.engines.hosted import snake_case
 from decodekit.loop import prepare
 from decodekit.models.base import Model
 from decodekit.models.prompts import normalise_prompt
-from decodekit.recorders.responses.reply import Reply
+from decodekit.recorders.responses.reply import Reply, whole_characters
 from decodekit.tokens.prefix import Prompt
 
 _TEMPLATE_KEYS = ("tools", "add_generation_prompt", "continue_final_message")
@@ -24,7 +25,8 @@ def read_prompt(
 
     The prompt has no ids if they are unknown. Made-up ids come with no `size`.
     """
-    given = normalise_prompt(given_prompt(reply, request))
+    as_json = json.dumps(given_prompt(reply, request), ensure_ascii=False)
+    given = normalise_prompt(json.loads(whole_characters(as_json)))
     listed = reply.prompt_ids or (given if given and type(given[0]) is int else ())
     if listed and size:
         check_ids("the prompt", listed, size)

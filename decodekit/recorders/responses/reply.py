@@ -35,11 +35,11 @@ class Choice:
 
     @property
     def text(self) -> str:
-        return _whole_characters("".join([part.text for part in self.parts]))
+        return whole_characters("".join([part.text for part in self.parts]))
 
     @property
     def reasoning(self) -> str:
-        return _whole_characters("".join([part.reasoning for part in self.parts]))
+        return whole_characters("".join([part.reasoning for part in self.parts]))
 
     @property
     def written(self) -> str:
@@ -49,7 +49,7 @@ class Choice:
             lines.append(f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}')
         if not lines and self.reasoning:
             return f"<think>{self.reasoning}" + "</think>" * (self.finish_reason in ("stop", "eos"))
-        return _whole_characters("\n".join(lines))
+        return whole_characters("\n".join(lines))
 
     @property
     def has_content(self) -> bool:
@@ -122,7 +122,7 @@ class Reply:
 _FACTS = ("model_name", "settings", "prompt_ids", "prompt_text", "prompt_length", "output_length")
 
 
-def _whole_characters(text: str) -> str:
+def whole_characters(text: str) -> str:
     """JSON can hold half of a surrogate pair, whose other half is in the next chunk or is lost."""
     if text.isascii():
         return text

@@ -66,7 +66,9 @@ def from_text(
     plan = make_plan(stated, model.vocabulary, len(encoded.ids), model.context_length)
     run, sequences = follow(plan, encoded, [route])
     if not is_known:
-        known = "Settings that were not given are" if stated.given else "The settings are"
+        known = (
+            "Settings that were not given are" if {*stated.given} - {"seed"} else "The settings are"
+        )
         assumed.append(f"{known} unknown, so the figures leave out what they did.")
     return replace(
         Trace.of(run, model),

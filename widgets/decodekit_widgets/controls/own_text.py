@@ -1,12 +1,10 @@
 """Text that a person brings: an output to open, and words to fork to."""
 
-from typing import Any
-
 import ipywidgets as w
 
 from decodekit_widgets.controls.group import Group
 from decodekit_widgets.panel import hint, row, set_class, styled
-from decodekit_widgets.session.gestures import fork_to, paste
+from decodekit_widgets.session.gestures import paste
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.state.state import State
 
@@ -28,7 +26,7 @@ class OwnText(Group):
             placeholder="your words, then Enter",
             **hint("Put these words at this step, and let the model go on from them."),
         )
-        self.add("fork_words", self.words, lambda _: None).on_msg(self._heard)
+        self.add("fork_words", self.words, lambda _: None)  # the page reports Enter, with the words
         self._pasted = ""
 
     def draw(self, state: State) -> None:
@@ -40,9 +38,3 @@ class OwnText(Group):
 
     def _unfold(self, is_open: bool) -> None:
         set_class(self.box, "dk-hidden", not is_open)
-
-    def _heard(self, _: w.Text, message: dict[str, Any], buffers: Any) -> None:
-        """Only Enter forks. Leaving the box does not."""
-        is_entered = message.get("event") == "submit" and self.words.value
-        if is_entered and fork_to(self.session, self.words.value):
-            self.words.value = ""

@@ -19,10 +19,12 @@ from decodekit_widgets.views.futures import read_ids
 
 
 def click(session: Session, action: str, argument: str) -> None:
-    """The argument is token ids, a fork's place or a finding's kind."""
+    """The argument is token ids, typed words, a fork's place or a finding's kind."""
     with session.lock:
         if action == "resume":
             session.resume()
+        elif action == "words":
+            session.change(lambda state: _forked_to(argument, state, session), mark=True)
         elif action == "pasted":
             paste(session, session.state.pasted)
         else:
@@ -33,25 +35,18 @@ def paste(session: Session, text: str) -> None:
     session.change(lambda state: state.with_pasted(text, session.form.tab == BEAMS), "pasted")
 
 
-def fork_to(session: Session, words: str) -> bool:
-    """Put typed words at the selected step. False if that was refused."""
-
-    def forked(state: State) -> State:
-        shown, model = session.shown, session.supplier.models.ready(state.source)
-        if not (model and (selection := shown.selection)):
-            raise ValueError("Forking to words needs the model and a text. Move a slider first.")
-        _require_same_start(shown.table_state, state)
-        before = selection.step.prefixes[selection.row]
-        try:
-            ids = find_tokens(model, before, words, may_lack_space=True)
-        except ModelUnavailable as error:
-            raise ValueError(str(error)) from None
-        return _changed(state, shown, {FORK: (*before.output(), *ids)})
-
-    with session.lock:
-        old = session.state
-        session.change(forked, mark=True)
-        return session.state is not old
+def _forked_to(words: str, state: State, session: Session) -> State:
+    """Put typed words at the selected step."""
+    shown, model = session.shown, session.supplier.models.ready(state.source)
+    if not (model and (selection := shown.selection)):
+        raise ValueError("Forking to words needs the model and a text. Move a slider first.")
+    _require_same_start(shown.table_state, state)
+    before = selection.step.prefixes[selection.row]
+    try:
+        ids = find_tokens(model, before, words, may_lack_space=True)
+    except ModelUnavailable as error:
+        raise ValueError(str(error)) from None
+    return _changed(state, shown, {FORK: (*before.output(), *ids)})
 
 
 def _clicked(state: State, shown: Shown, action: str, argument: str) -> State:

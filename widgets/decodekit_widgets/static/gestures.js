@@ -123,6 +123,21 @@ export function focusNewTurns(root) {
 }
 
 /**
+ * ipywidgets can report Enter before the last letters, so the words are sent from here.
+ * @type {(root: HTMLElement, send: Send) => void}
+ */
+export function forkOnEnter(root, send) {
+  const entered = (/** @type {KeyboardEvent} */ event) => {
+    const box = /** @type {HTMLInputElement} */ (event.target);
+    const isEnter = event.key === "Enter" && !event.isComposing && !event.shiftKey;
+    if (!isEnter || controlOf(event) !== "fork_words" || !box.value) return;
+    send({ act: `words:${box.value}` });
+    box.select();
+  };
+  root.addEventListener("keydown", entered, { capture: true });
+}
+
+/**
  * Give the arrow keys to the first view that takes them.
  * @type {(root: Element) => void}
  */

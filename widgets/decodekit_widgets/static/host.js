@@ -3,6 +3,7 @@
 import {
   focusNewTurns,
   focusViews,
+  forkOnEnter,
   holdFocus,
   offerUpload,
   reportGestures,
@@ -116,6 +117,7 @@ async function start(host, el, signal) {
   reportGestures(root, send);
   offerUpload(root, send);
   focusNewTurns(root);
+  forkOnEnter(root, send);
   for (const name of ["focusin", "keyup"]) root.addEventListener(name, nameSliderValue);
   root.addEventListener("click", (event) => {
     if (

@@ -131,6 +131,7 @@ def _findings(scene: Scene, focus: Focus) -> Markup:
         ready=findings is not None,
         sample=sample if trace.sequences[1:] and not scene.beams else None,
         notes=(*trace.notes, *scene.notices),
+        is_secondhand=trace.is_secondhand,
         vocabulary=trace.vocabulary,
         editable=scene.editable,
     )
