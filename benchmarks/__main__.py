@@ -25,6 +25,7 @@ SECTIONS = (
     "texts",
     "logs",
     "diagnosis",
+    "complaints",
     "server",
     "latency",
     "kernel",

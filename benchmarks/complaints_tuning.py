@@ -303,7 +303,7 @@ COMPLAINTS: list[Complaint] = [
         source="https://github.com/google-research/text-to-text-transfer-transformer/issues/203",
         symptom="Braces in the input are lost, with unknown tokens in their place.",
         cause="T5's vocabulary has no braces.",
-        kinds=(),
+        kinds=("unknown_tokens",),
         build=braces_not_in_vocabulary,
     ),
     Complaint(
@@ -454,7 +454,7 @@ COMPLAINTS: list[Complaint] = [
         source="https://github.com/google-gemini/deprecated-generative-ai-python/issues/592",
         symptom="The reply breaks off in the middle of a word.",
         cause="A single letter, copied from an example, is set as a stop string.",
-        kinds=(),
+        kinds=("stop_in_word",),
         build=letter_as_stop_string,
     ),
 ]

@@ -18,6 +18,8 @@ from decodekit.trace import Trace
 
 # These come from the leaves, each of which is imported when one of its names is first used.
 _LEAVES = {
+    "attribute": "analysis.attribute",
+    "infer_settings": "analysis.inference.infer",
     "Comparison": "analysis.compare",
     "compare": "analysis.compare",
     "Finding": "analysis.findings.base",
@@ -42,12 +44,14 @@ _LEAVES = {
 }
 
 if TYPE_CHECKING:
+    from decodekit.analysis.attribute import attribute
     from decodekit.analysis.compare import Comparison, compare
     from decodekit.analysis.findings.base import Finding
     from decodekit.analysis.findings.diagnose import diagnose
     from decodekit.analysis.futures.pivots import pivots
     from decodekit.analysis.futures.search import futures
     from decodekit.analysis.futures.spellings import spellings
+    from decodekit.analysis.inference.infer import infer_settings
     from decodekit.analysis.score import score
     from decodekit.analysis.stable import stable_range
     from decodekit.analysis.sweep.summary import summarize
@@ -88,6 +92,7 @@ __all__ = [
     "Step",
     "Trace",
     "astream",
+    "attribute",
     "compare",
     "connect",
     "diagnose",
@@ -98,6 +103,7 @@ __all__ = [
     "generate",
     "generate_batch",
     "gumbel_top_k",
+    "infer_settings",
     "load",
     "multinomial",
     "pivots",

@@ -64,13 +64,17 @@ class Trace(TraceData):
         model = self.require_model("Checking the weights")
         return mismatch(self, model, model.cache.refresh())
 
-    def rerun(self, *, prompt: Any = None, **changes: Unpack[Keywords]) -> Trace:
-        """Generate again with the same seed, and another prompt or some settings changed."""
+    def start(self, *, prompt: Any = None, **changes: Unpack[Keywords]) -> Run:
+        """The run that `rerun` completes."""
         model = self.require_model("Generating again")
         if prompt is None:
             encoded_anew = "max_input_length" in changes or "chat_template_kwargs" in changes
             prompt = self.prompt.given if encoded_anew else self.prompt
-        run = Run.start(model, prompt, Settings.merge(self.settings, changes))
+        return Run.start(model, prompt, Settings.merge(self.settings, changes))
+
+    def rerun(self, *, prompt: Any = None, **changes: Unpack[Keywords]) -> Trace:
+        """Generate again with the same seed, and another prompt or some settings changed."""
+        run, model = self.start(prompt=prompt, **changes), self.require_model("Generating again")
         warn_inert(run.plan, among=changes)
         again = Trace.complete(run, model)
         if note := mismatch(self, model, again.identity):

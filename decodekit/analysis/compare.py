@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from decodekit.analysis import replay
-from decodekit.analysis.cause import Cause, Drift, Inquiry, drift
+from decodekit.analysis.causes.inquiry import Cause, Inquiry
+from decodekit.analysis.causes.logits import Drift, drift
 from decodekit.analysis.other_side import OtherSide, other_side, rows_along
 from decodekit.checks.values import Number
 from decodekit.checks.wording import number, plural
@@ -166,7 +167,7 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
             pick_b = pick_a
         steps.append(_compared(t, token_id, (own, other), (pick_a, pick_b), side, alike))
         # A reply that has no entry for a token need not say which token it was, either.
-        if sure := sure and bool(own.raw.best(1) and other.raw.best(1)):
+        if sure := sure and bool(own.raw.row.entries and other.raw.row.entries):
             drifts.append(drift(t, own.raw, other.raw))
         custom = {i: r.row for i, r in enumerate(other.stages) if isinstance(r.stage, Custom)}
         kept = {place: (scores,) for place, scores in (custom | held).items()}

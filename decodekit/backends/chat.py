@@ -95,14 +95,26 @@ def chat_format(tokenizer: Any, special_ids: Container[int]) -> ChatFormat | Non
         return None
     if not all(probe in whole for probe in (_FIRST, _REPLY, _SECOND)):
         return None
-    user_end, reply_end = closed.partition(_FIRST)[2], answered.partition(_REPLY)[2]
     to_reply, _, rest = whole.partition(_FIRST)[2].partition(_REPLY)
+    # Some templates end with EOS when no reply is to come. That is no part of a turn's end.
+    user_end, reply_end = (
+        end if following.startswith(end) else end.rstrip().removesuffix(tokenizer.eos_token or "")
+        for end, following in (
+            (closed.partition(_FIRST)[2], to_reply),
+            (answered.partition(_REPLY)[2], rest),
+        )
+    )
+    between, asked = to_reply.removeprefix(user_end), opened.partition(_FIRST)[2]
+    opener = asked.removeprefix(user_end) if asked.startswith(user_end) else ""
+    # A template may ignore add_generation_prompt, though its replies do start after a header.
+    if opened == closed and to_reply.startswith(user_end):
+        opener = between if between.strip() else ""
     ends = (i for i in tokenizer.encode(reply_end, add_special_tokens=False) if i in special_ids)
     return ChatFormat(
         user_header=rest.partition(_SECOND)[0].removeprefix(reply_end),
         user_end=user_end,
-        reply_header=to_reply.removeprefix(user_end).strip() or to_reply.strip(),
+        reply_header=between.strip() or to_reply.strip(),
         reply_end=reply_end,
-        opener=opened.removeprefix(closed) if opened.startswith(closed) else "",
+        opener=opener,
         end_id=next(ends, None),
     )

@@ -63,7 +63,7 @@ class RowCache:
         with self.lock.claim():
             if not (now := self._model.identity()).matches(self.identity):
                 self.clear()
-                self.identity = now
+            self.identity = now
             return now
 
     def rows(
@@ -97,6 +97,11 @@ class RowCache:
                 if span := list(dropwhile(rows.get, rows)):
                     self._remember(rows, span, self._forward(span[-1:], keep=len(span))[0])
             yield from filter(None, rows.values())
+
+    def spans(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
+        """`Model.forward` under the lock, for logits that are wanted only once."""
+        with self.lock.claim():
+            return self._forward(prefixes, keep)
 
     def fetch_more(self, prefix: Prefix, row: Row, entries: int, true_logits: bool) -> Row:
         """Ask a server for more of this row's top tokens. The same row if there are no more."""

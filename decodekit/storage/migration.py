@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from decodekit.models.identity import ModelFacts
 from decodekit.storage.schema import PARTIAL_ROW_2, STEP_1, check_shape, require
 from decodekit.tokens.conventions import Conventions
 
@@ -45,6 +46,7 @@ def _from_version_2(document: Any, tensors: Mapping[str, Tensor]) -> dict[str, A
         "logits_from": source,
         "served_name": name.removesuffix(suffix) if suffix else None,
         "tokens_from": "engine",
+        "model_facts": asdict(ModelFacts()),
         "has_settings": "The settings are unknown without request=" not in notes,
         "has_vocabulary": not (source == "reply" and is_assumed),
         "prompt_count": counted and int(counted[1].replace(",", "")),

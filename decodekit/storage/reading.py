@@ -12,14 +12,14 @@ from torch import Tensor
 from decodekit.checks import limits
 from decodekit.checks.values import check_ids
 from decodekit.config.plan import Plan
-from decodekit.models.identity import Identity
+from decodekit.models.identity import Identity, ModelFacts
 from decodekit.results.partial_row import PartialRow
 from decodekit.results.row import Row, whole_rows
 from decodekit.results.step import Candidate, Sequence, Step, TokenSummary
 from decodekit.results.trace_data import TraceData
 from decodekit.storage.migration import migrated
 from decodekit.storage.plans import read_conventions, read_plan, read_prompt
-from decodekit.storage.schema import DOCUMENT, FACTS, check_shape, require
+from decodekit.storage.schema import DOCUMENT, FACTS, MODEL_FACTS, check_shape, require
 from decodekit.tokens.prefix import Prefix
 
 T = TypeVar("T")
@@ -52,7 +52,9 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
     name, engine = document["model_name"], document["engine"]
     notes = tuple(dict.fromkeys(document["notes"] + caveats))
     more = {key: document[key] for key in FACTS}
-    more["identity"] = Identity(document["fingerprint"], document["dtype"], setup=None)
+    facts = ModelFacts(**{key: document["model_facts"][key] for key in MODEL_FACTS})
+    check_shape(list(facts.config.values()), [str], "trace.model_facts.config")
+    more["identity"] = Identity(document["fingerprint"], document["dtype"], None, facts)
     more["conventions"] = read_conventions(document["conventions"])
     return TraceData(plan, prompt, steps, sequences, name, engine, notes, **more)
 

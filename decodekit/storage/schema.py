@@ -56,6 +56,10 @@ _CONVENTIONS = {
     **dict.fromkeys(("space_joins_words", "space_joins_digits", "has_template"), bool | None),
     **dict.fromkeys(("chat", "twins"), dict | None),
 }
+MODEL_FACTS = {
+    **{"dropout": float, "lora_matrices": int, "zero_matrices": int, "config": dict},
+    "weights": ("published", "folder", "trained"),
+}
 STAGE = {"name": str, "custom": bool, "parameters": dict}
 SETTING = {"value": object, "origin": str}
 # The fields of a trace that a document holds as they are.
@@ -73,6 +77,7 @@ DOCUMENT = {
     "has_settings": bool,
     "has_vocabulary": bool,
     "prompt_count": int | None,
+    "model_facts": MODEL_FACTS,
     "conventions": _CONVENTIONS,
     "unrepeatable": str | None,
     "failure": str | None,

@@ -30,6 +30,7 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
         "model_name": trace.model_name,
         "dtype": trace.dtype,
         "fingerprint": trace.identity.weights,
+        "model_facts": asdict(trace.identity.facts),
         "conventions": asdict(trace.conventions),
         **{name: getattr(trace, name) for name in FACTS},
         "engine": trace.engine,

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, islice
+from typing import Any
 from unicodedata import east_asian_width
 
 from decodekit.analysis.findings.base import Changes, Evidence, Finding, probability
@@ -19,6 +20,14 @@ _SURE, _LEAD = 0.5, 3  # a favourite's probability, and its ratio to the runner-
 _CERTAIN, _FALL = 0.8, 5  # below that probability, it must also lose this factor
 _PENALTIES = ("frequency_penalty", "presence_penalty", "dry_multiplier")
 _BANS = ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "logit_bias")
+_HARSH: dict[str, Callable[[Any], bool]] = {
+    "repetition_penalty": lambda value: value > 1.3,
+    "no_repeat_ngram_size": lambda size: size < 3,
+}
+# Code, JSON, markup or a table, in which the right text repeats its symbols and names.
+_STRUCTURE = re.compile(r'[{}=]|":|</\w+>|\| .* \||(,\w+){2}\n|\n(    |\t)\S|\nimport ')
+_NEARBY = 24  # tokens
+_LOOSE_WORD = re.compile(r"\s*[.,!?]?\s*| [^\W\dA-Z]+")  # one of many that would do
 _SPELLINGS = 200  # the most that are suggested for one word
 
 
@@ -43,7 +52,9 @@ def overruled(facts: Evidence) -> Finding | None:
     favourites = {t: next(iter(facts.favourites(t, 1).items())) for t in blows}
     # A ban is meant to remove its tokens, and a penalty to stop the text from repeating itself.
     unmeant = [
-        t for t in blows if _is_penalty(blows[t].name) and not _repeats(facts, t, favourites[t][0])
+        t
+        for t, result in blows.items()
+        if _is_penalty(result.name) and _does_harm(facts, t, favourites[t][0], result)
     ]
     t = (unmeant or list(blows))[0]
     (favourite, before), result = favourites[t], blows[t]
@@ -91,15 +102,27 @@ def _displacer(d: Distribution, favourite: int) -> StageResult | None:
     return blamed if blamed and float(blamed.probs[favourite]) < most else None
 
 
-def _repeats(facts: Evidence, t: int, token_id: int) -> bool:
-    """Whether the token would carry on words that the output, and not the prompt, already has."""
-    phrase, piece = [*facts.ids[max(t - 2, 0) : t], token_id], facts.trace.vocabulary.piece
+def _does_harm(facts: Evidence, t: int, token_id: int, blow: StageResult) -> bool:
+    """In prose, a mild penalty only picks another wording, which is how it breaks a loop."""
+    prompt, output = facts.trace.prompt_ids, facts.ids[:t]
+    phrase = [*prompt[-2:], *output[-2:], token_id][-3:]
+    word, in_prompt = facts.spelled([token_id]), _holds(prompt, phrase)
+    is_worded = all(facts.spelled([i]).strip().isalnum() for i in phrase[:-1])
+    is_repeat = _holds(output, phrase) or (_holds(output, phrase[1:]) and len(set(phrase[1:])) == 1)
+    if _STRUCTURE.search(facts.spelled([*prompt[-_NEARBY:], *output[-_NEARBY:], token_id])):
+        return not (is_repeat and is_worded and not in_prompt)
+    is_asked = facts.written.messages or facts.trace.prompt.source or t < len(phrase)
+    if is_repeat and not (in_prompt and is_asked):
+        return False
+    if _HARSH.get(blow.name, lambda value: False)(getattr(facts.settings, blow.name, None)):
+        return True
+    if _LOOSE_WORD.fullmatch(word):
+        return bool(in_prompt and is_asked and not word.isspace())
+    return _holds(prompt, phrase[1:]) or not word.strip().isalnum()
 
-    def holds(ids: list[int]) -> bool:
-        return any(ids[i : i + len(phrase)] == phrase for i in range(len(ids)))
 
-    worded = len(set(phrase)) == 1 or all(piece(i).strip().isalnum() for i in phrase[:-1])
-    return worded and holds(facts.ids[:t]) and not holds(facts.trace.prompt_ids)
+def _holds(ids: list[int], phrase: list[int]) -> bool:
+    return any(ids[i : i + len(phrase)] == phrase for i in range(len(ids)))
 
 
 def ban_evaded(facts: Evidence) -> Finding | None:
@@ -141,8 +164,12 @@ def _evasions(facts: Evidence) -> list[tuple[range, bytes]]:
     pieces = [b"\0" if i in vocabulary.special_ids else vocabulary.piece(i) for i in facts.ids]
     text, ends = b"".join(pieces), list(accumulate(map(len, pieces)))
     for word, banned in words.items():
-        for start, stop in _occurrences(text, word):
+        whole = set(_occurrences(text, word))
+        for start, stop in (match.span() for match in re.finditer(re.escape(word), text)):
             first, last = (sum(end <= at for end in ends) for at in (start, stop - 1))
+            # Inside a longer word, it counts only where the model wanted the banned token.
+            if (start, stop) not in whole and tuple(facts.favourites(first, 1)) not in banned:
+                continue
             ids = tuple(facts.ids[first : last + 1])
             spaced = tuple(facts.ids[max(first - 1, 0) : last + 1])
             if last in facts.free and ids not in banned and spaced not in banned:

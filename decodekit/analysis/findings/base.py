@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from decodekit.analysis.findings.markup import turns_in
 from decodekit.analysis.findings.symptoms import Written, text_of
 from decodekit.analysis.replay import replan
 from decodekit.checks import limits
@@ -20,6 +21,7 @@ from decodekit.results.stage_result import StageResult
 from decodekit.results.step import TokenSummary
 from decodekit.results.trace_data import TraceData
 from decodekit.stages.base import Custom, Stage
+from decodekit.trace import Trace
 
 Changes = dict[str, Any]
 _BEFORE = 512  # tokens of a prompt's end that the checks of a text look at
@@ -34,12 +36,19 @@ class Finding:
     alarm: bool = True  # False for a mere note
     prompt_positions: tuple[int, ...] = ()  # the faulty tokens, in trace.prompt_tokens()
     caused_by: str | None = None  # for a symptom, the kind of the finding that explains it
+    # Only once the suggestion has been tried: whether the symptom went and no new alarm came.
+    cured: bool | None = None
+    after: Trace | None = field(default=None, compare=False, repr=False)  # that run
+    outcome: str = ""  # what happened there, in words
 
     def __str__(self) -> str:
         changes = ", ".join(
             f"{name}={shortened(repr(value), 160)}" for name, value in self.suggestion.items()
         )
-        return f"{self.kind}: {self.message}" + (f" Try {changes}." if changes else "")
+        advice = f" Try {changes}." if changes else ""
+        if self.outcome:
+            advice = f" Tried{' ' * bool(changes)}{changes}: {self.outcome}."
+        return f"{self.kind}: {self.message}{advice}"
 
 
 class Evidence:
@@ -47,7 +56,8 @@ class Evidence:
 
     def __init__(self, trace: TraceData, sequence: int) -> None:
         self.trace, self.settings, self.route = trace, trace.settings, trace.route(sequence)
-        self.sequence = trace.sequences[int(sequence)]
+        self.index = int(sequence) % len(trace.sequences)
+        self.sequence = trace.sequences[self.index]
         self.ids, self.logprobs = self.sequence.token_ids, self.sequence.logprobs
         # The steps at which the search had a say.
         self.free = range(len(self.settings.forced_token_ids), len(self.ids))
@@ -68,6 +78,10 @@ class Evidence:
         given: Any = trace.prompt.given
         messages = given if trace.prompt.is_chat else ()
         before = self.spelled(trace.prompt.ids[-_BEFORE:])
+        if trace.conventions.chat and trace.prompt.ids and not messages:  # a template, written out
+            whole = self.spelled(trace.prompt.ids)
+            turns = turns_in(whole, trace.conventions.chat)
+            messages = [{"role": role, "content": whole[a:b]} for role, a, b in turns if a < b]
         if not trace.prompt.ids:
             before = given if isinstance(given, str) else ""
             before = text_of(given[-1]) if messages and given[-1]["role"] == "assistant" else before

@@ -7,7 +7,7 @@ import numpy as np
 
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import replan
-from decodekit.checks.wording import listing, percent
+from decodekit.checks.wording import listing, percent, plural
 from decodekit.config.no_effect import inert_settings
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan
@@ -20,6 +20,7 @@ _CERTAIN = 0.99  # the share of seeds that give one text, from which it "never v
 _VARIED = 0.5  # the share that a suggestion aims to get below
 _IMPLAUSIBLE = 1e-3  # for a text this unlikely under the model, `_VARIED` is already too many
 _NOTICEABLE = 0.01  # total variation
+_BEYOND_ROUNDING = 0.3  # between two logits
 _PROBES = 8  # steps that are replayed to find a cause
 _USUAL_TOP_K, _USUAL_TOP_P = 50, 0.95
 
@@ -128,6 +129,33 @@ def inert_setting(facts: Evidence) -> Finding | None:
             if name not in changes
         }
     return Finding("inert_setting", " ".join(sentences), (), changes, alarm)
+
+
+def ignored_setting(facts: Evidence) -> Finding | None:
+    """A token of a text or a reply that its stated settings rule out, by more than rounding."""
+    if not facts.trace.is_secondhand or not facts.trace.stages:
+        return None
+    cuts = {t: facts.summaries[t].removed_by for t in facts.free}
+    steps = [t for t, name in cuts.items() if name in OPTIONS or name == "greedy"]
+    if not (steps := [t for t in steps if _is_well_outside(facts, t)]):
+        return None
+    t, name = steps[0], cuts[steps[0]] or ""
+    rule = (
+        "greedy search" if name == "greedy" or not facts.settings.sampling else facts.setting(name)
+    )
+    other = ", or another model or prompt wrote it" * (facts.trace.logits_from != "reply")
+    message = (
+        f"{rule} rules out {facts.token(facts.ids[t])} at step {t}, yet it is in the text, like "
+        f"{plural(len(steps) - 1, 'other token')}. The engine ran with other settings{other}."
+    )
+    return Finding("ignored_setting", message, tuple(steps), {})
+
+
+def _is_well_outside(facts: Evidence, t: int) -> bool:
+    d, token_id = facts.distribution(t), facts.ids[t]
+    before, kept = d.unfiltered.row, d.final.row.ids[d.final.row.values.cpu() > -math.inf]
+    weakest = min((before.score(i) for i in kept.tolist()[:4096]), default=math.nan)
+    return before.score(token_id) < weakest - _BEYOND_ROUNDING
 
 
 def hidden_default(facts: Evidence) -> Finding | None:

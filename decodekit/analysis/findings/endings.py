@@ -1,24 +1,24 @@
 """Findings about how a text ends: it was not allowed to stop, or was cut off."""
 
 import math
+import re
 
 import torch
 
 from decodekit.analysis.findings import symptoms
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
 from decodekit.analysis.replay import context_of
-from decodekit.checks.wording import percent
+from decodekit.checks.wording import percent, shortened
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT
 from decodekit.results.distributions import Distribution
 from decodekit.stages.base import Stage
 
 _SHORT_REPLY, _AMPLE_TOKENS = 8, 256
+_LETTERS = re.compile(r"[^\W\d\u2e80-\ud7ff]+")  # of a script that puts spaces between words
 # A config can lack the token that ends a chat turn.
-_END_TOKENS = {
-    *(b"<|endoftext|>", b"<|end_of_text|>", b"</s>", b"<eos>"),
-    *(b"<|im_end|>", b"<|eot_id|>", b"<end_of_turn>"),
-}
+TURN_ENDS = (b"<|im_end|>", b"<|eot_id|>", b"<end_of_turn>")
+_END_TOKENS = {b"<|endoftext|>", b"<|end_of_text|>", b"</s>", b"<eos>", *TURN_ENDS}
 
 
 def eos_suppressed(facts: Evidence) -> Finding | None:
@@ -125,6 +125,20 @@ def empty_reply(facts: Evidence) -> Finding | None:
     if not changes and settings.engine.has("logit_bias"):
         changes["logit_bias"] = dict(settings.logit_bias) | {facts.ids[t]: -100.0}
     return Finding("empty_reply", message, (t,), changes)
+
+
+def stop_in_word(facts: Evidence) -> Finding | None:
+    """A stop string of letters, such as "END" or "Q", also matches inside a word."""
+    text, stops = facts.sequence.text, facts.settings.stop_strings
+    if facts.sequence.finish_reason != "stop" or not _LETTERS.fullmatch(text[-1:]):
+        return None
+    rest = facts.spelled(facts.ids).rpartition(text[-32:])[2]
+    if not (stop := next((s for s in stops if _LETTERS.fullmatch(s) and rest.startswith(s)), None)):
+        return None
+    word = shortened(text.split()[-1] + rest.split()[0], 40)
+    message = f"The stop string {stop!r} matched inside “{word}”, and ended the text there."
+    changes = {"stop_strings": [other for other in stops if other != stop]}
+    return Finding("stop_in_word", message, (len(facts.ids) - 1,), changes)
 
 
 def _not_yet(facts: Evidence) -> Changes:

@@ -41,6 +41,26 @@ def loop(facts: Evidence) -> Finding | None:
     return Finding("loop", message, steps, changes)
 
 
+def cures(facts: Evidence, finding: Finding) -> list[Changes]:
+    """What this engine has against a loop, mildest first."""
+    settings, forced = facts.settings, finding.suggestion.get("forced_token_ids")
+    phrase = facts.trace.vocabulary.spell(facts.ids[t] for t in finding.steps)
+    options = _penalties(settings, phrase)
+    if settings.engine.has("no_repeat_ngram_size"):
+        options = [{"no_repeat_ngram_size": size} for size in (4, 3, 2)]
+    elif not settings.engine.has("dry_multiplier"):
+        name = (
+            "frequency_penalty"
+            if settings.engine.has("frequency_penalty")
+            else "repetition_penalty"
+        )
+        options.insert(
+            0, {name: round(getattr(settings, name) + (0.5 if name[0] == "f" else 0.1), 2)}
+        )
+        options = [o for o in options if o.get("frequency_penalty", 0) <= 2]
+    return [option | ({"forced_token_ids": forced} if forced else {}) for option in options]
+
+
 def _is_mere_layout(facts: Evidence, length: int, period: int, start: int) -> bool:
     """A table's border or a row of zeros, which the text gets out of."""
     repeated = facts.spelled(facts.ids[start : start + length])

@@ -2,6 +2,7 @@
 
 import re
 
+from decodekit.tokens.conventions import ChatFormat
 from decodekit.tokens.vocabulary import visible
 
 Span = tuple[int, int]
@@ -76,6 +77,23 @@ def messages(text: str, spans: list[Span]) -> list[dict[str, str]]:
             )
             named = None
     return turns or [{"role": "user", "content": ""}]
+
+
+def turns_in(text: str, chat: ChatFormat | None) -> list[tuple[str, int, int]]:
+    """The role and the span of each message's content, in the model's own template."""
+    if not (chat and chat.user_header.strip() and chat.reply_header):
+        return []
+    user, reply = chat.user_header.strip(), chat.reply_header.strip()
+    roles = {user: "user", reply: "assistant"}
+    if "user" in user:
+        roles[user.replace("user", "system")] = "system"
+    starts = list(re.finditer(rf"({'|'.join(map(re.escape, roles))})\s*", text))
+    ends = [end.strip() for end in (chat.user_end, chat.reply_end) if end.strip()]
+    turns = []
+    for start, stop in zip(starts, [*(s.start() for s in starts[1:]), len(text)], strict=False):
+        closings = [at for end in ends if (at := text.find(end, start.end(), stop)) >= 0]
+        turns.append((roles[start[1]], start.end(), min(closings, default=stop)))
+    return turns
 
 
 def transcript(turns: list[dict[str, str]]) -> str:

@@ -1,11 +1,13 @@
-"""Findings about a prompt's tokens: padding, a second BOS, a space at the end."""
+"""Findings about a prompt's tokens: padding, a second BOS, a space at the end, lost text."""
 
 from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any
 
 from decodekit.analysis.findings.base import Evidence, Finding
-from decodekit.checks.wording import percent, plural
+from decodekit.checks.wording import percent, plural, shortened
+
+_UNK = (b"<unk>", b"[UNK]", b"<|unk|>")
 
 
 def padding(facts: Evidence) -> Finding | None:
@@ -112,6 +114,23 @@ def trailing_space(facts: Evidence) -> Finding | None:
     return facts.about_prompt(
         "trailing_space", message, facts.places[-count:], _trimmed(facts, count)
     )
+
+
+def unknown_tokens(facts: Evidence) -> Finding | None:
+    prompt, vocabulary = facts.trace.prompt, facts.trace.vocabulary
+    ids = prompt.source or prompt.ids
+    unknown = {i for i in vocabulary.special_ids.intersection(ids) if vocabulary.piece(i) in _UNK}
+    known = facts.trace.conventions
+    unknown -= {known.pad_id, known.bos_id, *known.model_eos_ids}  # it can have a second job
+    places = [at for at, token_id in enumerate(ids) if token_id in unknown]
+    if not places:
+        return None
+    before = shortened(facts.spelled(ids[max(places[0] - 4, 0) : places[0]]).strip(), 40)
+    message = (
+        f"The vocabulary cannot spell {plural(len(places), 'place')} in the prompt, first after "
+        f"“{before}”. The model reads {facts.token(ids[places[0]])} there, and never sees the text."
+    )
+    return Finding("unknown_tokens", message, (), {}, True, tuple(places))
 
 
 def _trimmed(facts: Evidence, count: int) -> Any:

@@ -5,14 +5,61 @@ from itertools import accumulate
 
 from decodekit.analysis.findings import markup
 from decodekit.analysis.findings.base import Evidence, Finding
+from decodekit.analysis.findings.endings import TURN_ENDS
 from decodekit.analysis.findings.loops import longest_loop
-from decodekit.checks.wording import listing, percent
+from decodekit.checks.wording import listing, percent, plural
 from decodekit.tokens.conventions import ChatFormat
 
 _KIND = "chat_template"
 _FINISHED = 0.02  # the chance of a sentence's end, from which a text is taken to be a request
+_LONG_PROMPT = 256  # tokens; under that, another template can explain a shorter one
 _MID_SENTENCE = re.compile(r"[\w,] *\Z")
 _USE_TEMPLATE = "tokenizer.apply_chat_template(messages, add_generation_prompt=True)"
+
+
+def prompt_cut(facts: Evidence) -> Finding | None:
+    """No rerun can bring back what was cut, and closing the turn would only hide the loss."""
+    trace, count = facts.trace, len(facts.trace.prompt_ids)
+    if (read := trace.prompt_count) and _LONG_PROMPT <= read < 0.8 * count:
+        message = f"The server read {read:,} of the prompt's {count:,} tokens. Raise its context."
+        return Finding("prompt_cut", message, (), {})
+    if dropped := trace.prompt.dropped:
+        message = f"max_input_length dropped the prompt's first {plural(dropped, 'token')}."
+        fits = count + dropped < ((trace.model and trace.model.context_length) or 0)
+        changes = {"max_input_length": None} if fits else {}
+        return Finding("prompt_cut", message, (), changes, trace.prompt.is_chat, (0,))
+    if not (where := _cut_end(facts)):
+        return None
+    message = (
+        f"The prompt of {count:,} tokens {where}, so part of it was cut off. Look for "
+        "truncation=True, a max_length or a model_max_length where it is tokenized."
+    )
+    place = facts.places[-1 if where.startswith("ends") else 0]
+    return Finding("prompt_cut", message, (), {}, True, (place,))
+
+
+def _cut_end(facts: Evidence) -> str | None:
+    trace, chat = facts.trace, facts.trace.conventions.chat
+    if not chat or trace.prompt.is_chat or trace.prompt.source or trace.unrepeatable:
+        return None
+    text, count = facts.spelled(trace.prompt_ids), len(trace.prompt_ids)
+    turns, end = markup.turns_in(text, chat), chat.user_end.strip()
+    if not (turns and end):
+        return None
+    role, start, stop = turns[-1]
+    # A turn that someone wrote by hand and left open ends with its sentence, at any length.
+    is_round = count >= 32 and not (count % 16 and count % 50)
+    if (
+        role != "assistant"
+        and stop == len(text)
+        and (is_round or _MID_SENTENCE.search(text[start:]))
+    ):
+        return f"ends inside the {role}'s turn, which is never closed"
+    opening = text[: turns[0][1]]
+    starts_marked = markup.markers(opening.partition(end)[0].removeprefix(_bos(facts)))
+    if end in opening and end != chat.reply_header and not starts_marked:
+        return "starts inside a turn, whose beginning is missing"
+    return None
 
 
 def chat_template(facts: Evidence) -> Finding | None:
@@ -20,6 +67,8 @@ def chat_template(facts: Evidence) -> Finding | None:
     if known.has_template is None or trace.unrepeatable or trace.prompt.source or not facts.places:
         return None
     text, chat = facts.spelled(trace.prompt_ids), known.chat
+    if _cut_end(facts):
+        return None
     if chat is None:
         return None if known.has_template else _without_template(facts, text)
     opened, asked = (_last(text, header) for header in (chat.reply_header, chat.user_header))
@@ -34,7 +83,21 @@ def chat_template(facts: Evidence) -> Finding | None:
     closed = any(end.strip() and _ends(text, end) for end in (chat.user_end, chat.reply_end))
     if chat.opener and (closed or asked > opened) and not _ends(text, chat.opener):
         return _not_opened(facts, text, chat, closed)
-    return _wrapped_twice(facts, text, chat, asked, opened)
+    return _wrapped_twice(facts, text, chat, asked, opened) or _replaced(facts, text, chat)
+
+
+def _replaced(facts: Evidence, text: str, chat: ChatFormat) -> Finding | None:
+    """The template is not the one that the model learnt, so it writes on past its turn."""
+    ends = [facts.spelled([i]) for i in facts.trace.conventions.model_eos_ids]
+    own = next((end for end in ends if end.encode() in TURN_ENDS), None)
+    header = chat.user_header.strip()
+    if not (own and header) or own in text or header not in facts.sequence.text:
+        return None
+    message = (
+        f"The model ends a turn with “{own}”, which this template never writes, and it went on to "
+        f"a turn of its own after “{markup.shown(header)}”. Use the template that came with it."
+    )
+    return Finding(_KIND, message, (), {}, True, tuple(facts.places))
 
 
 def _not_used(facts: Evidence, text: str, chat: ChatFormat) -> Finding:
@@ -76,10 +139,15 @@ def _not_opened(facts: Evidence, text: str, chat: ChatFormat, closed: bool) -> F
     given = facts.trace.prompt.given
     start = given if isinstance(given, str) else text
     end = chat.user_end if not closed or _ends(text, chat.user_end) else chat.reply_end
+    eos = facts.trace.conventions.tokenizer_eos_id
+    last = "" if eos is None else facts.spelled([eos])
+    if last not in end:  # some templates end with EOS when no reply is to come
+        start = start.rstrip().removesuffix(last)
     start = start.rstrip().removesuffix(end.strip())
+    cure = "Pass add_generation_prompt=True, and check that the template acts on it."
     return facts.about_prompt(
         _KIND,
-        f"{message} Pass add_generation_prompt=True.",
+        f"{message} {cure}",
         facts.places[-1:],
         start + end + chat.opener,
     )
@@ -143,6 +211,13 @@ def _on_base_model(facts: Evidence, text: str, spans: list[markup.Span], reason:
     return facts.about_prompt(
         _KIND, message, positions, markup.transcript(markup.messages(text, spans))
     )
+
+
+def _bos(facts: Evidence) -> str:
+    """The BOS that a tokenizer adds in front of a cut prompt, unless it also opens each turn."""
+    bos, chat = facts.trace.conventions.bos_id, facts.trace.conventions.chat
+    mark = "" if bos is None else facts.spelled([bos])
+    return "" if chat and mark in chat.user_header else mark
 
 
 def _plain(facts: Evidence) -> str:

@@ -16,6 +16,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from decodekit.backends.alignment import Reuse, find_reuse, pad_left
 from decodekit.backends.checkpoint import Checkpoint, read_dtype
 from decodekit.backends.pytorch import casting, positions, weights, wrappers
+from decodekit.backends.pytorch.facts import read_facts
 from decodekit.backends.pytorch.past import Past
 from decodekit.backends.pytorch.tuning import Tuning
 from decodekit.backends.pytorch.twins import find_twins
@@ -74,7 +75,7 @@ class TorchModel(Model):
         self._rebuilds_after = positions.rebuilds_after(generator) if self._ropes else None
         self._virtual = 0
         self._tuning = Tuning(hf_model, allowed=bool(source and source.tune))
-        self._weights = weights.read_weights(hf_model)
+        self._weights, self._facts = weights.read_weights(hf_model), read_facts(hf_model, generator)
         self.cache.identity = self._identity()
         self._tuning.prepare()
 
@@ -87,6 +88,7 @@ class TorchModel(Model):
         """Nobody can have changed a module that never left decodekit, so that is not read again."""
         if not self.is_private:
             self._weights = weights.read_weights(self.module)
+            self._facts = read_facts(self.module, self._generator)
         return self._identity()
 
     def _identity(self) -> Identity:
@@ -110,7 +112,7 @@ class TorchModel(Model):
         is_hooked = weights.runs_user_code(self.module)
         self.is_private &= not is_hooked  # a global hook is given every module
         digest = weights.digest((found.digest, lowered))
-        return Identity(digest, self.dtype, None if is_hooked else attributes)
+        return Identity(digest, self.dtype, None if is_hooked else attributes, self._facts)
 
     def can_run_in_background(self) -> bool:
         if self._hooks_made != RemovableHandle.next_id and not self.is_private:

@@ -66,12 +66,14 @@ def read_attributes(hf_model: Any) -> str:
     """A digest of all else that a user can set: the config, a layer's numbers, RoPE's table."""
     modules = list(hf_model.modules())
     configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "to_dict")}
-    found: list[Any] = [(c._attn_implementation, _plain(vars(c))) for c in configs.values()]
+    found: list[Any] = [
+        (c._attn_implementation, plain_attributes(vars(c))) for c in configs.values()
+    ]
     for module in modules:
         computed = [module._buffers.get(n) for n in sorted(module._non_persistent_buffers_set)]
         tensors = (t for t in (*computed, *vars(module).values()) if isinstance(t, Tensor))
         checksums = [_checksum(tensor) for tensor in tensors if not tensor.is_meta]
-        found.append((type(module).__name__, _plain(vars(module)), checksums))
+        found.append((type(module).__name__, plain_attributes(vars(module)), checksums))
     return digest(found)
 
 
@@ -129,7 +131,7 @@ def _checksum(tensor: Tensor) -> bytes:
     return found.digest()
 
 
-def _plain(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
+def plain_attributes(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
     """The public ones that are plain data."""
 
     def is_plain(value: Any) -> bool:

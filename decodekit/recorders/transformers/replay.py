@@ -41,6 +41,7 @@ class Replay(Run):
     ) -> None:
         super().__init__(plan, slot.prompt, RecordedBeams if plan.settings.has_beams else None)
         self.slot, self.outputs, self.notes = slot, outputs, notes
+        self.identity = slot.model.cache.identity
         self.alarms = list(slot.alarms)  # the notes that also draw a warning
         self._final: tuple[Sequence, ...] | None = None
         self.failure: str | None = None

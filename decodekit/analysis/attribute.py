@@ -1,0 +1,128 @@
+"""What in the prompt made it say that? Leave out each part, and see what the reply loses."""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from decodekit.analysis.parts import Part, parts_of
+from decodekit.checks import limits
+from decodekit.checks.values import Number, expect, one_of
+from decodekit.checks.wording import warn
+from decodekit.models.base import Model
+from decodekit.models.prompts import encode_prompt
+from decodekit.tokens.prefix import Prefix, Prompt
+from decodekit.trace import Trace
+
+_MOST_PARTS = 2048
+_BATCH_ROWS, _BATCH_TOKENS, _BATCH_LOGITS = 8, 8192, 2**25
+
+
+class Effects(NamedTuple):
+    parts: list[Part]
+    prompts: list[Any]  # each without its part; None where there is no valid one
+    by_step: Tensor  # [parts, steps]: the log-probability that each token loses, or NaN
+
+
+def attribute(
+    trace: Trace,
+    step: int | None = None,
+    by: Literal["message", "sentence"] = "message",
+    *,
+    sequence: int = 0,
+) -> pd.DataFrame:
+    """A row per part of the prompt. `effect` is the nats that the reply loses without that part.
+
+    With `step`, it is what that one token loses. The figures are the model's own, before settings.
+    """
+    expect(trace, Trace, "a Trace")
+    model, count = trace.require_model("Attribution"), len(trace.route(sequence))
+    if not count:
+        raise ValueError("The trace has no tokens to attribute.")
+    if step is not None:
+        count = Number(-count, count - 1, whole=True)("step", step) % count + 1
+    if note := trace.model_mismatch():
+        warn(note)
+    work = measuring(trace, model, one_of("message", "sentence")("by", by), sequence, count)
+    try:
+        while True:
+            next(work)
+    except StopIteration as done:
+        parts, _, by_step = done.value
+    frame = pd.DataFrame([part[:3] for part in parts], columns=["text", "message", "role"])
+    frame.insert(1, "effect", (by_step.sum(1) if step is None else by_step[:, -1]).tolist())
+    return frame.rename_axis("part")
+
+
+def measuring(
+    trace: Trace, model: Model, by: str, sequence: int, count: int | None = None
+) -> Generator[None, None, Effects]:
+    """It yields after each pass."""
+    parts, ids = parts_of(trace, by), trace.sequences[sequence].token_ids[:count]
+    limits.check("The number of parts in the prompt", len(parts), _MOST_PARTS)
+    variants = [_encoded(trace, model, part, len(ids)) for part in parts]
+    # From the last part to the first, each prompt shares the most with the one before it.
+    prompts = list(dict.fromkeys([trace.prompt, *filter(None, reversed(variants))]))
+    model.cache.refresh()
+    logprobs: dict[Prompt | None, Tensor] = {None: torch.full((len(ids),), torch.nan).double()}
+    for batch in _batches(model, prompts, len(ids)):
+        logprobs |= zip(batch, _along(model, batch, ids), strict=True)
+        yield
+    lost = [logprobs[trace.prompt] - logprobs[variant] for variant in variants]
+    by_step = torch.stack(lost) if lost else torch.zeros(0, len(ids))
+    return Effects(parts, [variant and variant.given for variant in variants], by_step)
+
+
+def _encoded(trace: Trace, model: Model, part: Part, count: int) -> Prompt | None:
+    for given in part.without:
+        try:
+            prompt = encode_prompt(model, given, None, trace.settings.chat_template_kwargs)
+        except ValueError:
+            continue
+        if len(prompt.ids) + count - 1 <= (model.context_length or torch.inf):
+            return prompt
+    return None
+
+
+def _batches(model: Model, prompts: Sequence[Prompt], count: int) -> Iterator[list[Prompt]]:
+    """Neighbours share a pass, unless that would read again much of what they have in common."""
+    can_share = model.precise and model.batches_prompts and model.decoder_start_id is None
+    batch: list[Prompt] = []
+    for prompt in prompts:
+        rows, sizes = len(batch) + 1, [len(other.ids) for other in (*batch, prompt)]
+        keep = count + max(sizes) - min(sizes)
+        fits = rows <= _BATCH_ROWS and rows * max(sizes) <= _BATCH_TOKENS
+        fits &= rows * keep * model.vocab_size <= _BATCH_LOGITS
+        # The whole prompt goes alone, and leaves a KV cache for the others to start from.
+        if batch and not (can_share and fits and batch != prompts[:1]):
+            yield batch
+            batch = []
+        batch.append(prompt)
+    yield batch
+
+
+def _along(model: Model, batch: list[Prompt], ids: list[int]) -> list[Tensor]:
+    """Each token's log-probability after each prompt."""
+    if not batch[1:]:
+        rows = model.cache.rows_along(Prefix.root(batch[0]).extend_by(ids), whole=True)
+        return [torch.tensor([row.logprob(i) for row, i in zip(rows, ids, strict=True)]).double()]
+    # Filler after the reply changes nothing before it. It makes the rows equally long, which lets
+    # them all go on from the start that they share.
+    spare = [max(len(other.ids) for other in batch) - len(prompt.ids) for prompt in batch]
+    ends = [
+        Prefix.root(p).extend_by([*ids[:-1], *ids[-1:] * n])
+        for p, n in zip(batch, spare, strict=True)
+    ]
+    logits = model.cache.spans(ends, keep=len(ids) + max(spare))
+    chosen = torch.tensor(ids, device=logits.device)[:, None]
+    return [
+        row[max(spare) - n :][: len(ids)]
+        .float()
+        .log_softmax(-1)
+        .gather(1, chosen)[:, 0]
+        .cpu()
+        .double()
+        for row, n in zip(logits, spare, strict=True)
+    ]

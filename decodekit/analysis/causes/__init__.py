@@ -1,0 +1,1 @@
+"""Why two runs part."""

@@ -1,0 +1,109 @@
+"""How two sides' raw logits differ: by how much, in what pattern, and from where."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from decodekit.models.base import Model
+from decodekit.models.identity import Identity
+from decodekit.results.row import Row
+from decodekit.results.stage_result import StageResult
+from decodekit.tokens.prefix import Prefix, Prompt
+
+_LIKELY = math.log(0.01)  # rounding is judged on tokens that could be picked
+_USUAL_LOGIT = 32.0  # for log-probabilities, which do not show how large the logits were
+_FITTED = 20  # top entries through which a line is fitted
+# A mean KL divergence, and what usually causes one below it.
+_SIZES = (
+    (0.01, "small, about what 8-bit weights cost"),
+    (0.1, "moderate, about what 5 or 6 bits cost"),
+    (0.6, "large, about what 4 bits or a fine-tune cost"),
+    (math.inf, "very large, as between two models, or with a broken one"),
+)
+
+
+class Drift(NamedTuple):
+    """The likely token on which two raw distributions disagree most, at one step."""
+
+    gap: float  # between its log-probabilities; at least this, if one is only bounded
+    step: int
+    token_id: int
+    logit: float  # the size of the logits
+    divergence: float  # KL(a ‖ b). Tokens that either side does not list count as one.
+    same_best: bool
+
+
+class Line(NamedTuple):
+    slope: float
+    residual: float  # the largest
+
+
+def drift(t: int, a: StageResult, b: StageResult) -> Drift:
+    (known_a, most_a), (known_b, most_b) = _logprobs(a), _logprobs(b)
+    gaps = [(x - y).where(x >= _LIKELY, 0) for x, y in ((known_a, most_b), (known_b, most_a))]
+    gap, token_id = torch.maximum(*gaps).nan_to_num(0, math.inf, 0).max(0)
+    true = [r for r in (a, b) if not r.row.is_logprobs]
+    size = max((abs(float(r.scores[i])) for r in true for i in r.best(1)), default=_USUAL_LOGIT)
+    both = ~(known_a.isnan() | known_b.isnan())
+    p, q = (x[both].double().exp() for x in (known_a, known_b))
+    p, q = (torch.cat([x, (1 - x.sum()).clamp(min=1e-6)[None]]) for x in (p, q))
+    divergence = max(float(torch.xlogy(p, p / q.clamp(min=1e-30)).sum()), 0.0)
+    return Drift(float(gap), t, int(token_id), size, divergence, a.best(1) == b.best(1))
+
+
+def size_of(drifts: Sequence[Drift], is_bound: bool) -> str:
+    mean = sum(d.divergence for d in drifts) / len(drifts)
+    meaning = next(words for most, words in _SIZES if mean < most)
+    agree = sum(d.same_best for d in drifts)
+    return (
+        f"The difference is {meaning}: a KL divergence of {'at least ' * is_bound}{mean:.2g} "
+        f"nats a step, and the same top token at {agree} of {len(drifts)} steps"
+    )
+
+
+def line_through(reported: Sequence[Row], own: Sequence[Row]) -> Line | None:
+    """Fit the reported scores as a multiple of the others, with an offset for each step."""
+    xs: list[float] = []
+    ys: list[float] = []
+    for theirs, ours in zip(reported, own, strict=True):
+        ids = theirs.ids[theirs.values.topk(min(_FITTED, theirs.entries)).indices.cpu()].tolist()
+        pairs = np.array([(ours.score(i), theirs.score(i)) for i in ids]).reshape(-1, 2)
+        if len(pairs := pairs[np.isfinite(pairs).all(1)]) > 1:
+            x, y = (pairs - pairs.mean(0)).T
+            xs, ys = [*xs, *x], [*ys, *y]
+    x, y = np.array(xs), np.array(ys)
+    if len(x) < 4 or not x @ x > 1e-6:
+        return None
+    slope = float(x @ y / (x @ x))
+    return Line(slope, float(np.abs(y - slope * x).max()))
+
+
+def config_changes(a: Identity, b: Identity) -> list[str]:
+    own, other = a.facts.config, b.facts.config
+    names = dict.fromkeys([*own, *other]) if own and other else {}
+    return [
+        f"{name} is {own.get(name)} in a and {other.get(name)} in b"
+        for name in names
+        if own.get(name, "None") != other.get(name, "None")
+    ]
+
+
+def first_position(a: Model, b: Model, prompt: Prompt, tolerance: float) -> int:
+    """How many of the prompt's tokens two models can read, and still agree."""
+
+    def differs(count: int) -> bool:
+        root = [Prefix.root(Prompt(prompt.ids[: count + 1]))]
+        own, other = (StageResult("raw", None, model.cache.rows(root)[0]) for model in (a, b))
+        return drift(0, own, other).gap > tolerance
+
+    return bisect_left(range(len(prompt.ids)), True, key=differs)
+
+
+def _logprobs(result: StageResult) -> tuple[torch.Tensor, torch.Tensor]:
+    """With unknown ones as NaN, and as high as they can be."""
+    total = result.row.normaliser()
+    return result.scores.cpu() - total, result.highest.cpu() - total

@@ -1,0 +1,1 @@
+"""Which settings wrote these texts?"""

@@ -1,0 +1,165 @@
+"""`infer_settings`: is my provider really using the settings that I sent?"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from decodekit.analysis.findings.base import Finding
+from decodekit.analysis.inference.likelihood import Cell, Cuts, Ranked, boiled_down
+from decodekit.analysis.inference.search import Fit, Search, most_strays
+from decodekit.checks.values import expect
+from decodekit.checks.wording import listing, plural
+from decodekit.config.settings import UNKNOWN, Settings
+from decodekit.trace import Trace
+
+_MOST_TOKENS = 4000
+_AS_GOOD = 2.0  # nats of merit within which another explanation is given too
+_OFF = {"temperature": 1, "top_k": math.inf, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
+
+@dataclass(frozen=True, repr=False)
+class Inference:
+    explanations: tuple[Settings, ...]  # that fit about equally well, the best first
+    ranges: Mapping[str, tuple[float, float]]  # a top-k of inf is none
+    tokens: int
+    findings: tuple[Finding, ...]  # about stated settings that the text rules out
+    notes: tuple[str, ...]
+
+    @property
+    def settings(self) -> Settings:
+        return self.explanations[0]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per setting: its `value` in the best explanation, and its plausible range."""
+        rows = {
+            name: (getattr(self.settings, name), low, high, low <= _OFF[name] <= high)
+            for name, (low, high) in self.ranges.items()
+        }
+        columns = ["value", "low", "high", "may_be_off"]
+        return pd.DataFrame(rows.values(), list(rows), columns).rename_axis("setting")
+
+    def __repr__(self) -> str:
+        fits = [f"{'or ' * bool(i)}{_written(own)}" for i, own in enumerate(self.explanations)]
+        lines = [f"Inferred from {plural(self.tokens, 'token')}", *fits]
+        return "\n  ".join([*lines, *map(str, self.findings), *self.notes])
+
+
+def infer_settings(traces: Trace | Iterable[Trace]) -> Inference:
+    """Fit temperature, top-k, top-p, min-p and the repetition penalty to texts, by likelihood.
+
+    The traces, from `from_text`, `from_response` or a log, must hold the model that wrote them.
+    """
+    expect(traces, Trace | Iterable, "a Trace or several")
+    stated: list[Settings] = []
+    steps = _steps([traces] if isinstance(traces, Trace) else traces, stated)
+    if not (rows := list(islice(steps, _MOST_TOKENS))):
+        raise ValueError("There are no tokens to infer settings from.")
+    notes = [f"Only the first {_MOST_TOKENS:,} tokens are used."] * (len(rows) == _MOST_TOKENS)
+    search = Search(torch.stack(rows))
+    if penalties := search.greedy_penalties():
+        explanations = [Settings(temperature=0, repetition_penalty=min(penalties))]
+        ranges = {"temperature": (0.0, math.inf), "top_k": (1.0, math.inf), "top_p": (0.0, 1.0)}
+        ranges |= {"min_p": (0.0, 1.0), "repetition_penalty": (min(penalties), max(penalties))}
+        notes.append("Every token is the best one. The text cannot tell which setting saw to that.")
+    else:
+        for _ in range(most_strays(len(rows))):
+            if (at := search.stray()) is None:
+                break
+            search = Search(search.rows[torch.arange(len(search.rows)) != at])
+        if strays := len(rows) - len(search.rows):
+            notes.append(f"{plural(strays, 'token')} fit nothing else, and may have been misread.")
+        search.explore()
+        fits, ranges = search.explanations(), search.ranges()
+        explanations = [_settings(fit) for fit in fits if fit.merit >= fits[0].merit - _AS_GOOD]
+        notes += _limits(ranges, explanations[0])
+    findings = _ruled_out(stated, ranges, search, is_greedy=bool(penalties))
+    return Inference(tuple(explanations), ranges, len(rows), tuple(findings), tuple(notes))
+
+
+def _steps(traces: Iterable[Trace], stated: list[Settings]) -> Iterator[Tensor]:
+    """It adds each trace's settings to `stated` as it comes to them."""
+    for trace in traces:
+        expect(trace, Trace, "a Trace, as from dk.from_text")
+        if trace.settings.has_beams:
+            raise ValueError("Beam search draws no tokens, so its settings cannot be inferred.")
+        stated.append(trace.settings)
+        is_whole = not trace.approximate_steps
+        model = None if is_whole else trace.require_model("Inferring settings from top entries")
+        for index, sequence in enumerate(trace.sequences):
+            stored = (step.stored[row] for step, row, _ in trace.route(index))
+            rows = model.cache.rows_along(sequence.prefix, whole=True) if model else stored
+            history = list(trace.prompt.ids)
+            for t, (row, token_id) in enumerate(zip(rows, sequence.token_ids, strict=True)):
+                if trace.plan.forced_at(t) is None:
+                    yield boiled_down(row.scores(), token_id, history)
+                history.append(token_id)
+
+
+def _settings(fit: Fit) -> Settings:
+    top_k, top_p, min_p = fit.cuts
+    values: dict[str, Any] = {
+        "temperature": fit.temperature,
+        "top_k": 0 if top_k == math.inf else int(top_k),
+        "top_p": min(math.ceil(100 * top_p - 0.2) / 100, 1.0),
+        "min_p": float(f"{min_p:.2g}"),
+        "repetition_penalty": fit.repetition_penalty,
+    }
+    needs_order = fit.temperature_last and (fit.uses[0] or any(fit.uses[2:]))
+    return Settings("llama.cpp" if needs_order else None, **values)
+
+
+def _written(settings: Settings) -> str:
+    values = {name: getattr(settings, name) for name in _OFF}
+    used = [f"{n}={v:g}" for n, v in values.items() if n == "temperature" or v not in (0, _OFF[n])]
+    return ", ".join(used) + ", with the temperature last as in llama.cpp" * bool(settings.preset)
+
+
+def _limits(ranges: Mapping[str, tuple[float, float]], best: Settings) -> Iterator[str]:
+    low, high = ranges["temperature"]
+    if high - low > 0.6:
+        yield "The text cannot tell the temperature well. More tokens, or more open ones, would."
+    if ranges["repetition_penalty"][1] == math.inf and best.repetition_penalty > 1:
+        yield "The text cannot tell the repetition penalty from any stronger one."
+    if low > 2:
+        yield "No usual settings fit. Is this the model that wrote the text, after this prompt?"
+
+
+def _ruled_out(
+    stated: list[Settings],
+    ranges: Mapping[str, tuple[float, float]],
+    search: Search,
+    is_greedy: bool,
+) -> Iterator[Finding]:
+    """Only what all the traces state alike is judged."""
+    faults = []
+    for name, (low, high) in ranges.items():
+        said = {None if own.origin(name) == UNKNOWN else getattr(own, name) for own in stated}
+        if len(said) > 1 or (value := said.pop()) is None:
+            continue
+        value = math.inf if name == "top_k" and value <= 0 else value
+        value = 0 if name == "temperature" and not stated[0].sampling else value
+        is_idle = not stated[0].sampling and name not in ("temperature", "repetition_penalty")
+        # What is not asked for can be a default of the server's, so it is judged too.
+        if not (is_idle or low <= value <= high):
+            asked = "off" if value == _OFF[name] and name != "temperature" else f"{value:g}"
+            faults.append(f"{name} is {asked}, where the text allows {low:g} to {high:g}")
+    if is_greedy and not faults and _would_vary(stated, search):
+        faults.append("sampling is on, yet every token is the best one")
+    if faults:
+        message = f"The text rules out its stated settings: {listing(faults)}."
+        yield Finding("ignored_setting", message, (), {})
+
+
+def _would_vary(stated: list[Settings], search: Search) -> bool:
+    own = stated[0]
+    if own.origin("temperature") == UNKNOWN or not all(other.sampling for other in stated):
+        return False
+    cell = Cell(Ranked(search.rows, own.repetition_penalty, False), own.temperature)
+    top_k = own.top_k if own.top_k > 0 else math.inf
+    return cell.likelihood(Cuts(top_k, own.top_p, own.min_p)) < math.log(1e-4)
