@@ -96,14 +96,8 @@ def chat_format(tokenizer: Any, special_ids: Container[int]) -> ChatFormat | Non
     if not all(probe in whole for probe in (_FIRST, _REPLY, _SECOND)):
         return None
     to_reply, _, rest = whole.partition(_FIRST)[2].partition(_REPLY)
-    # Some templates end with EOS when no reply is to come. That is no part of a turn's end.
-    user_end, reply_end = (
-        end if following.startswith(end) else end.rstrip().removesuffix(tokenizer.eos_token or "")
-        for end, following in (
-            (closed.partition(_FIRST)[2], to_reply),
-            (answered.partition(_REPLY)[2], rest),
-        )
-    )
+    user_end = _turn_end(tokenizer, closed.partition(_FIRST)[2], to_reply)
+    reply_end = _turn_end(tokenizer, answered.partition(_REPLY)[2], rest)
     between, asked = to_reply.removeprefix(user_end), opened.partition(_FIRST)[2]
     opener = asked.removeprefix(user_end) if asked.startswith(user_end) else ""
     # A template may ignore add_generation_prompt, though its replies do start after a header.
@@ -118,3 +112,11 @@ def chat_format(tokenizer: Any, special_ids: Container[int]) -> ChatFormat | Non
         opener=opener,
         end_id=next(ends, None),
     )
+
+
+def _turn_end(tokenizer: Any, at_the_end: str, in_the_middle: str) -> str:
+    """Some templates add a token, such as EOS, when no turn is to come. It is no part of a turn."""
+    if in_the_middle.startswith(at_the_end):
+        return at_the_end
+    end, marks = at_the_end.rstrip(), tokenizer.get_added_vocab()
+    return min((end.removesuffix(mark) for mark in marks), key=len, default=end)

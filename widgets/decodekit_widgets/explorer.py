@@ -25,6 +25,7 @@ from decodekit_widgets.session import gestures
 from decodekit_widgets.session.code import reopening_call, repeating_call
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.viewer import Viewer
+from decodekit_widgets.views.chips import BY_PART, SHADES
 from decodekit_widgets.views.forks import forks
 
 _FIRST_RUN_SECONDS = 30  # from being displayed; how long code may wait for the first result
@@ -47,6 +48,7 @@ class Explorer(Viewer):
         session.on_form = self._draw_form
         session.on_bands = lambda: self._sidebar.draw_bands(session.bands)
         self._inspector.on_draw = self._draw_beside_views
+        session.shown.on_subject = session.renew_idle_work
         session.apply(session.state)
         if session.has_recorded:  # its first result needs no model, and is all but there
             self._due = monotonic() + _FIRST_RUN_SECONDS
@@ -135,6 +137,7 @@ class Explorer(Viewer):
         self._header = Header(session, self._importer.toggle)
         self._own_text = own = OwnText(session, live)
         self._turns = TurnRows(session, [own.toggle, styled(inspector.tokens, "dk-grow")], live)
+        inspector.shade.options = [*inspector.shade.options, *((SHADES[n][0], n) for n in BY_PART)]
         inspector.tools.children = (own.words, *inspector.tools.children)
         self._sidebar = Sidebar(session, margins, self._tag, live)
         self._code = CodeBar(session, inspector.board)

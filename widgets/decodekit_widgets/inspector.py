@@ -9,17 +9,21 @@ import ipywidgets as w
 from decodekit_widgets.panel import Board, Panel, hint, part, row, set_class, styled
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.views import page
-from decodekit_widgets.views.chips import PIVOT, SHADES
+from decodekit_widgets.views.chips import BY_PART, PIVOT, SHADES
+from decodekit_widgets.views.effects import prompt_effects
 from decodekit_widgets.views.futures import read_ids
 from decodekit_widgets.views.lattice import page_of
 from decodekit_widgets.views.prompt import prompt_tokens
 from decodekit_widgets.views.scene import Scene, Selection
 from decodekit_widgets.views.table import DRAWS
 
+_SPECIAL = (PIVOT, *BY_PART)  # shades that not every page can offer
+
 
 class Views(Board):
     status, overview, detail, origins, tokens, selected = (part() for _ in range(6))
-    forks, offers, code, saved_work = (part() for _ in range(4))  # only an explorer draws these
+    # Only an explorer draws these.
+    forks, effects, offers, code, saved_work = (part() for _ in range(5))
 
 
 class Inspector:
@@ -32,9 +36,10 @@ class Inspector:
             Panel(self.board, name)
             for name in ("status", "overview", "detail", "origins", "tokens", "forks")
         )
+        self.effects = Panel(self.board, "effects")
         self.shade = w.Dropdown(
             description="shade by",
-            options=[(label, name) for name, (label, _) in SHADES.items() if name != PIVOT],
+            options=[(label, name) for name, (label, _) in SHADES.items() if name not in _SPECIAL],
             **hint("What the orange behind each token stands for."),
         )
         self.find = w.Text(
@@ -55,7 +60,14 @@ class Inspector:
         top = row(styled(self.status, "dk-grow"), self.shade, classes="dk-top-row")
         self.tools = row(self.find, self.draws, classes="dk-tools")
         step = w.VBox([self.tools, self.detail])
-        parts = [top, self.forks, self.overview, styled(step, "dk-step"), self.origins]
+        parts = [
+            top,
+            self.forks,
+            self.overview,
+            self.effects,
+            styled(step, "dk-step"),
+            self.origins,
+        ]
         self.box = styled(w.VBox(parts), "dk-main")
         shown.listeners.append(self._draw)
 
@@ -96,7 +108,11 @@ class Inspector:
         view = (
             page_of(scene.trace, focus) if scene.beams else (focus.sample, focus.shade, focus.zoom)
         )
-        self.paint(self.overview, (scene, view), lambda: page.overview(scene, focus))
+        # Experiments add to what is known of a scene while it is on show.
+        known = scene.cures(focus), scene.effects(focus) is None
+        self.paint(self.overview, (scene, view, known), lambda: page.overview(scene, focus))
+        parts = (scene, view, known, focus.step) if scene.shows_parts(focus) else ()
+        self.paint(self.effects, parts, lambda: prompt_effects(scene, focus))
         self.board.selected = selection.key if selection else ""
         table = (selection, source.comparison, source.followed, focus.find, focus.draws)
         self.paint(self.detail, table, lambda: page.detail(source, focus, selection))

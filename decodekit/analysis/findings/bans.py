@@ -27,7 +27,8 @@ _HARSH: dict[str, Callable[[Any], bool]] = {
 # Code, JSON, markup or a table, in which the right text repeats its symbols and names.
 _STRUCTURE = re.compile(r'[{}=]|":|</\w+>|\| .* \||(,\w+){2}\n|\n(    |\t)\S|\nimport ')
 _NEARBY = 24  # tokens
-_LOOSE_WORD = re.compile(r"\s*[.,!?]?\s*| [^\W\dA-Z]+")  # one of many that would do
+_LOOSE_WORD = re.compile(r"\s*[.,!?]?\s*| [^\W\dA-Z]+|'[a-z]{1,2}")  # one of many that would do
+_CURLY = "“".encode()[:2]  # the start of curly quotes and dashes, which is often a token
 _SPELLINGS = 200  # the most that are suggested for one word
 
 
@@ -116,7 +117,8 @@ def _does_harm(facts: Evidence, t: int, token_id: int, blow: StageResult) -> boo
         return False
     if _HARSH.get(blow.name, lambda value: False)(getattr(facts.settings, blow.name, None)):
         return True
-    if _LOOSE_WORD.fullmatch(word):
+    is_quote = any(facts.trace.vocabulary.piece(i).endswith(_CURLY) for i in phrase[-2:])
+    if is_quote or _LOOSE_WORD.fullmatch(word):
         return bool(in_prompt and is_asked and not word.isspace())
     return _holds(prompt, phrase[1:]) or not word.strip().isalnum()
 

@@ -5,7 +5,7 @@ import pandas as pd
 from decodekit.analysis.findings import loops
 from decodekit.analysis.findings.base import Evidence, Finding
 from decodekit.analysis.findings.checks import linked, raw_findings
-from decodekit.analysis.findings.trials import Bench, trying
+from decodekit.analysis.findings.trials import Bench, other_model, trying
 from decodekit.checks.values import expect, flag
 from decodekit.checks.wording import warn
 from decodekit.trace import Trace
@@ -26,7 +26,7 @@ def diagnose(
     if flag("test", test):
         if trace.model is None:
             warn("The trace holds no model, so nothing is tried. See trace.with_model.")
-        elif trace.logits_from != "reply" and (note := _other_model(trace)):
+        elif note := other_model(trace):
             warn(f"Nothing is tried. {note}")
         else:
             work = trying(Bench(trace, trace.model), facts.index)
@@ -36,8 +36,3 @@ def diagnose(
             except StopIteration as done:
                 return list(done.value)
     return linked(raw_findings(facts), ())
-
-
-def _other_model(trace: Trace) -> str | None:
-    """Dropout and padding are faults of the call, which give other logits on the same model."""
-    return None if trace.identity.facts.dropout or trace.prompt.masked else trace.model_mismatch()

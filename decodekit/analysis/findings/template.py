@@ -139,10 +139,10 @@ def _not_opened(facts: Evidence, text: str, chat: ChatFormat, closed: bool) -> F
     given = facts.trace.prompt.given
     start = given if isinstance(given, str) else text
     end = chat.user_end if not closed or _ends(text, chat.user_end) else chat.reply_end
-    eos = facts.trace.conventions.tokenizer_eos_id
-    last = "" if eos is None else facts.spelled([eos])
-    if last not in end:  # some templates end with EOS when no reply is to come
-        start = start.rstrip().removesuffix(last)
+    last = facts.trace.prompt_ids[-1]
+    # Some templates add a token, such as EOS, when no reply is to come.
+    if last in facts.trace.vocabulary.special_ids and facts.spelled([last]) not in end:
+        start = start.rstrip().removesuffix(facts.spelled([last]))
     start = start.rstrip().removesuffix(end.strip())
     cure = "Pass add_generation_prompt=True, and check that the template acts on it."
     return facts.about_prompt(

@@ -3,7 +3,7 @@
 Every function here yields often, so that the explorer can drop it.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
@@ -49,12 +49,25 @@ class _Trial(NamedTuple):
     outcome: str
 
 
-def trying(bench: Bench, sequence: int) -> Work[list[Finding]]:
+def other_model(trace: Trace) -> str | None:
+    """Why a cure on the trace's model would prove nothing.
+
+    A server's figures are always a little off, and dropout and padding are faults of the call.
+    """
+    is_expected = (
+        trace.logits_from == "reply" or trace.identity.facts.dropout or trace.prompt.masked
+    )
+    return None if is_expected else trace.model_mismatch()
+
+
+def trying(
+    bench: Bench, sequence: int, is_wanted: Callable[[Finding], bool] = lambda finding: True
+) -> Work[list[Finding]]:
     facts = Evidence(bench.trace, sequence)
     found = raw_findings(facts)
     yield
     with bench.holding():
-        found = _probed(facts, found, bench.model)
+        found = list(filter(is_wanted, _probed(facts, found, bench.model)))
     alarms = {finding.kind for finding in found if finding.alarm}
     tried: dict[str, Finding] = {}
     acquitted: set[tuple[str, str]] = set()  # a cause, and a symptom that outlasted its cure

@@ -75,8 +75,7 @@ def infer_settings(traces: Trace | Iterable[Trace]) -> Inference:
         if strays := len(rows) - len(search.rows):
             notes.append(f"{plural(strays, 'token')} fit nothing else, and may have been misread.")
         search.explore()
-        fits, ranges = search.explanations(), search.ranges()
-        explanations = [_settings(fit) for fit in fits if fit.merit >= fits[0].merit - _AS_GOOD]
+        explanations, ranges = _alternatives(search.explanations()), search.ranges()
         notes += _limits(ranges, explanations[0])
     findings = _ruled_out(stated, ranges, search, is_greedy=bool(penalties))
     return Inference(tuple(explanations), ranges, len(rows), tuple(findings), tuple(notes))
@@ -101,6 +100,21 @@ def _steps(traces: Iterable[Trace], stated: list[Settings]) -> Iterator[Tensor]:
                 history.append(token_id)
 
 
+def _alternatives(fits: list[Fit]) -> list[Settings]:
+    """A better explanation with one more setting thrown in is no other explanation."""
+    kept: dict[frozenset[str], Settings] = {}
+    for own in (_settings(fit) for fit in fits if fit.merit >= fits[0].merit - _AS_GOOD):
+        names = frozenset([*_used(own), *filter(None, [own.preset])])
+        if not any(other <= names and kept[other].preset == own.preset for other in kept):
+            kept[names] = own
+    return list(kept.values())
+
+
+def _used(settings: Settings) -> dict[str, float]:
+    values = {name: getattr(settings, name) for name in _OFF}
+    return {n: v for n, v in values.items() if n == "temperature" or v not in (0, _OFF[n])}
+
+
 def _settings(fit: Fit) -> Settings:
     top_k, top_p, min_p = fit.cuts
     values: dict[str, Any] = {
@@ -110,13 +124,12 @@ def _settings(fit: Fit) -> Settings:
         "min_p": float(f"{min_p:.2g}"),
         "repetition_penalty": fit.repetition_penalty,
     }
-    needs_order = fit.temperature_last and (fit.uses[0] or any(fit.uses[2:]))
+    needs_order = fit.temperature_last and (fit.uses[0] or values["top_p"] < 1 or min_p > 0)
     return Settings("llama.cpp" if needs_order else None, **values)
 
 
 def _written(settings: Settings) -> str:
-    values = {name: getattr(settings, name) for name in _OFF}
-    used = [f"{n}={v:g}" for n, v in values.items() if n == "temperature" or v not in (0, _OFF[n])]
+    used = [f"{name}={value:g}" for name, value in _used(settings).items()]
     return ", ".join(used) + ", with the temperature last as in llama.cpp" * bool(settings.preset)
 
 

@@ -115,7 +115,7 @@ class Search:
         return {
             "temperature": _widened(TEMPERATURES, temperatures, 0.0),
             # Past the top tokens, a rank is known only to its bin.
-            "top_k": (k_low if k_low <= TOP else math.floor(0.85 * k_low), _next_k(k_high)),
+            "top_k": (k_low if k_low <= TOP else math.floor(0.85 * k_low), k_high),
             "top_p": (max(math.floor(100 * p_low - 0.5) / 100, 0), min(round(p_high + 0.01, 2), 1)),
             "min_p": (round(0.9 * m_low, 4), min(float(f"{1.1 * m_high:.2g}"), 1)),
             "repetition_penalty": _widened(PENALTIES, penalties, 1.0),
@@ -160,15 +160,13 @@ def most_strays(steps: int) -> int:
 def _plausible_cuts(cell: Cell, least: float) -> Iterator[Cuts]:
     """Loosen each cut from its tightest, for as long as it fits."""
     tight = cell.tightest()
-    fitting, top_k = [], tight.top_k
-    while True:
-        cuts = tight._replace(top_k=top_k, top_p=cell.least_p(top_k))
-        fitting += [cuts] * (cell.likelihood(cuts) >= least)
-        if top_k == math.inf:
-            break
-        is_near = top_k < 8 * tight.top_k and cuts in fitting
-        top_k = _next_k(top_k) if is_near else math.inf
-    yield from fitting
+    ks = _top_ks(tight.top_k, float(cell.ranked.ranks.max()))
+    options = [tight._replace(top_k=k, top_p=cell.least_p(k)) for k in ks]
+    fitting = [cuts for cuts in options if cell.likelihood(cuts) >= least]
+    for cuts in fitting:  # any top-k between its neighbours may fit too
+        at = ks.index(cuts.top_k)
+        yield cuts._replace(top_k=ks[at - 1] + 1) if at else cuts
+        yield cuts._replace(top_k=ks[at + 1] - 1) if ks[at + 1 :] else cuts
     for start in dict.fromkeys([*fitting[:1], *fitting[-1:]]):
         cuts = start
         while cuts.top_p < 1:
@@ -184,8 +182,11 @@ def _plausible_cuts(cell: Cell, least: float) -> Iterator[Cuts]:
             yield cuts
 
 
-def _next_k(top_k: float) -> float:
-    return top_k if top_k == math.inf else top_k + max(top_k // 12, 1)
+def _top_ks(tightest: float, size: float) -> list[float]:
+    ks = [tightest]
+    while ks[-1] < size:
+        ks.append(ks[-1] + max(ks[-1] // 12, 1) if ks[-1] < 2 * tightest else 2 * ks[-1])
+    return [*ks, math.inf]
 
 
 def _widened(grid: list[float], places: tuple[int, ...], floor: float) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Look ahead: work out the sliders' next notches while the model is idle."""
+"""Look ahead: work out the sliders' next notches, and try the cures, while the model is idle."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -8,6 +8,7 @@ from decodekit.models.base import Model
 from decodekit.trace import Trace
 from decodekit_widgets.session import knobs, runner
 from decodekit_widgets.session.cores import one_core
+from decodekit_widgets.session.experiments import try_findings
 from decodekit_widgets.session.form import Form
 from decodekit_widgets.session.ready import Ready, key_of
 from decodekit_widgets.session.spare import SpareTime
@@ -27,18 +28,18 @@ class LookAhead:
         self,
         model: Model,
         form: Form,
-        shown: Trace,
+        scene: Scene,
         focus: Focus,
         ready: Ready,
         dropped: Callable[[], bool],
     ) -> None:
-        self._form, self._focus, self._ready = form, focus, ready
-        self._model, self._spare, self._over = model, SpareTime(model, shown, dropped), False
+        self._form, self._scene, self._focus, self._ready = form, scene, focus, ready
+        self._model, self._spare, self._over = model, SpareTime(model, scene.trace, dropped), False
         sliders = knobs.movable(form.knobs, form.unfolded)
         self._moved = [name for name in sliders if name == form.moved]
         self._others = [name for name in sliders if name != form.moved]
 
-    def around(self, bands: Iterator[None], worker: Worker) -> Job:
+    def around(self, bands: Iterator[None], worker: Worker, redraw: Callable[[], None]) -> Job:
         """The nearest notches come before the bands, unless somebody is waiting for those."""
         near = self._prepare(self._moved, (1, -1, 2, -2))
         worker.pause(_PAUSE)
@@ -51,22 +52,30 @@ class LookAhead:
         worker.pause(_PAUSE)
         yield None
         yield from near
+        state, spare = self._form.state, self._spare
+        yield from self._while_spare(try_findings(self._scene, self._focus, state, spare, redraw))
         yield from self._prepare(self._others, (1, -1))
         yield from self._prepare(self._moved, (3, -3, 4, -4))
 
     def _prepare(self, sliders: list[str], shifts: tuple[int, ...]) -> Iterator[None]:
+        return self._while_spare(self._notches(sliders, shifts))
+
+    def _while_spare(self, work: Iterator[None]) -> Iterator[None]:
         try:
             if not self._over:
                 self._spare.check()
-                runs: list[Run] = []
-                for shift in shifts:
-                    for name in sliders:
-                        runs += self._missing(name, shift, runs)
-                        yield
-                for batch in _batches(runs):
-                    yield from self._complete(batch)
+                yield from work
         except Exception:  # the model is wanted, or work that nobody asked for has failed
             self._over = True
+
+    def _notches(self, sliders: list[str], shifts: tuple[int, ...]) -> Iterator[None]:
+        runs: list[Run] = []
+        for shift in shifts:
+            for name in sliders:
+                runs += self._missing(name, shift, runs)
+                yield
+        for batch in _batches(runs):
+            yield from self._complete(batch)
 
     def _missing(self, name: str, shift: int, planned: list[Run]) -> list[Run]:
         """The runs that this move would have to wait for."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from decodekit.analysis.attribute import Effects
 from decodekit.analysis.futures.search import BUDGET
 from decodekit.engines.reading import import_settings
 from decodekit.models.base import ModelUnavailable
@@ -14,12 +15,12 @@ from decodekit_widgets.session.importing import imported
 from decodekit_widgets.session.session import Session
 from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.state.keywords import read_keywords
-from decodekit_widgets.state.state import BEAMS, FORK, FUTURES, NEW_TOKENS, State
+from decodekit_widgets.state.state import BEAMS, FORK, State
 from decodekit_widgets.views.futures import read_ids
 
 
 def click(session: Session, action: str, argument: str) -> None:
-    """The argument is token ids, typed words, a fork's place or a finding's kind."""
+    """The argument is token ids, typed words, a finding's kind, or a fork's or a part's place."""
     with session.lock:
         if action == "resume":
             session.resume()
@@ -70,16 +71,7 @@ def _require_same_start(origin: State | None, state: State) -> None:
 
 
 def _changed(state: State, shown: Shown, changes: Mapping[str, Any]) -> State:
-    """The length grows to that of a pasted text, and to hold all of a fork."""
-    plan = shown.scene.trace.plan if shown.scene else None
-    limit = state.choices.max_new_tokens or (plan.max_steps if plan else 0)
-    needed = plan.max_steps if plan and state.pasted_on_show else 0
-    if len(changes.get(FORK, ())) > limit:
-        needed = max(needed, len(changes[FORK]) + NEW_TOKENS)
-    longer = {"max_new_tokens": needed} if needed > limit else {}
-    # A fork is one text, which the Sampling tab shows.
-    view = None if state.view == FUTURES else state.view
-    return replace(state, view=view, shows_pasted=False).with_suggestion({**longer, **changes})
+    return state.with_click(changes, shown.scene.trace.plan if shown.scene else None)
 
 
 def _changes(shown: Shown, action: str, argument: str) -> Mapping[str, Any]:
@@ -91,6 +83,8 @@ def _changes(shown: Shown, action: str, argument: str) -> Mapping[str, Any]:
     if scene and action == "try":
         findings = scene.findings(shown.focus) or ()
         return next((finding.suggestion for finding in findings if finding.kind == argument), {})
+    if scene and action == "drop" and isinstance(effects := scene.effects(shown.focus), Effects):
+        return {"prompt": effects.prompts[int(argument)]}
     return {}
 
 

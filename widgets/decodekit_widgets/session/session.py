@@ -11,7 +11,7 @@ from decodekit.analysis.stable import Span
 from decodekit.models.base import Model, ModelUnavailable
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
-from decodekit_widgets.session import knobs, runner
+from decodekit_widgets.session import experiments, knobs, runner
 from decodekit_widgets.session.ahead import LookAhead
 from decodekit_widgets.session.form import Form
 from decodekit_widgets.session.models import LoadedModels
@@ -154,10 +154,15 @@ class Session:
     def rearrange(self, **changes: Any) -> None:
         """A change to the form that leaves the state and the result as they are."""
         with self.lock:
-            self.form, last = replace(self.form, **changes), self._results.last
+            self.form = replace(self.form, **changes)
             self.on_form()
-            if self.settled.is_set() and last and last.whole and not self.shown.status.stale:
-                self.worker.submit(self._idle(last, self._job))
+            self.renew_idle_work()
+
+    def renew_idle_work(self) -> None:
+        with self.lock:
+            last = self._results.last
+            if last and self.settled.is_set() and (idle := self._idle(last, self._job)):
+                self.worker.submit(idle)
 
     def stop(self) -> None:
         """The text so far becomes the result."""
@@ -235,25 +240,34 @@ class Session:
             self._results.last = result
             idle = self._idle(result, job)
             self._settle()
-        if result.whole:
-            yield from idle
+        yield from idle or ()
         return None
 
-    def _idle(self, result: Result, job: int) -> Job:
+    def _idle(self, result: Result, job: int) -> Job | None:
         """The model is spare from this call on, until anything else asks for it."""
-        form, bands = self.form, self._find_bands(result, job)
-        model = self.supplier.models.ready(form.state.source)
+        form, scene, shown = self.form, result.scene, self.shown
+        model, bands = self.supplier.models.ready(form.state.source), self._find_bands(result, job)
         # A user's stage may print, count or draw random numbers, so it is not run on a guess.
         suited = form.tab != FUTURES and not form.settings.stages
+        if scene.shows_parts(shown.focus) and scene.effects(shown.focus) is None:
+            return self._attribute(result, job)
+        if not result.whole or shown.status.stale:
+            return None
         if not (model and suited and self.looks_ahead):
             return bands
 
         def dropped() -> bool:
             return job != self._job or not self.looks_ahead
 
-        trace, ready = result.scene.trace, self._results.ready
-        ahead = LookAhead(model, form, trace, self.shown.focus, ready, dropped)
-        return ahead.around(bands, self.worker)
+        ahead = LookAhead(model, form, scene, shown.focus, self._results.ready, dropped)
+        return ahead.around(bands, self.worker, shown.redraw)
+
+    def _attribute(self, result: Result, job: int) -> Job:
+        """The user has asked for this, so it comes first, and may load the model."""
+        load = partial(self.supplier.side_a, result.state)
+        yield from experiments.attribute(result.scene, self.shown.focus, load)
+        self.shown.redraw()
+        yield from self._idle(result, job) or ()
 
     def _find_bands(self, result: Result, job: int) -> Iterator[None]:
         names = [] if result.scene.tree else knobs.banded(self.form.knobs, self.form.unfolded)
@@ -329,6 +343,8 @@ class Session:
         else:
             self.shown.report(self._status(**status))
         self._settle()
+        if last and last.scene.shows_parts(self.shown.focus):
+            self.renew_idle_work()
 
     def _fit(self, mark: bool = False, is_encoded: bool = False, **changes: Any) -> None:
         old, model = self.form, self.supplier.models.ready(self.state.source)

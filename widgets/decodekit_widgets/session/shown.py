@@ -24,6 +24,7 @@ class Shown:
     def __init__(self, scene: Scene | None = None) -> None:
         self.lock = RLock()
         self.listeners: list[Callable[[], None]] = []
+        self.on_subject: Callable[[], None] = lambda: None  # another sample or shade is wanted
         self.status, self.focus = Status(), Focus()
         # Until a run gets as far as the selected step, the table keeps the old text's.
         self.scene = self.table_scene = scene
@@ -68,10 +69,13 @@ class Shown:
 
     def look(self, **changes: Any) -> None:
         with self.lock:
-            self.focus = replace(self.focus, **changes)
+            old, self.focus = self.focus, replace(self.focus, **changes)
             if not {"step", "zoom"}.isdisjoint(changes) and self.table_scene is not self.scene:
                 self._catch_up()
             self.report(self.status)
+            scene, new = self.scene, self.focus
+            if scene and (scene.sample(old), old.shade) != (scene.sample(new), new.shade):
+                self.on_subject()
 
     def report(self, status: Status) -> None:
         with self.lock, one_core():
@@ -79,9 +83,14 @@ class Shown:
             for listener in self.listeners:
                 listener()
 
+    def redraw(self) -> None:
+        with self.lock:
+            self.report(self.status)
+
     def forget(self) -> None:
         with self.lock:
             self.scene, self.state, self.listeners = None, None, []
+            self.on_subject = lambda: None
             self._catch_up()
 
     def _report_late(self, status: Status) -> None:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from decodekit.config.options import OPTIONS
-from decodekit.config.plan import inherit
+from decodekit.config.plan import Plan, inherit
 from decodekit.config.presets import PRESETS
 from decodekit.config.settings import Settings
 from decodekit.draw.noise import new_seed
@@ -174,7 +174,18 @@ class State:
         prompt = settings.pop("prompt", None)
         return (self if prompt is None else self.with_prompt(prompt)).with_settings(settings)
 
-    def with_suggestion(self, changes: Mapping[str, Any]) -> State:
+    def with_click(self, changes: Mapping[str, Any], shown: Plan | None) -> State:
+        """A fork or a cure. The length grows to that of a pasted text, and to hold a fork."""
+        limit = self.choices.max_new_tokens or (shown.max_steps if shown else 0)
+        needed = shown.max_steps if shown and self.pasted_on_show else 0
+        if len(changes.get(FORK, ())) > limit:
+            needed = max(needed, len(changes[FORK]) + NEW_TOKENS)
+        longer = {"max_new_tokens": needed} if needed > limit else {}
+        # A fork is one text, which the Sampling tab shows.
+        view = None if self.view == FUTURES else self.view
+        return replace(self, view=view, shows_pasted=False)._with_suggestion({**longer, **changes})
+
+    def _with_suggestion(self, changes: Mapping[str, Any]) -> State:
         """A finding knows only what was sent. The turns that were waiting stay in front of it."""
         state, old = self.with_changes(changes), self.conversation
         if old.chat or not state.conversation.chat:

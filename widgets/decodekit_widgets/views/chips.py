@@ -9,12 +9,15 @@ from decodekit.results.step import TokenSummary
 from decodekit.tokens.vocabulary import Vocabulary, visible
 
 PIVOT = "pivot"  # a shade that only a scene with pivots has
+BY_PART = {"by_message": "message", "by_sentence": "sentence"}  # shades that need an explorer
 SHADES = {  # name -> its label in the menu, and what more orange means
     "raw_prob": ("raw probability", "less likely under the model alone"),
     "prob": ("final probability", "less likely after your settings"),
     "entropy": ("entropy", "the model was less sure"),
     "rank": ("rank", "further down the model's list"),
     PIVOT: ("effect on the outcome", "changed the outcome more"),
+    "by_message": ("prompt's messages", "rests more on one message of the prompt"),
+    "by_sentence": ("prompt's sentences", "rests more on one sentence of the prompt"),
 }
 
 
@@ -53,6 +56,11 @@ def spell(
 def surprise(prob: float) -> float:
     """0 for a certain token, 1 for one in a thousand."""
     return min(-math.log10(prob) / 3, 1.0) if prob != 0 else 1.0
+
+
+def effect_heat(nats: float) -> float:
+    """1 where a token would be a thousand times less likely."""
+    return surprise(math.exp(-max(nats, 0.0)))
 
 
 def heat(summary: TokenSummary, shade: str) -> float:

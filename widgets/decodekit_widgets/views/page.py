@@ -8,6 +8,7 @@ from markupsafe import Markup
 from decodekit.trace import Trace
 from decodekit_widgets.views.beams import beams
 from decodekit_widgets.views.cuts import cuts
+from decodekit_widgets.views.effects import prompt_effects
 from decodekit_widgets.views.futures import futures
 from decodekit_widgets.views.markup import render
 from decodekit_widgets.views.prompt import prompt_tokens
@@ -112,6 +113,7 @@ def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status, call: 
             prompt_tokens(scene, focus),
             status_line(scene, focus, Status(error=status.error, stale=status.stale)),
             overview(scene, focus),
+            prompt_effects(scene, focus) if scene.effects(focus) else Markup(),
             detail(scene, focus, scene.locate(focus)),
             whole_prompt(scene.trace),
             origins(scene.trace),
@@ -129,6 +131,7 @@ def _findings(scene: Scene, focus: Focus) -> Markup:
             for finding in findings or ()
         ],
         ready=findings is not None,
+        cures=scene.cures(focus) or {},
         sample=sample if trace.sequences[1:] and not scene.beams else None,
         notes=(*trace.notes, *scene.notices),
         is_secondhand=trace.is_secondhand,

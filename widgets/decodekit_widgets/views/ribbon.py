@@ -2,15 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from markupsafe import Markup
 
+from decodekit.analysis.attribute import Effects
 from decodekit.analysis.replay import is_foreign_draw
 from decodekit.checks.wording import figure
 from decodekit.results.step import TokenSummary
 from decodekit.tokens.vocabulary import Vocabulary
 from decodekit.trace import Trace
-from decodekit_widgets.views.chips import PIVOT, SHADES, Chip, heat, readable, spell
+from decodekit_widgets.views.chips import (
+    BY_PART,
+    PIVOT,
+    SHADES,
+    Chip,
+    effect_heat,
+    heat,
+    readable,
+    spell,
+)
 from decodekit_widgets.views.markup import largest, number, percent, render
 from decodekit_widgets.views.scene import Focus, Scene, key_of
 from decodekit_widgets.views.strip import Series, strip
@@ -36,7 +47,7 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
         {
             "sequence": sequence,
             "key": key_of(trace, sequence.prefix.path()[0]),
-            "chips": (every_sample or i == sample) and _chips(scene, i, focus.shade, change),
+            "chips": (every_sample or i == sample) and _chips(scene, i, focus, change),
         }
         for i, sequence in enumerate(trace.sequences[:listed])
     ]
@@ -83,23 +94,37 @@ def other_text(vocabulary: Vocabulary, ids: Sequence[int], change: int | None) -
     ]
 
 
-def _chips(scene: Scene, sample: int, shade: str, change: int | None) -> list[Chip]:
+def _chips(scene: Scene, sample: int, focus: Focus, change: int | None) -> list[Chip]:
     trace = scene.trace
     sequence, forced = trace.sequences[sample], len(trace.settings.forced_token_ids)
     spelled = spell(trace.vocabulary, sequence.token_ids, readable)
-    shifts = scene.pivots.get(tuple(sequence.token_ids), [math.nan] * len(spelled))
-    tokens = zip(sequence.prefix.path(), trace.summaries(sample), spelled, strict=True)
+    shades = _shades(scene, replace(focus, sample=sample))
+    tokens = zip(sequence.prefix.path(), trace.summaries(sample), spelled, shades, strict=True)
     return [
         Chip(
             text,
             key_of(trace, node),
-            abs(shifts[t]) if shade == PIVOT else heat(summary, shade),
-            _describe(t, summary) + f", outcome {number(shifts[t], sign='+')}" * (shade == PIVOT),
+            shade,
+            _describe(t, summary) + more,
             "dk-change " * (t == change) + "dk-forced" * (t == forced - 1),
             part,
         )
-        for t, (node, summary, (text, part)) in enumerate(tokens)
+        for t, (node, summary, (text, part), (shade, more)) in enumerate(tokens)
     ]
+
+
+def _shades(scene: Scene, focus: Focus) -> list[tuple[float, str]]:
+    """Each token's heat, and what that adds to its tooltip."""
+    ids, effects = scene.trace.sequences[focus.sample].token_ids, scene.effects(focus)
+    if focus.shade == PIVOT:
+        shifts = scene.pivots.get(tuple(ids), [math.nan] * len(ids))
+        return [(abs(shift), f", outcome {number(shift, sign='+')}") for shift in shifts]
+    if focus.shade not in BY_PART:
+        return [(heat(summary, focus.shade), "") for summary in scene.trace.summaries(focus.sample)]
+    if not (isinstance(effects, Effects) and effects.parts):
+        return [(math.nan, "")] * len(ids)
+    most = effects.by_step.nan_to_num(0).amax(0).tolist()
+    return [(effect_heat(nats), f", loses up to {number(nats)} nats") for nats in most]
 
 
 def _describe(step: int, s: TokenSummary) -> str:

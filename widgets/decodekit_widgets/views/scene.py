@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import pandas as pd
 from markupsafe import Markup
 
+from decodekit.analysis.attribute import Effects
 from decodekit.analysis.compare import Comparison
 from decodekit.analysis.findings.base import Finding
 from decodekit.analysis.findings.diagnose import diagnose
@@ -22,6 +23,7 @@ from decodekit.search.base import Pick
 from decodekit.search.follow import Followed
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
+from decodekit_widgets.views.chips import BY_PART
 
 _memos: WeakKeyDictionary[Trace, Memo] = WeakKeyDictionary()
 _steps: WeakKeyDictionary[Futures, dict[Prefix, Step]] = WeakKeyDictionary()
@@ -79,8 +81,19 @@ class Scene:
         known = memo_of(trace).findings
         if sample not in known:
             known[sample] = diagnose(trace, sample)
-        # The status line already says that a run met its length limit.
-        return [f for f in known[sample] if f.alarm or f.kind != "truncated"]
+        return list(filter(is_worth_showing, known[sample]))
+
+    def cures(self, focus: Focus) -> Mapping[str, str] | None:
+        """By a finding's kind, the text that its suggestion gave. None until they are tried."""
+        return memo_of(self.trace).cures.get(self.sample(focus))
+
+    def shows_parts(self, focus: Focus) -> bool:
+        is_one_text = not (self.beams or self.comparison or self.tree)
+        return focus.shade in BY_PART and is_one_text and bool(self.trace.steps)
+
+    def effects(self, focus: Focus) -> Effects | str | None:
+        """What the text loses without each part of the prompt, or why that is not known."""
+        return memo_of(self.trace).effects.get((self.sample(focus), focus.shade))
 
     def locate(self, focus: Focus, plan: Plan | None = None) -> Selection | None:
         if not self.trace.steps:
@@ -142,7 +155,14 @@ class Memo:
     """What has been worked out about a trace. It holds no logits."""
 
     findings: dict[int, list[Finding]] = field(default_factory=dict)  # by sample
+    cures: dict[int, dict[str, str]] = field(default_factory=dict)
+    effects: dict[tuple[int, str], Effects | str] = field(default_factory=dict)  # and by shade
     detail: tuple[Focus, Markup] | None = None  # the latest step drawn in an explorer
+
+
+def is_worth_showing(finding: Finding) -> bool:
+    """The status line already says that a run met its length limit."""
+    return finding.alarm or finding.kind != "truncated"
 
 
 def memo_of(trace: Trace, known: Memo | None = None) -> Memo:
