@@ -26,6 +26,7 @@ SECTIONS = (
     "logs",
     "diagnosis",
     "complaints",
+    "inference",
     "server",
     "latency",
     "kernel",

@@ -1,9 +1,11 @@
 """`compare(...).cause`, with a difference of each kind planted."""
 
+import copy
 import math
 
 import pytest
 import torch
+import transformers as tf
 
 import decodekit as dk
 
@@ -143,3 +145,90 @@ def test_between_greedy_runs_a_filter_is_not_blamed():
     assert evidence.startswith("settings: logit_bias is () in a and ((3, 50.0),) in b; b's greedy")
     (evidence,) = dk.compare(biased, run()).evidence
     assert "top_k" not in evidence and "min_p" not in evidence
+
+
+def test_entries_taken_after_the_temperature_are_a_matter_of_reporting():
+    def sampled(source):
+        return logged(run(source, do_sample=True, seed=3), temperature=0.7)
+
+    sharpened = dk.FunctionModel(lambda ids: OWN.fn(ids) / 0.7, len(TOKENS), tokens=TOKENS)
+    comparison = dk.compare(sampled(sharpened), run(do_sample=True, temperature=0.7, seed=4))
+    assert comparison.cause == "reporting" and "slope of 1.43" in comparison.evidence[0]
+    damaged = dk.compare(sampled(model(1.0)), run(do_sample=True, temperature=0.7, seed=4))
+    assert damaged.cause == "weights"
+
+
+@pytest.mark.parametrize(("name", "value"), [("sliding_window", 4), ("rope_theta", 50.0)])
+def test_a_config_that_differs_is_named(name, value):
+    def mistral(**changes):
+        shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
+        config = tf.MistralConfig(vocab_size=40, eos_token_id=None, **shape, **heads, **changes)
+        torch.manual_seed(0)
+        return dk.load(tf.MistralForCausalLM(config).eval())
+
+    comparison = dk.compare(*(run(mistral(**c), range(3, 15)) for c in ({}, {name: value})))
+    assert comparison.cause == "weights"
+    assert f"The weights are the same, and the configs differ: {name} is" in comparison.evidence[0]
+
+
+def test_a_model_that_computes_otherwise_from_some_position_on():
+    late = model(3.0)
+    drifting = dk.FunctionModel(
+        lambda ids: (late if len(ids) > 6 else OWN).fn(ids), len(TOKENS), tokens=TOKENS
+    )
+    assert "computes differently from position 6 on" in dk.compare(run(), run(drifting)).evidence[0]
+
+
+def test_the_order_of_stages_is_blamed_and_an_idle_filter_is_not():
+    settings = {"do_sample": True, "temperature": 1.5, "top_k": 20, "top_p": 0.6}
+    for seed in range(4):
+        comparison = dk.compare(run(seed=seed, **settings), {"preset": "llama.cpp"})
+        assert comparison.cause == "settings" and "min_p" not in comparison.evidence[0]
+        assert "temperature comes before top_p in a" in comparison.evidence[0]
+
+
+def test_of_several_settings_only_the_one_that_moves_the_flip_is_blamed():
+    b = run(logit_bias={3: 50}, presence_penalty=1e-3, no_repeat_ngram_size=7)
+    [evidence] = dk.compare(run(), b).evidence
+    assert "logit_bias" in evidence and "penalty" not in evidence and "ngram" not in evidence
+
+
+@pytest.mark.parametrize("is_one_object", [False, True])
+def test_a_users_stage_with_another_number_is_blamed(is_one_object):
+    class Boost(tf.LogitsProcessor):
+        def __init__(self, amount):
+            self.amount = amount
+
+        def __call__(self, input_ids, scores):
+            return scores + self.amount * (torch.arange(len(TOKENS)) == 3)
+
+    a = run(stages=[boost := Boost(0.5)])
+    if is_one_object:
+        boost.amount = 5.5
+    comparison = dk.compare(a, run(stages=[boost if is_one_object else Boost(5.5)]))
+    assert comparison.cause == "settings" and "the stage Boost" in comparison.evidence[0]
+
+
+def test_a_reply_that_ended_on_a_stop_string_has_not_parted():
+    stop = TOKENS[run().token_ids[4]]
+    own = run(stop_strings=stop)
+    assert dk.compare(logged(own, "stop", stop=[stop]), own).cause is None
+
+
+def test_the_size_of_a_difference_in_weights_is_given():
+    slight, gross = (repr(dk.compare(run(), run(model(shift)))) for shift in (0.1, 3.0))
+    assert "The difference is small" in slight and "The difference is very large" in gross
+
+
+def test_another_models_text_is_unexplained():
+    text = dk.from_text(OWN, " w1 w2", run(model(9.0)).text, False, preset="vllm", temperature=0)
+    assert dk.compare(text, run()).cause == "unexplained"
+
+
+@pytest.mark.parametrize("prompt", ["The old ship", "She opened the door and", "In 1914, the"])
+def test_a_model_against_itself_in_bfloat16_parts_by_rounding(distil, prompt):
+    half = dk.load(copy.deepcopy(distil.hf_model).bfloat16(), distil.tokenizer)
+    comparison = dk.compare(*(run(own, prompt, max_new_tokens=32) for own in (distil, half)))
+    assert comparison.cause == "noise"
+    assert f"bfloat16 decides step {comparison.parts_at}. There" in comparison.evidence[0]

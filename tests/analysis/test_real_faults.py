@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import SMOL
+from helpers import FLAN, SMOL
 
 import decodekit as dk
 
@@ -283,3 +283,11 @@ def test_healthy_replies_and_calls_raise_no_alarm(smol, kind):
     chat = [{"role": "user", "content": question}]
     assert alarms(dk.from_text(smol, chat, reply, ended=True)) == []
     assert alarms(dk.generate(smol, chat, do_sample=False, max_new_tokens=12), test=False) == []
+
+
+def test_text_that_the_vocabulary_cannot_spell(real):
+    def translated(text):
+        return dk.generate(real(FLAN), f"Translate to German: {text}", **GREEDY)
+
+    assert first(translated("a set {1, 2}"), "unknown_tokens", test=False).prompt_positions
+    assert alarms(translated("a set (1, 2)"), test=False) == []

@@ -77,7 +77,8 @@ def infer_settings(traces: Trace | Iterable[Trace]) -> Inference:
         search.explore()
         explanations, ranges = _alternatives(search.explanations()), search.ranges()
         notes += _limits(ranges, explanations[0])
-    findings = _ruled_out(stated, ranges, search, is_greedy=bool(penalties))
+    allowed = ranges if penalties else search.ranges(strict=True)
+    findings = _ruled_out(stated, allowed, search, is_greedy=bool(penalties))
     return Inference(tuple(explanations), ranges, len(rows), tuple(findings), tuple(notes))
 
 

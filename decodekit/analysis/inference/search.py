@@ -16,8 +16,8 @@ TEMPERATURES = [t / 50 for t in (*range(1, 101), *range(105, 251, 5))]
 PENALTIES = [p / 200 for p in (*range(200, 210), *range(210, 260, 4), *range(260, 401, 10))]
 # How much less likely than the best a fit may be, in nats. A cut's best value lies at an edge of
 # what is possible, where the likelihood falls off more slowly.
-PLAUSIBLE, _PLAUSIBLE_CUT = 3.6, 4.5
-_EXPLORED = 6.0
+_PLAUSIBLE, _PLAUSIBLE_CUT = 2.8, 4.0
+_EXPLORED, _MOST_CELLS = 6.0, 500
 _PRICE = 3.0  # in nats, of each setting that an explanation needs
 _STRAY, _MOST_STRAYS = 14.0, 0.01  # what one token has to cost the others, and their share
 _PROFILED = 10  # cells in which the cuts are varied
@@ -45,7 +45,7 @@ class Fit(NamedTuple):
 
 class Search:
     def __init__(self, rows: Tensor) -> None:
-        self.rows, self.fits = rows, dict[Place, Fit]()
+        self.rows, self.fits, self._stride = rows, dict[Place, Fit](), 1
         self._ranked = lru_cache(6)(lambda last, at: Ranked(rows, PENALTIES[at], last))
 
     def cell(self, place: Place) -> Cell:
@@ -66,13 +66,18 @@ class Search:
 
     def explore(self) -> None:
         """Fit every cell that is joined to a best one, and not far below it."""
-        waiting = {self.climb(last) for last in (False, True)}
+        peaks = {self.climb(last) for last in (False, True)}
+        while not self._flood(set(peaks)):  # few tokens leave a wide plain, which needs no detail
+            self._stride *= 2
+
+    def _flood(self, waiting: set[Place]) -> bool:
         done: set[Place] = set()
-        while waiting:
+        while waiting and len(done) < _MOST_CELLS:
             done.add(place := min(waiting))  # in order, so that a penalty's rows are sorted once
             if self._likelihood(place) >= self.best - _EXPLORED:
-                waiting |= set(self._around(place, 1))
+                waiting |= set(self._around(place, self._stride))
             waiting -= done
+        return not waiting
 
     @property
     def best(self) -> float:
@@ -100,26 +105,32 @@ class Search:
                 best[key] = max(best.get(key, fit), fit, key=lambda own: own.likelihood)
         return sorted(best.values(), key=lambda fit: -round(fit.merit, 6))
 
-    def ranges(self) -> dict[str, tuple[float, float]]:
-        """Each reaches to the first value on either side that does not fit."""
-        places = [
-            place for place, fit in self.fits.items() if fit.likelihood >= self.best - PLAUSIBLE
-        ]
+    def ranges(self, strict: bool = False) -> dict[str, tuple[float, float]]:
+        """Each reaches to the first value on either side that does not fit.
+
+        With `strict`, only what is far less likely is left out, as an accusation needs.
+        """
+        best = self.best - (_EXPLORED - _PLAUSIBLE) * strict
+        places = [place for place, fit in self.fits.items() if fit.likelihood >= best - _PLAUSIBLE]
         _, penalties, temperatures = zip(*places, strict=True)
         fitting: tuple[list[float], ...] = ([], [], [])
-        for place in self._spread(_PLAUSIBLE_CUT):
-            for cuts in _plausible_cuts(self.cell(place), self.best - _PLAUSIBLE_CUT):
+        for place in self._spread(self.best - best + _PLAUSIBLE_CUT):
+            for cuts in _plausible_cuts(self.cell(place), best - _PLAUSIBLE_CUT):
                 for values, value in zip(fitting, cuts, strict=True):
                     values.append(value)
         (k_low, k_high), (p_low, p_high), (m_low, m_high) = ((min(v), max(v)) for v in fitting)
         return {
-            "temperature": _widened(TEMPERATURES, temperatures, 0.0),
+            "temperature": self._widened(TEMPERATURES, temperatures, 0.0),
             # Past the top tokens, a rank is known only to its bin.
             "top_k": (k_low if k_low <= TOP else math.floor(0.85 * k_low), k_high),
             "top_p": (max(math.floor(100 * p_low - 0.5) / 100, 0), min(round(p_high + 0.01, 2), 1)),
             "min_p": (round(0.9 * m_low, 4), min(float(f"{1.1 * m_high:.2g}"), 1)),
-            "repetition_penalty": _widened(PENALTIES, penalties, 1.0),
+            "repetition_penalty": self._widened(PENALTIES, penalties, 1.0),
         }
+
+    def _widened(self, grid: list[float], at: tuple[int, ...], floor: float) -> tuple[float, float]:
+        low, high = min(at) - self._stride, max(at) + self._stride
+        return grid[low] if low >= 0 else floor, grid[high] if high < len(grid) else math.inf
 
     def _spread(self, below: float) -> list[Place]:
         """The best cells of each order, with and without a penalty, and those at the edges."""
@@ -187,8 +198,3 @@ def _top_ks(tightest: float, size: float) -> list[float]:
     while ks[-1] < size:
         ks.append(ks[-1] + max(ks[-1] // 12, 1) if ks[-1] < 2 * tightest else 2 * ks[-1])
     return [*ks, math.inf]
-
-
-def _widened(grid: list[float], places: tuple[int, ...], floor: float) -> tuple[float, float]:
-    edged = [floor, *grid, math.inf]
-    return edged[min(places)], edged[max(places) + 2]

@@ -40,8 +40,9 @@ def try_findings(
     memo, sample = memo_of(scene.trace), scene.sample(focus)
     if scene.comparison or sample in memo.cures or not scene.findings(focus):
         return
+    trace = scene.trace if scene.trace.model is spare.model else scene.trace.with_model(spare.model)
     with spare.holding():
-        if other_model(replace(scene.trace, model=spare.model)):
+        if other_model(trace):
             return
     found = yield from trying(_SpareBench(scene.trace, state, spare), sample, is_worth_showing)
     memo.findings[sample] = [replace(finding, after=None) for finding in found]
