@@ -9,7 +9,7 @@ from statistics import median
 import decodekit as dk
 from benchmarks import common as c
 
-TRIALS = 30
+TRIALS = 40
 PROMPTS = ["The old lighthouse keeper", "In a surprising turn,", "The committee met on Tuesday to"]
 
 
@@ -24,7 +24,7 @@ def random_settings(rng: random.Random) -> dict[str, float]:
 
 
 def run() -> None:
-    model, rng = dk.load(c.DISTILGPT2), random.Random(7)
+    model, rng = dk.load(c.DISTILGPT2), random.Random(8)
     covered, widths, ratios, counts = 0, [], [], []
     for seed in range(TRIALS):
         settings, start = random_settings(rng), time.perf_counter()

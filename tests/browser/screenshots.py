@@ -22,6 +22,14 @@ prompt = "The keeper climbed to the top of the "
 explorer = explore("distilbert/distilgpt2", prompt, do_sample=False, max_new_tokens=12)
 explorer
 """
+NOTES = """
+from decodekit_widgets import explore
+
+notes = "Ann has a dog. The key is under the blue pot. It rained all day. Where is the key?"
+chat = [{"role": "user", "content": notes}]
+explorer = explore("HuggingFaceTB/SmolLM2-135M-Instruct", chat, do_sample=False, max_new_tokens=9)
+explorer
+"""
 
 
 def capture(lab, path):
@@ -43,14 +51,14 @@ def main(folder, width="1400"):
             return lab.run_all()
 
         lab = run("01-explore.ipynb")
-        lab.execute("explorer.set(temperature=0.95, min_p=0.02)")
+        lab.execute("explorer.set(temperature=0.85, min_p=0.02)")
         expect(lab.view.locator(".dk-change").first).to_be_visible()
         lab.settled()
         lab.view.locator(".dk-ribbon .dk-change").click()
         capture(lab, folder / "sampling.png")
 
         lab.tab("Compare")
-        lab.execute("explorer.set(temperature=1.3, max_new_tokens=10)")
+        lab.execute("explorer.set(temperature=1.3, top_k=0, min_p=0, max_new_tokens=10)")
         lab.control("preset_b").locator("select").select_option("llama.cpp")
         expect(lab.view.locator("[data-keep=findings]")).to_contain_text("llama.cpp")
         lab.execute("explorer.wait()")
@@ -72,8 +80,14 @@ def main(folder, width="1400"):
         capture(lab, folder / "futures.png")
 
         lab = run("wrong.ipynb", [WRONG])
-        expect(lab.view.locator("[data-keep=findings]")).to_contain_text("space")
+        expect(lab.view.locator("[data-keep=findings]")).to_contain_text("Tried")
         capture(lab, folder / "diagnosis.png")
+
+        lab = run("notes.ipynb", [NOTES])
+        lab.control("shade").locator("select").select_option(label="prompt's sentences")
+        lab.view.locator(".dk-ribbon .dk-chip", has_text="blue").click()
+        expect(lab.view.locator(".dk-effects th code")).to_contain_text("blue")
+        capture(lab, folder / "attribution.png")
 
 
 if __name__ == "__main__":

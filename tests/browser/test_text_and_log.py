@@ -43,3 +43,26 @@ def test_a_log_goes_from_a_kind_to_a_reply_to_its_cure(notebook):
     expect(lab.page.locator(".dk-static:visible")).to_have_count(0)
     assert lab.problems == []
     lab.page.close()
+
+
+PARTS = """import decodekit as dk
+from decodekit_widgets import explore
+
+def logits(ids):  # it says "<b>" for as long as the prompt does
+    return [0.0, 9.0 * (1 in ids[:2]), 0.0, 4.0]
+
+model = dk.FunctionModel(logits, 4, tokens=["One. ", "<b>. ", "Three. ", "No. "])
+explore(model, "One. <b>. Three. ", do_sample=False, max_new_tokens=24)"""
+
+
+def test_a_cure_is_shown_while_idle_and_a_part_of_the_prompt_is_dropped(notebook):
+    lab = notebook("parts.ipynb", [PARTS]).run_all()
+    expect(lab.view.locator("[data-kind=loop] .dk-cure")).to_contain_text("Tried")
+    lab.control("shade").locator("select").select_option(label="prompt's sentences")
+    parts = lab.view.locator(".dk-effects tr:has(td)")
+    expect(parts).to_have_count(3)
+    parts.filter(has_text="<b>.").get_by_role("button", name="Drop").click()
+    expect(parts).to_have_count(2)
+    expect(lab.view.locator(".dk-ribbon")).to_contain_text("No. No.")
+    assert lab.problems == []
+    lab.page.close()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
+from itertools import islice, product
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ TEMPERATURES = [t / 50 for t in (*range(1, 101), *range(105, 251, 5))]
 PENALTIES = [p / 200 for p in (*range(200, 210), *range(210, 260, 4), *range(260, 401, 10))]
 # How much less likely than the best a fit may be, in nats. A cut's best value lies at an edge of
 # what is possible, where the likelihood falls off more slowly.
-_PLAUSIBLE, _PLAUSIBLE_CUT = 2.8, 4.0
+_PLAUSIBLE, _PLAUSIBLE_CUT = 3.2, 5.0
 _EXPLORED, _MOST_CELLS = 6.0, 500
 _PRICE = 3.0  # in nats, of each setting that an explanation needs
 _STRAY, _MOST_STRAYS = 14.0, 0.01  # what one token has to cost the others, and their share
@@ -174,6 +174,10 @@ def _plausible_cuts(cell: Cell, least: float) -> Iterator[Cuts]:
     ks = _top_ks(tight.top_k, float(cell.ranked.ranks.max()))
     options = [tight._replace(top_k=k, top_p=cell.least_p(k)) for k in ks]
     fitting = [cuts for cuts in options if cell.likelihood(cuts) >= least]
+    # Without one cut, another top-k can be the one that fits.
+    for off in ({"min_p": 0.0}, {"top_p": 1.0}):
+        loose = (cuts._replace(**off) for cuts in fitting)
+        yield from islice((cuts for cuts in loose if cell.likelihood(cuts) >= least), 1)
     for cuts in fitting:  # any top-k between its neighbours may fit too
         at = ks.index(cuts.top_k)
         yield cuts._replace(top_k=ks[at - 1] + 1) if at else cuts
