@@ -51,7 +51,7 @@ def main(folder, width="1400"):
             return lab.run_all()
 
         lab = run("01-explore.ipynb")
-        lab.execute("explorer.set(temperature=0.85, min_p=0.02)")
+        lab.execute("explorer.set(temperature=0.95, min_p=0.02)")
         expect(lab.view.locator(".dk-change").first).to_be_visible()
         lab.settled()
         lab.view.locator(".dk-ribbon .dk-change").click()
