@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from decodekit.analysis.parts import Part, parts_of
+from decodekit.analysis.parts import PromptPart, parts_of
 from decodekit.checks import limits
 from decodekit.checks.values import Number, expect, one_of
 from decodekit.checks.wording import warn
@@ -21,7 +21,7 @@ _BATCH_ROWS, _BATCH_TOKENS, _BATCH_LOGITS = 8, 8192, 2**25
 
 
 class Effects(NamedTuple):
-    parts: list[Part]
+    parts: list[PromptPart]
     prompts: list[Any]  # each without its part; None where there is no valid one
     by_step: Tensor  # [parts, steps]: the log-probability that each token loses, or NaN
 
@@ -75,7 +75,7 @@ def measuring(
     return Effects(parts, [variant and variant.given for variant in variants], by_step)
 
 
-def _encoded(trace: Trace, model: Model, part: Part, count: int) -> Prompt | None:
+def _encoded(trace: Trace, model: Model, part: PromptPart, count: int) -> Prompt | None:
     for given in part.without:
         try:
             prompt = encode_prompt(model, given, None, trace.settings.chat_template_kwargs)

@@ -16,14 +16,14 @@ _ENDS = {
 }
 
 
-class Part(NamedTuple):
+class PromptPart(NamedTuple):
     text: str
     message: int | None  # its place in a chat
     role: str | None
     without: tuple[Any, ...]  # the prompt, and then others to try if its template refuses that
 
 
-def parts_of(trace: TraceData, by: str) -> list[Part]:
+def parts_of(trace: TraceData, by: str) -> list[PromptPart]:
     """The "messages" of plain text are its paragraphs."""
     given: Any = trace.prompt.given
     if trace.prompt.is_chat and not trace.prompt.dropped:
@@ -38,11 +38,13 @@ def parts_of(trace: TraceData, by: str) -> list[Part]:
         spans = [(start, end)] if role and by == "message" else _spans(text, start, end, by)
         for a, b in spans:
             without = _cut(text, a, b, is_last=b == end)
-            parts.append(Part(text[a:b].strip(), at if role else None, role or None, (without,)))
+            parts.append(
+                PromptPart(text[a:b].strip(), at if role else None, role or None, (without,))
+            )
     return [part for part in parts if part.text]
 
 
-def _in_message(chat: list[Mapping[str, Any]], at: int, by: str) -> Iterator[Part]:
+def _in_message(chat: list[Mapping[str, Any]], at: int, by: str) -> Iterator[PromptPart]:
     text, role = text_of(chat[at]), chat[at]["role"]
 
     def with_text(content: str) -> list[Mapping[str, Any]]:
@@ -51,12 +53,14 @@ def _in_message(chat: list[Mapping[str, Any]], at: int, by: str) -> Iterator[Par
     spans = [] if by == "message" else _spans(text, 0, len(text), by)
     if spans[1:]:
         for a, b in spans:
-            yield Part(text[a:b].strip(), at, role, (with_text(_cut(text, a, b, b == len(text))),))
+            yield PromptPart(
+                text[a:b].strip(), at, role, (with_text(_cut(text, a, b, b == len(text))),)
+            )
         return
     rest = [*chat[:at], *chat[at + 1 :]]
     # Whoever spoke last has to be followed by the same speaker as before.
     can_go = rest and (rest[-1]["role"] == "assistant") == (chat[-1]["role"] == "assistant")
-    yield Part(text, at, role, (rest, with_text("")) if can_go else (with_text(""),))
+    yield PromptPart(text, at, role, (rest, with_text("")) if can_go else (with_text(""),))
 
 
 def _spans(text: str, start: int, end: int, by: str) -> list[tuple[int, int]]:

@@ -189,7 +189,8 @@ def test_a_templates_markers_are_learnt_whatever_their_form(first, template):
             model.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=o)
             for o in (False, True)
         )
-        assert alarms(run(model, opened)) == []
+        # Three tokens leave no room to close a thought that the template has opened.
+        assert alarms(run(model, opened)) == ["unclosed_thinking"] * ("<think>" in template)
         if closed != opened:
             assert first(run(model, closed), "chat_template").suggestion == {"prompt": opened}
     foreign = run(model, "<|im_start|>user\nIs the sea wide?<|im_end|>\n<|im_start|>assistant\n")

@@ -27,7 +27,8 @@ def opened(model=None, prompt=(1,), **settings):
 def in_cell(monkeypatch, run, saved_work=None, cell="cell"):
     """From now on, code runs as if JupyterLab had sent it for this run of a cell."""
     request = {"header": {"msg_id": run}, "metadata": {"cellId": cell, "decodekit": saved_work}}
-    monkeypatch.setattr(display, "kernel", lambda: SimpleNamespace(get_parent=lambda: request))
+    shell = SimpleNamespace(kernel=SimpleNamespace(get_parent=lambda: request))
+    monkeypatch.setattr(display, "get_ipython", lambda: shell)
 
 
 def move(explorer, **values):

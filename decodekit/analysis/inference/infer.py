@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from decodekit.analysis.findings.base import Finding
-from decodekit.analysis.inference.likelihood import Cell, Cuts, Ranked, boiled_down
-from decodekit.analysis.inference.search import Fit, Search, most_strays
+from decodekit.analysis.inference.likelihood import Cuts, GridCell, Ranked, boiled_down
+from decodekit.analysis.inference.search import Fit, GridSearch, most_strays
 from decodekit.checks.values import expect
 from decodekit.checks.wording import listing, plural
 from decodekit.config.settings import UNKNOWN, Settings
@@ -61,7 +61,7 @@ def infer_settings(traces: Trace | Iterable[Trace]) -> Inference:
     if not (rows := list(islice(steps, _MOST_TOKENS))):
         raise ValueError("There are no tokens to infer settings from.")
     notes = [f"Only the first {_MOST_TOKENS:,} tokens are used."] * (len(rows) == _MOST_TOKENS)
-    search = Search(torch.stack(rows))
+    search = GridSearch(torch.stack(rows))
     if penalties := search.greedy_penalties():
         explanations = [Settings(temperature=0, repetition_penalty=min(penalties))]
         ranges = {"temperature": (0.0, math.inf), "top_k": (1.0, math.inf), "top_p": (0.0, 1.0)}
@@ -71,7 +71,7 @@ def infer_settings(traces: Trace | Iterable[Trace]) -> Inference:
         for _ in range(most_strays(len(rows))):
             if (at := search.stray()) is None:
                 break
-            search = Search(search.rows[torch.arange(len(search.rows)) != at])
+            search = GridSearch(search.rows[torch.arange(len(search.rows)) != at])
         if strays := len(rows) - len(search.rows):
             notes.append(f"{plural(strays, 'token')} fit nothing else, and may have been misread.")
         search.explore()
@@ -147,7 +147,7 @@ def _limits(ranges: Mapping[str, tuple[float, float]], best: Settings) -> Iterat
 def _ruled_out(
     stated: list[Settings],
     ranges: Mapping[str, tuple[float, float]],
-    search: Search,
+    search: GridSearch,
     is_greedy: bool,
 ) -> Iterator[Finding]:
     """Only what all the traces state alike is judged."""
@@ -170,10 +170,10 @@ def _ruled_out(
         yield Finding("ignored_setting", message, (), {})
 
 
-def _would_vary(stated: list[Settings], search: Search) -> bool:
+def _would_vary(stated: list[Settings], search: GridSearch) -> bool:
     own = stated[0]
     if own.origin("temperature") == UNKNOWN or not all(other.sampling for other in stated):
         return False
-    cell = Cell(Ranked(search.rows, own.repetition_penalty, False), own.temperature)
+    cell = GridCell(Ranked(search.rows, own.repetition_penalty, False), own.temperature)
     top_k = own.top_k if own.top_k > 0 else math.inf
     return cell.likelihood(Cuts(top_k, own.top_p, own.min_p)) < math.log(1e-4)

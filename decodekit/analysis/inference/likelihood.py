@@ -76,7 +76,7 @@ class Ranked:
 
 
 @dataclass(frozen=True)
-class Cell:
+class GridCell:
     """One order of stages, one penalty and one temperature."""
 
     ranked: Ranked

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from decodekit.analysis.inference.likelihood import TOP, Cell, Cuts, Ranked
+from decodekit.analysis.inference.likelihood import TOP, Cuts, GridCell, Ranked
 
 TEMPERATURES = [t / 50 for t in (*range(1, 101), *range(105, 251, 5))]
 # Finer near 1, since it scales logits that can be near 100.
@@ -43,13 +43,13 @@ class Fit(NamedTuple):
         return self.likelihood - _PRICE * sum(self.uses)
 
 
-class Search:
+class GridSearch:
     def __init__(self, rows: Tensor) -> None:
         self.rows, self.fits, self._stride = rows, dict[Place, Fit](), 1
         self._ranked = lru_cache(6)(lambda last, at: Ranked(rows, PENALTIES[at], last))
 
-    def cell(self, place: Place) -> Cell:
-        return Cell(self._ranked(*place[:2]), TEMPERATURES[place[2]])
+    def cell(self, place: Place) -> GridCell:
+        return GridCell(self._ranked(*place[:2]), TEMPERATURES[place[2]])
 
     def greedy_penalties(self) -> list[float]:
         """The penalties under which every token is the best one."""
@@ -88,7 +88,7 @@ class Search:
         place = max((self.climb(last) for last in (False, True)), key=self._likelihood)
         cell = self.cell(place)
         at, whole = int(cell.ranked.own_ranks.argmax()), cell.logprobs(self.fits[place].cuts)
-        others = Search(self.rows[torch.arange(len(self.rows)) != at])
+        others = GridSearch(self.rows[torch.arange(len(self.rows)) != at])
         gain = others._likelihood(place) - float(whole.sum() - whole[at, 0])
         return at if gain > _STRAY else None
 
@@ -168,7 +168,7 @@ def most_strays(steps: int) -> int:
     return math.ceil(_MOST_STRAYS * steps) * (steps >= 100)
 
 
-def _plausible_cuts(cell: Cell, least: float) -> Iterator[Cuts]:
+def _plausible_cuts(cell: GridCell, least: float) -> Iterator[Cuts]:
     """Loosen each cut from its tightest, for as long as it fits."""
     tight = cell.tightest()
     ks = _top_ks(tight.top_k, float(cell.ranked.ranks.max()))

@@ -11,12 +11,12 @@ _FOUND = 8
 _LONGEST = 32  # characters in a token
 
 
-class Found(NamedTuple):
+class Matches(NamedTuple):
     ids: list[int]
     remarks: list[str]  # wherever the tokens are not simply what was typed
 
 
-def find_tokens(vocabulary: Vocabulary, query: str) -> Found:
+def find_tokens(vocabulary: Vocabulary, query: str) -> Matches:
     """For each comma-separated item, the tokens that spell it, or else those that start it."""
     found, remarks = [], []
     for item in filter(None, (part.strip() for part in query.split(","))) if query != "," else ",":
@@ -31,7 +31,7 @@ def find_tokens(vocabulary: Vocabulary, query: str) -> Found:
         remarks.append(remark if ids else f"No token matches “{item}”.")
     found = list(dict.fromkeys(found))
     remarks.append(f"Only the first {_FOUND} are listed." if found[_FOUND:] else "")
-    return Found(found[:_FOUND], list(filter(None, remarks)))
+    return Matches(found[:_FOUND], list(filter(None, remarks)))
 
 
 def _tokenized(vocabulary: Vocabulary, text: str) -> tuple[list[int], str]:
