@@ -13,7 +13,7 @@ from decodekit.backends.server.connecting import connect, is_url
 from decodekit.backends.server.model import LOGGED, SERVED
 from decodekit.checks import extras
 from decodekit.checks.values import COUNT, flag, unknown
-from decodekit.models.base import Model
+from decodekit.models.base import KV_BYTES, Model
 from decodekit.models.cache import CACHE_BYTES
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
@@ -34,6 +34,7 @@ def load(
     tune: bool = True,
     trust_remote_code: bool = False,
     cache_bytes: int = CACHE_BYTES,
+    kv_bytes: int = KV_BYTES,
     progress: Progress | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -52,7 +53,7 @@ def load(
     """
     if backend not in BACKENDS and not (backend == "server" and isinstance(model, str)):
         raise unknown("backend", backend, BACKENDS)
-    cache_bytes = COUNT("cache_bytes", cache_bytes)
+    cache_bytes, kv_bytes = COUNT("cache_bytes", cache_bytes), COUNT("kv_bytes", kv_bytes)
     tune, trust_remote_code = flag("tune", tune), flag("trust_remote_code", trust_remote_code)
     if not (progress is None or callable(progress)):
         raise ValueError(f"progress must be a function, not {type(progress).__name__}.")
@@ -104,7 +105,7 @@ def load(
         from decodekit.backends.pytorch.model import TorchModel  # transformers is slow to import
 
         loaded = TorchModel(model, tokenizer)
-    loaded.cache.max_bytes = cache_bytes
+    loaded.cache.max_bytes, loaded.kv_bytes = cache_bytes, kv_bytes
     return loaded
 
 

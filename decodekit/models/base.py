@@ -18,6 +18,8 @@ from decodekit.models.identity import Identity
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
+KV_BYTES = 2**30
+
 
 class ModelUnavailable(ConnectionError):
     """A model in another process gave no logits."""
@@ -36,6 +38,7 @@ class Model(ABC):
     precise = True
     served_name: str | None = None  # what its server calls it, if it runs on one
     kv_state: Any = None  # where `forward` keeps its KV cache between calls; None starts afresh
+    kv_bytes = KV_BYTES  # its budget
 
     def __init__(
         self,
@@ -65,8 +68,8 @@ class Model(ABC):
         """Read before each run. A backend whose logits can change overrides it."""
         return Identity(dtype=self.dtype)
 
-    def can_rewind(self, prefix: Prefix) -> bool:
-        """Whether `forward([prefix], 1)` would feed only the last token to the KV cache."""
+    def lacks_past(self, prefix: Prefix) -> bool:
+        """Whether the KV cache lacks the step before this one. Asked if it is not `precise`."""
         return False
 
     def can_run_in_background(self) -> bool:

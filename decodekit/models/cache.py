@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from hashlib import blake2b
+from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
-from weakref import proxy, ref
+from weakref import proxy
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor
 from decodekit.models.identity import UNKNOWN_IDENTITY, Identity
 from decodekit.models.lock import ModelLock
 from decodekit.results.row import Row, WholeRow
-from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.prefix import Prefix, digest
 
 CACHE_BYTES = 384 * 2**20
 ENTRY_BYTES = 512  # the key, the row's objects and the dictionary slot
@@ -27,23 +26,32 @@ _PASS_LOGITS = 2**24
 
 
 class BatchHistory:
-    """The batches that one run has asked for, in order.
+    """The batches that one run has asked of a model that is not precise.
 
-    A 16-bit model's logits depend on all of them, through the rounding of its KV cache.
+    A row's rounding depends on every batch that it has been in. So once the run has had company
+    in a pass, its prefixes are given keys that stand for all of its batches so far.
     """
 
     def __init__(self) -> None:
-        self.batches: list[list[Prefix]] = []
-        self.keys: list[bytes] = []  # each stands for its batch and for those before it
-        # When two runs share such a model, each keeps its own KV cache while the other runs,
-        # with the keys of the batches that are in it.
-        self.saved: tuple[Any, list[bytes]] | None = None
+        self._route = b""
+        self._latest: dict[Prefix | None, Prefix] = {}
+        self._batches: dict[Prefix, list[Prefix]] = {}
 
-    def add(self, batch: Sequence[Prefix]) -> bytes:
-        data = b"".join([*self.keys[-1:], b":", *(prefix.key for prefix in batch)])
-        self.batches.append(list(batch))
-        self.keys.append(blake2b(data, digest_size=16).digest())
-        return self.keys[-1]
+    def add(self, batch: list[Prefix]) -> list[Prefix]:
+        """The batch, with those keys."""
+        if not (self._route or batch[1:]):
+            return batch
+        self._route = digest(b"".join([self._route, b":", *(prefix.key for prefix in batch)]))
+        keyed = [
+            replace(p, key=digest(self._route + p.key), parent=self._latest.get(p.parent, p.parent))
+            for p in batch
+        ]
+        self._latest = dict(zip(batch, keyed, strict=True))
+        self._batches |= dict.fromkeys(keyed, keyed)
+        return keyed
+
+    def batch_of(self, prefix: Prefix) -> list[Prefix]:
+        return self._batches.get(prefix, [prefix])
 
 
 class RowCache:
@@ -54,9 +62,6 @@ class RowCache:
         self.max_bytes, self.nbytes, self.lock = max_bytes, 0, ModelLock()
         self.identity = UNKNOWN_IDENTITY  # of the model that the rows came from
         self._rows: OrderedDict[bytes, Row] = OrderedDict()
-        # The run whose batches are in the model's KV cache, and their keys.
-        self._owner: ref[BatchHistory] | None = None
-        self._done: Sequence[bytes] = ()
 
     def refresh(self) -> Identity:
         """Ask the model for its identity, and forget every row unless that is the same."""
@@ -76,19 +81,22 @@ class RowCache:
         """
         batch, history = list(dict.fromkeys(prefixes)), history or BatchHistory()
         with self.lock.claim():
-            route, rows = self._look_up(batch, history)
+            keyed = self._keyed(batch, history)
+            rows: dict[Prefix, Any] = {prefix: self.get(prefix.key) for prefix in keyed}
             if None in rows.values():
-                # Cached rows ride along. That is nearly free, and keeps their KV cache in step.
-                fresh = self._forward(batch, 1) if self._model.precise else self._catch_up(history)
-                self._remember(rows, batch, fresh[:, 0], route)
-            return [rows[prefix] for prefix in prefixes]
+                # Where company changes the rounding, cached rows are computed along.
+                wanted = [p for p in keyed if rows[p] is None or not self._model.precise]
+                self._catch_up(wanted, history)
+                self._remember(rows, wanted, self._forward(wanted, 1)[:, 0])
+            found = dict(zip(batch, rows.values(), strict=True))
+            return [found[prefix] for prefix in prefixes]
 
     def rows_along(self, last: Prefix, whole: bool = False) -> Iterator[Row]:
         """The row from which each token of `last` was picked. `whole` is for a server's."""
         self.refresh()
-        prefixes, history = last.before(), BatchHistory()
+        prefixes = last.before()
         if not self._model.precise:
-            yield from (self.rows([prefix], history)[0] for prefix in prefixes)
+            yield from (self.rows([prefix])[0] for prefix in prefixes)
             return
         size = max(_PASS_LOGITS // self._model.vocab_size, 1)
         for start in range(0, len(prefixes), size):
@@ -109,9 +117,10 @@ class RowCache:
 
     def known(self, prefixes: Sequence[Prefix], history: BatchHistory) -> list[Row | None]:
         """`rows`, with None for those that it would have to compute."""
+        batch = list(dict.fromkeys(prefixes))
         with self.lock.claim():
-            _, rows = self._look_up(list(dict.fromkeys(prefixes)), history)
-        return [rows[prefix] for prefix in prefixes]
+            rows = [self.get(prefix.key) for prefix in self._keyed(batch, history)]
+        return list(map(dict(zip(batch, rows, strict=True)).get, prefixes))
 
     def get(self, key: bytes) -> Row | None:
         if key in self._rows:
@@ -132,52 +141,34 @@ class RowCache:
     def clear(self) -> None:
         with self.lock.claim():
             self._rows.clear()
-            self.nbytes, self._done = 0, ()
+            self.nbytes = 0
             self._model.reset()
 
-    def _look_up(
-        self, batch: list[Prefix], history: BatchHistory
-    ) -> tuple[bytes, dict[Prefix, Any]]:
-        route = b"" if self._model.precise else history.add(batch)
-        return route, {prefix: self.get(route + prefix.key) for prefix in batch}
+    def _keyed(self, batch: list[Prefix], history: BatchHistory) -> list[Prefix]:
+        return batch if self._model.precise else history.add(batch)
 
-    def _catch_up(self, history: BatchHistory) -> Tensor:
-        """The last batch's logits, from the KV cache that an undisturbed run would have built."""
-        model, done, other = self._model, self._done, self._owner and self._owner()
-        self._done, self._owner = (), ref(history)
-        if other and other is not history:
-            other.saved, model.kv_state, done = (model.kv_state, list(done)), None, ()
-        if history.saved:
-            (model.kv_state, done), history.saved = history.saved, None
-        keys = history.keys
-        shared = range(min(len(done), len(keys) - 1))
-        start = bisect_left(shared, True, key=lambda i: done[i] != keys[i])
-        first, *more = history.batches[start]
-        if start < len(done) and (more or not model.can_rewind(first)):
-            start = 0
-        if not start:
-            model.reset()
-        for at in range(start, len(keys)):
-            if at > start:
-                self.lock.yield_if_wanted()
-            logits = self._forward(history.batches[at], keep=1)
-            self._done = keys[: at + 1]
-        return logits
+    def _catch_up(self, batch: list[Prefix], history: BatchHistory) -> None:
+        """Repeat the run's earlier passes that the KV cache has lost, so that it rounds alike."""
+        lost: list[list[Prefix]] = []
+        while not self._model.precise and (
+            row := next(filter(self._model.lacks_past, batch), None)
+        ):
+            assert row.parent
+            lost.append(batch := history.batch_of(row.parent))
+        for earlier in reversed(lost):
+            self._forward(earlier, 1)
 
     def _forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
-        self._done = ()
         with torch.inference_mode():
             logits: Tensor = self._model.forward(prefixes, keep)
         self._model.forward_calls += 1
         return logits
 
-    def _remember(
-        self, rows: dict[Prefix, Any], batch: Sequence[Prefix], fresh: Tensor, route: bytes = b""
-    ) -> None:
+    def _remember(self, rows: dict[Prefix, Any], batch: Sequence[Prefix], fresh: Tensor) -> None:
         for prefix, logits in zip(batch, fresh.unbind(), strict=True):
             if rows[prefix] is None:
                 rows[prefix] = WholeRow(_lasting_copy(logits))
-                self.put(route + prefix.key, rows[prefix])
+                self.put(prefix.key, rows[prefix])
 
 
 def _lasting_copy(row: Tensor) -> Tensor:

@@ -59,12 +59,12 @@ class Prefix:
 
     @classmethod
     def root(cls, prompt: Prompt) -> Prefix:
-        return cls(prompt, _digest(repr((prompt.other_inputs, prompt.ids)).encode()))
+        return cls(prompt, digest(repr((prompt.other_inputs, prompt.ids)).encode()))
 
     def extend(
         self, token_id: int, row: int = 0, raw_logprob: float = 0.0, total: float = 0.0
     ) -> Prefix:
-        key = _digest(self.key + token_id.to_bytes(4))
+        key = digest(self.key + token_id.to_bytes(4))
         return Prefix(self.prompt, key, self, self.position + 1, token_id, row, raw_logprob, total)
 
     def extend_by(self, token_ids: Iterable[int]) -> Prefix:
@@ -114,5 +114,5 @@ def _relink(prompt: Prompt, links: list[tuple[int, int, float, float]]) -> Prefi
     return prefix
 
 
-def _digest(data: bytes) -> bytes:
+def digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=16).digest()

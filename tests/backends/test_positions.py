@@ -102,9 +102,9 @@ def test_long_rope_goes_back_below_its_switch():
     model, root = dk.load(hf), Prefix.root(Prompt(tuple(PROMPT)))
     path = root.extend_by(range(10, 17)).path()  # 6 to 12 tokens
     rows = [model.forward([prefix], 1) for prefix in (root, *path)][1:]
-    assert [model.can_rewind(prefix) for prefix in path] == [False] * 4 + [True] * 3
+    assert not any(map(model.lacks_past, path))
     for place in (4, 3, 1):
-        torch.testing.assert_close(model.forward([path[place]], 1), rows[place], atol=1e-4, rtol=0)
+        assert torch.equal(model.forward([path[place]], 1), rows[place])
 
 
 def llama(length, **rope):

@@ -56,27 +56,6 @@ def test_a_quantised_weight_makes_a_model_imprecise_and_cannot_be_cast():
         dk.load(hf).in_dtype("bfloat16")
 
 
-def test_only_a_stepwise_state_of_the_same_prompt_can_be_rewound():
-    model, path = dk.load(tiny("llama", torch.bfloat16)), ROOT.extend_by([4, 5, 6, 7]).path()
-    assert not model.can_rewind(path[0])
-    rows = [model.forward([prefix], 1) for prefix in (ROOT, *path)][1:]
-    assert all(map(model.can_rewind, [*path, path[-1].extend(3), path[0].extend(8)]))
-    longer = Prefix.root(Prompt((*PROMPT, 4))).extend(5)
-    assert not any(map(model.can_rewind, [ROOT, longer, path[-1].extend_by([3, 3])]))
-    assert torch.equal(model.forward([path[1]], 1), rows[1])
-    for batch in ([path[-1]], [path[0], ROOT.extend(9)]):  # several tokens at once, and two rows
-        model.forward(batch, 1)
-        assert not model.can_rewind(path[0].extend(5))
-
-
-def test_a_sliding_window_can_go_on_but_not_back():
-    model = dk.load(tiny("gemma"))
-    for prefix in (ROOT, ROOT.extend(4)):
-        model.forward([prefix], 1)
-    assert model.can_rewind(ROOT.extend_by([4, 5]))
-    assert not model.can_rewind(ROOT.extend(5))
-
-
 def test_the_digest_is_that_of_the_weights_however_they_came(tmp_path, always_tune):
     tiny("gpt2").save_pretrained(tmp_path)
     models = dk.load(tiny("gpt2")), dk.load(tmp_path), dk.load(tmp_path, tune=False)

@@ -14,7 +14,6 @@ from decodekit.analysis.futures.next_tokens import NextTokens, next_tokens
 from decodekit.config.plan import Plan
 from decodekit.loop import sufficient_row
 from decodekit.models.base import Model
-from decodekit.models.cache import BatchHistory
 from decodekit.results.row import Row
 from decodekit.search.base import Branch, Pick, Weight
 from decodekit.stages.filters import Xtc
@@ -177,10 +176,9 @@ class Growth:
 
     def _work_out(self, batch: list[Future]) -> None:
         """Find the choices that are not known yet."""
-        new = [i for i, node in enumerate(batch) if node.branch.prefix not in self._choices]
-        rows = self._logits(batch) if new else []  # all of them, to keep their KV state in step
-        branches = [batch[i].branch for i in new]
-        found = next_tokens(self.plan, [b.prefix for b in branches], [rows[i] for i in new])
+        branches = [node.branch for node in batch if node.branch.prefix not in self._choices]
+        prefixes = [branch.prefix for branch in branches]
+        found = next_tokens(self.plan, prefixes, self._logits(prefixes))
         for branch, tokens in zip(branches, found, strict=True):
             self._choices[branch.prefix] = self._choice(branch, tokens)
 
@@ -198,8 +196,7 @@ class Growth:
         dropped = max([unknown * (unknown > 1e-6), *probs[best[self.width :]]])
         return _Choice(tokens.at(ends), others.at(best[: self.width]), dropped, excluded)
 
-    def _logits(self, batch: list[Future]) -> list[Row]:
-        prefixes = [node.branch.prefix for node in batch]
+    def _logits(self, prefixes: list[Prefix]) -> list[Row]:
         if not self.model.precise:
             return [stepwise_logits(self.model, self.plan, prefix) for prefix in prefixes]
         rows = zip(prefixes, self.model.cache.rows(prefixes), strict=True)
@@ -208,10 +205,7 @@ class Growth:
 
 def stepwise_logits(model: Model, plan: Plan, prefix: Prefix) -> Row:
     """The logits after a prefix, as a run of one sequence would reach them."""
-    history = BatchHistory()
-    for earlier in prefix.before():
-        history.add([earlier])
-    return sufficient_row(model, plan, prefix, model.cache.rows([prefix], history)[0])
+    return sufficient_row(model, plan, prefix, model.cache.rows([prefix])[0])
 
 
 def _position(node: Future) -> int:

@@ -81,6 +81,7 @@ class _Handle:
         if model.backend not in BACKENDS:
             return uuid4().hex, partial(copy, model)
         options = {"backend": model.backend, "cache_bytes": model.cache.max_bytes}
+        options["kv_bytes"] = model.kv_bytes
         source = getattr(model, "source", None)
         if model.backend == "torch":
             from decodekit.backends.pytorch import weights, wrappers  # slow to import

@@ -1,8 +1,8 @@
-"""A decoder in ONNX Runtime as a `Model`, with a KV state that follows the loop's rows."""
+"""A decoder in ONNX Runtime as a `Model`."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from decodekit.backends.alignment import Reuse, find_reuse, pad_left
 from decodekit.backends.checkpoint import Checkpoint, read_dtype
+from decodekit.backends.kv.store import Feed, KvStore
+from decodekit.backends.kv.texts import by_tokens
 from decodekit.backends.pytorch import loading as torch_loading
 from decodekit.models.base import Model
 from decodekit.models.identity import Identity
@@ -24,10 +25,12 @@ _INPUTS = ("input_ids", "attention_mask", "position_ids", "logits_to_keep", "use
 _PAUSE_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
 
 
-@dataclass(frozen=True)
-class _HeldPast:
-    prefixes: Sequence[Prefix]
-    past: list[np.ndarray]  # [rows, heads, width, head size] each; a pass never writes to them
+@dataclass
+class _Held:
+    store: KvStore = field(default_factory=KvStore)
+    # The latest pass's rows, and what it gave: the next step's past, with no copy.
+    labels: list[Any] = field(default_factory=list)
+    present: list[np.ndarray] = field(default_factory=list)  # [rows, heads, width, size] each
 
 
 class OnnxModel(Model):
@@ -63,50 +66,51 @@ class OnnxModel(Model):
         source = replace(self.source, dtype=read_dtype(dtype), progress=None)
         copy = torch_loading.load(source)
         copy.generation_config = dict(self.generation_config)
-        copy.cache.max_bytes = self.cache.max_bytes
+        copy.cache.max_bytes, copy.kv_bytes = self.cache.max_bytes, self.kv_bytes
         return copy
 
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
-        state = self.kv_state
-        reuse = state and find_reuse(state.prefixes, prefixes, keep)
-        if state and reuse and self._can_resume(state, reuse):
-            feed, past = reuse.feed, [_resumed(array, reuse) for array in state.past]
-        else:
-            feed = pad_left([prefix.ids() for prefix in prefixes])
-            past = [self._empty(name, len(prefixes)) for name in self._past]
-        _rest_torch_threads()
-        logits, *present = self._session.run(self._outputs, self._feed(prefixes, feed, past, keep))
-        self.kv_state = _HeldPast(prefixes, present) if present else None
-        return torch.from_numpy(logits)[:, -keep:]
+        texts = list(map(by_tokens, prefixes))
+        if not self._past:
+            return self._run(Feed(texts, 0, keep), [])[0]
+        self.kv_state = self.kv_state or _Held()
+        store: KvStore = self.kv_state.store
+        return store.read(texts, keep, self._pass, self.kv_bytes, lambda: self._own_export)
 
-    def _can_resume(self, state: _HeldPast, reuse: Reuse) -> bool:
-        new = len(reuse.feed[0])
-        # Padding for a longer row that has ended can push the others past the context.
-        width = state.past[0].shape[2] - reuse.crop + new
-        return (self._own_export or new == 1) and width <= (self.context_length or width)
+    def _pass(self, feed: Feed) -> Tensor:
+        self.cache.lock.yield_if_wanted()
+        held, columns = self.kv_state, feed.columns
+        before = [text.labels[: feed.past - columns.width] for text in feed.texts]
+        labels, held.labels = held.labels, []
+        if not feed.past:
+            held.present = [self._empty(name, len(before)) for name in self._past]
+        elif before != labels:
+            held.present = [columns.by_head(name, 0, feed.past).numpy() for name in self._past]
+        logits, held.present = self._run(feed, held.present)
+        for name, array in zip(self._past, held.present, strict=True):
+            columns.write(
+                name, torch.from_numpy(array[:, :, feed.past :].swapaxes(1, 2)), feed.past
+            )
+        held.labels = [text.labels for text in feed.texts]
+        return logits
 
     def _empty(self, name: str, rows: int) -> np.ndarray:
         _, heads, _, size = self._inputs[name].shape
         return np.empty((rows, heads, 0, size), np.float32)
 
-    def _feed(
-        self,
-        prefixes: Sequence[Prefix],
-        feed: list[tuple[int, ...]],
-        past: list[np.ndarray],
-        keep: int,
-    ) -> dict[str, np.ndarray]:
-        new, held = len(feed[0]), past[0].shape[2] if past else 0
-        lengths = np.array([[prefix.length] for prefix in prefixes])
-        positions = np.arange(-held - new, 0) + lengths  # [rows, width]; negative in the padding
+    def _run(self, feed: Feed, past: list[np.ndarray]) -> tuple[Tensor, list[np.ndarray]]:
+        places = feed.places
+        new = places.shape[1] - feed.past
         known = {
-            "input_ids": np.array(feed),
-            "attention_mask": (positions >= 0).astype(np.int64),
-            "position_ids": np.maximum(positions[:, held:], 0),
-            "logits_to_keep": np.arange(new - keep, new),
-            "use_cache_branch": np.array([held > 0]),
+            "input_ids": np.array(feed.ids),
+            "attention_mask": (places >= 0).astype(np.int64),
+            "position_ids": np.maximum(places[:, feed.past :], 0),
+            "logits_to_keep": np.arange(new - feed.keep, new),
+            "use_cache_branch": np.array([feed.past > 0]),
         } | dict(zip(self._past, past, strict=True))
-        return {name: known[name] for name in self._inputs}
+        _rest_torch_threads()
+        logits, *present = self._session.run(self._outputs, {n: known[n] for n in self._inputs})
+        return torch.from_numpy(logits)[:, -feed.keep :], present
 
     def _check_signature(self) -> None:
         outputs = {node.name: node for node in self._session.get_outputs()}
@@ -122,13 +126,6 @@ class OnnxModel(Model):
         for name in ("logits", *self._past):
             if nodes[name].type != "tensor(float)":
                 raise ValueError(f"{refusal} {name} is {nodes[name].type}, not float32.")
-
-
-def _resumed(array: np.ndarray, reuse: Reuse) -> np.ndarray:
-    """The state for the next pass: untouched on a plain step, and otherwise copied once."""
-    if not reuse.crop and reuse.rows == list(range(len(array))):
-        return array
-    return array[reuse.rows, :, : array.shape[2] - reuse.crop]
 
 
 def _rest_torch_threads() -> None:

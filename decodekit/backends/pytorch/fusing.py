@@ -7,8 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
+from decodekit.backends.kv.store import KvStore
+from decodekit.backends.kv.texts import by_tokens
 from decodekit.backends.pytorch import positions, products
 from decodekit.backends.pytorch.llama import Decoder
+from decodekit.models.base import KV_BYTES
+from decodekit.tokens.prefix import Prefix, Prompt
 
 _KINDS = ("llama", "mistral", "qwen2", "qwen3")
 _PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
@@ -47,11 +51,12 @@ class Fusion:
     def _build(self) -> Decoder | None:
         """A release of transformers may change what these classes do, so the two must agree."""
         size = self._generator.model.embed_tokens.num_embeddings
-        ids, places = torch.arange(1, 5)[None] * size // 5, torch.arange(4)[None]
+        ids = torch.arange(1, 5)[None] * size // 5
+        text, store = by_tokens(Prefix.root(Prompt(tuple(ids[0].tolist())))), KvStore()
         try:
             decoder = Decoder(self._generator, self._packing)
-            _, past = decoder(ids[:, :-1], places[:, :-1], None, 1)
-            ours, _ = decoder(ids[:, -1:], places, past, 1)
+            for so_far in (text.up_to(-1), text):
+                ours = store.read([so_far], 1, decoder, KV_BYTES, lambda: True)
         except (AttributeError, RuntimeError, TypeError):  # other parts, or other shapes
             return None
         theirs = self._generator(input_ids=ids, use_cache=False).logits[:, -1:]

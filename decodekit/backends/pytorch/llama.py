@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from decodekit.backends.pytorch.past import Past
+from decodekit.backends.kv.store import Feed
+from decodekit.backends.pytorch.attention import Attention
 from decodekit.backends.pytorch.products import Packing, product
 
 _MOST_SPARE = 2**23  # bytes of a joined weight that is worth holding in both layouts
@@ -26,21 +27,17 @@ class Decoder:
         self._layers = [_Layer(layer, packing) for layer in trunk.layers]
         self._head = product(head.weight, head.bias, packing)
 
-    def __call__(
-        self, ids: Tensor, places: Tensor, past: Past | None, keep: int
-    ) -> tuple[Tensor, Past]:
-        """`places` [rows, width] is each column's position, and negative in the padding."""
-        (rows, new), first = ids.shape, self._layers[0]
-        past = past or Past(len(self._layers), rows, 2 * first.kv_heads, first.size)
+    def __call__(self, feed: Feed) -> Tensor:
+        ids, places = torch.tensor(feed.ids), torch.from_numpy(feed.places)
         x = self._embed(ids).flatten(0, 1)  # [rows × new, hidden]
-        cos, sin = self._rope(x, places[:, -new:].clamp(min=0))
-        turn = torch.complex(cos, sin)[:, :, None, : first.size // 2]  # [rows, new, 1, size / 2]
-        held, mask = past.extend(new), _mask(places, new)
-        slots = held[:, :, :, -new:].transpose(2, 3)
-        for layer, *state in zip(self._layers, slots, *held.chunk(2, 2), strict=True):
-            x += layer.attend(x, turn, mask, *state)
+        cos, sin = self._rope(x, places[:, feed.past :].clamp(min=0))
+        half = self._layers[0].size // 2
+        turn = torch.complex(cos, sin)[:, :, None, :half]  # [rows, new, 1, size / 2]
+        attention = Attention(feed.columns, places)
+        for layer in self._layers:
+            x += layer.attend(x, turn, attention)
             x += layer.feed_forward(x)
-        return self._head(self._norm(x.view(rows, new, -1)[:, -keep:])), past
+        return self._head(self._norm(x.view(*ids.shape, -1)[:, -feed.keep :]))
 
 
 class _Layer:
@@ -66,44 +63,20 @@ class _Layer:
             self._gains = torch.stack([norm.weight[pairs] for norm in norms]) * self.size**0.5
             self._floors = torch.stack([_floor(norm) for norm in norms])
 
-    def attend(
-        self, x: Tensor, turn: Tensor, mask: Tensor | None, slot: Tensor, keys: Tensor, vals: Tensor
-    ) -> Tensor:
-        """`slot` [rows, new, 2 × kv heads, size] is the end of `keys` and `vals`, to be filled."""
-        rows, new = slot.shape[:2]
+    def attend(self, x: Tensor, turn: Tensor, attention: Attention) -> Tensor:
+        rows, new = turn.shape[:2]
         qkv = self._qkv(x).view(rows, new, -1, self.size)
         qk = qkv.narrow(2, 0, self.heads + self.kv_heads)
         if self._gains is not None:
             qk.copy_(_unit(qk, self._floors) * self._gains)
         qk.view(torch.complex64).mul_(turn)
         queries, kv = qkv.split_with_sizes([self.heads, 2 * self.kv_heads], 2)
-        slot.copy_(kv)
-        attend, scale = functional.scaled_dot_product_attention, self._attention.scaling
-        if new == 1:  # the heads that share a key go as one head's queries, and read it once
-            queries = queries.view(rows, self.kv_heads, -1, self.size)
-            mixed = attend(queries, keys, vals, mask, scale=scale)
-        else:
-            keys, vals = (t.repeat_interleave(self.heads // self.kv_heads, 1) for t in (keys, vals))
-            causal = mask is None
-            mixed = attend(queries.transpose(1, 2), keys, vals, mask, is_causal=causal, scale=scale)
-            mixed = mixed.transpose(1, 2)
+        mixed = attention(id(self), queries, kv, self._attention.scaling)
         return self._out(mixed.reshape(rows * new, -1))
 
     def feed_forward(self, x: Tensor) -> Tensor:
         gate, up = self._up(x).chunk(2, -1)
         return self._down(functional.silu(gate).mul_(up))
-
-
-def _mask(places: Tensor, new: int) -> Tensor | None:
-    """[rows, 1, new, width], added to the scores. None is all of the past, or plainly causal."""
-    width = places.shape[1]
-    if new in (1, width) and places.min() >= 0:
-        return None
-    columns = torch.arange(width)
-    own = columns[-new:, None]
-    # Padding sees itself, because a row with nothing to see would be NaN.
-    seen = (columns <= own) & (places[:, None, None] >= 0) | (columns == own)
-    return seen.float().log()
 
 
 def _after_norm(

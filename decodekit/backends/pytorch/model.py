@@ -1,41 +1,30 @@
-"""A transformers model as a `Model`, with a KV state that follows the loop's rows."""
+"""A transformers model as a `Model`."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.hooks import RemovableHandle
-from transformers import cache_utils as caches
-from transformers.modeling_outputs import BaseModelOutput
 
-from decodekit.backends.alignment import Reuse, find_reuse, pad_left
 from decodekit.backends.checkpoint import Checkpoint, read_dtype
+from decodekit.backends.kv.store import Feed, KvStore
+from decodekit.backends.kv.texts import Text, by_passes, by_tokens
 from decodekit.backends.pytorch import casting, positions, weights, wrappers
 from decodekit.backends.pytorch.facts import read_facts
-from decodekit.backends.pytorch.past import Past
+from decodekit.backends.pytorch.passes import Passes
+from decodekit.backends.pytorch.pooled import Unforeseen
 from decodekit.backends.pytorch.tuning import Tuning
 from decodekit.backends.pytorch.twins import find_twins
+from decodekit.backends.pytorch.unpooled import OwnCaches
 from decodekit.backends.tokenizer import TokenizerVocabulary
 from decodekit.models.base import Model
 from decodekit.models.identity import Identity
-from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.prefix import Prefix, Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # by version and architecture
-
-
-@dataclass
-class _HeldCache:
-    prefixes: Sequence[Prefix]
-    stepwise: bool  # whether it is one row, fed exactly as `generate` would have fed it
-    width: int = 0  # columns in the cache, padding included, virtual tokens not
-    cache: Any = None
-    encoded: tuple[Tensor, Tensor] | None = None  # the encoder's output and its mask
+_TRIAL_TOKENS, _TRIAL_ERROR = 12, 1e-4  # the error is a share of the largest logit
 
 
 class TorchModel(Model):
@@ -67,11 +56,8 @@ class TorchModel(Model):
         self.module, self.tokenizer, self.source = hf_model, tokenizer, source
         self.is_private = source is not None
         self._generator, self._peft = generator, wrappers.peft_in(hf_model)
-        self._accepts = set(inspect.signature(generator.forward).parameters)
-        self._cache_name = next((n for n in _CACHE_ARGUMENTS if n in self._accepts), None)
-        # Padding would leak into a recurrent state, or shift positions that cannot be set.
-        self._masks = "position_ids" in self._accepts and _attention_only(config)
-        self._ropes = positions.varying_ropes(generator)
+        self._passes = Passes(generator, self._peft)
+        self._ropes = self._passes.ropes
         self._rebuilds_after = positions.rebuilds_after(generator) if self._ropes else None
         self._virtual = 0
         self._tuning = Tuning(hf_model, allowed=bool(source and source.tune))
@@ -95,8 +81,8 @@ class TorchModel(Model):
         """This is also where the facts that follow from the weights are kept true."""
         found, generator = self._weights, self._generator
         attributes = "" if self.is_private else weights.read_attributes(self.module)
-        self._device = weights.input_device(generator)
-        lowered = weights.lowered(self._device)
+        self._passes.device = weights.input_device(generator)
+        lowered = weights.lowered(self._passes.device)
         self._tuning.follow(found.digest, attributes, bool(lowered))
         stored = str(generator.dtype).removeprefix("torch.")
         self.dtype = lowered if lowered in ("float16", "bfloat16") else stored
@@ -106,7 +92,7 @@ class TorchModel(Model):
         if self.context_length:
             self.context_length += self._virtual - virtual
         self._virtual = virtual
-        pads = self.decoder_start_id is not None or self._masks
+        pads = self._passes.has_encoder or self._passes.masks
         self.batches_prompts = pads and not (virtual or self._ropes)
         self._hooks_made = RemovableHandle.next_id
         is_hooked = weights.runs_user_code(self.module)
@@ -133,136 +119,70 @@ class TorchModel(Model):
             hf_model = casting.cast_copy(self.module, precision)
         copy = TorchModel(hf_model, self.tokenizer, self.name, self.source)
         copy.generation_config = dict(self.generation_config)
-        copy.cache.max_bytes = self.cache.max_bytes
+        copy.cache.max_bytes, copy.kv_bytes = self.cache.max_bytes, self.kv_bytes
         return copy
 
-    def can_rewind(self, prefix: Prefix) -> bool:
-        state = self.kv_state
-        reuse = self._reuse(state, [prefix], 1)
-        return bool(state and reuse and self._is_next_step(state, [prefix], reuse))
+    def lacks_past(self, prefix: Prefix) -> bool:
+        return not self._starts_afresh(prefix) and self._kv().lacks_past(self._text(prefix))
 
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
-        # The cache changes in place, so it is held again only after the pass has succeeded.
-        state, self.kv_state = self.kv_state, None
+        texts = list(map(self._text, prefixes))
+        if not self.precise and (keep > 1 or any(map(self.lacks_past, prefixes))):
+            texts = [text.unshared() for text in texts]  # no run would round as this pass does
         with _evaluating(self.module):
-            decoder = self._tuning.decoder
-            if state and isinstance(state.cache, Past) != bool(decoder):
-                state = None
-            if state and (reuse := self._reuse(state, prefixes, keep)):
-                state.stepwise = self._is_next_step(state, prefixes, reuse)
-                self._resume(state, reuse)
-                feed = reuse.feed
-            else:
-                state = _HeldCache(
-                    prefixes,
-                    stepwise=len(prefixes) == 1 and self._starts_afresh(prefixes[0]),
-                    cache=wrappers.learned_cache(self._peft, len(prefixes)),
-                    encoded=self._encode(prefixes),
-                )
-                feed = pad_left([prefix.ids() for prefix in prefixes])
-            state.prefixes, state.width = prefixes, state.width + len(feed[0])
-            ids = torch.tensor(feed, device=self._device)
-            if decoder:
-                logits, state.cache = decoder(ids, self._places(state), state.cache, keep)
-            else:
-                logits, state.cache = self._pass(state, ids, keep)
-        self.kv_state = state if isinstance(state.cache, caches.Cache | Past) else None
-        return logits
+            if isinstance(kv := self._kv(), OwnCaches):
+                return self._on_own_cache(kv, texts, keep)
+            try:
+                return kv.read(texts, keep, self._pass, self.kv_bytes, self._continues)
+            except Unforeseen:
+                self._passes.is_foreseen = False
+        return self.forward(prefixes, keep)
 
-    def _pass(self, state: _HeldCache, ids: Tensor, keep: int) -> tuple[Tensor, Any]:
-        uncached = wrappers.reads_whole_text(self._peft)
-        positions.rewind_ropes(self._ropes, self._device)
-        module = self._peft if uncached else self._generator
-        output = module(**self._inputs(state, ids, keep), return_dict=True)
-        positions.rewind_ropes(self._ropes, self._device)
-        return output.logits[:, -keep:], None if uncached else output.get(self._cache_name)
+    def _kv(self) -> KvStore | OwnCaches:
+        """The fused decoder and transformers each have their own form of a key."""
+        maker = self._tuning.decoder, self._passes.can_pool
+        if self.kv_state is None or self.kv_state[0] != maker:
+            store = KvStore(self._passes.layout.is_recurrent, self._passes.has_encoder)
+            self.kv_state = maker, store if any(maker) else OwnCaches()
+        return self.kv_state[1]
+
+    def _text(self, prefix: Prefix) -> Text:
+        if self.precise:
+            return by_tokens(prefix, self._passes.virtual)
+        return by_passes(prefix, self._passes.virtual, self._starts_afresh)
 
     def _starts_afresh(self, prefix: Prefix) -> bool:
         """Whether `generate` reads all of this prefix in one pass."""
         return prefix.position == 0 or prefix.length - 1 == self._rebuilds_after
 
-    def _is_next_step(self, state: _HeldCache, prefixes: Sequence[Prefix], reuse: Reuse) -> bool:
-        return (
-            state.stepwise
-            and len(prefixes) == len(reuse.feed[0]) == 1
-            and prefixes[0].prompt.ids == state.prefixes[0].prompt.ids
-            and not self._starts_afresh(prefixes[0])
-        )
+    def _pass(self, feed: Feed) -> Tensor:
+        self.cache.lock.yield_if_wanted()
+        return (self._tuning.decoder or self._passes.pooled)(feed)
 
-    def _reuse(
-        self, state: _HeldCache | None, prefixes: Sequence[Prefix], keep: int
-    ) -> Reuse | None:
-        reuse = state and find_reuse(state.prefixes, prefixes, keep)
-        return reuse if state and reuse and self._can_resume(state, prefixes, reuse) else None
+    def _on_own_cache(self, held: OwnCaches, texts: list[Text], keep: int) -> Tensor:
+        own = held.take(texts) if keep == 1 else None
+        past = max(len(text.ids) for text in texts) - 1 if own else 0
+        logits, cache, encoded = self._passes.unpooled(Feed(texts, past, keep), own)
+        held.keep(texts, cache, encoded)
+        return logits
 
-    def _can_resume(self, state: _HeldCache, prefixes: Sequence[Prefix], reuse: Reuse) -> bool:
-        if self._ropes and self._starts_afresh(prefixes[0]):
+    def _continues(self) -> bool:
+        """Whether several tokens may be fed after a past. That changes a 16-bit model's bits."""
+        return self.precise and (not self._passes.layout.is_recurrent or self._state_carries_on)
+
+    @cached_property
+    def _state_carries_on(self) -> bool:
+        """Some recurrent layers use their state only when they are fed one token."""
+        ids = tuple(self.vocab_size * n // (_TRIAL_TOKENS + 1) for n in range(1, _TRIAL_TOKENS + 1))
+        text, half = self._text(Prefix.root(Prompt(ids))), _TRIAL_TOKENS // 2
+        store, how = KvStore(is_recurrent=True), (self._passes.pooled, self.kv_bytes, lambda: True)
+        whole = store.read([text.unshared()], half, *how)
+        store.read([text.up_to(-half)], 1, *how)
+        try:
+            error = (store.read([text], half, *how) - whole).abs().max()
+        except (RuntimeError, ValueError, IndexError):
             return False
-        # Keys from one side of a long RoPE's switch are of no use on the other.
-        switch = self._rebuilds_after
-        if switch and (state.prefixes[0].length > switch) != (prefixes[0].length > switch):
-            return False
-        # Padding for a longer row that has ended can push the others past the context.
-        cache, width = state.cache, state.width - reuse.crop + len(reuse.feed[0])
-        if self.context_length and width > self.context_length:
-            return False
-        if isinstance(cache, Past):
-            return True
-        if reuse.crop == 0 and len(reuse.feed[0]) == 1:
-            is_reordered = reuse.rows != list(range(len(state.prefixes)))
-            return not is_reordered or _is_stock(cache)
-        # Sliding windows and recurrent states have forgotten what rewinding would need.
-        own = cache.self_attention_cache if isinstance(cache, caches.EncoderDecoderCache) else cache
-        return _is_plain(own)
-
-    def _resume(self, state: _HeldCache, reuse: Reuse) -> None:
-        if reuse.crop:
-            state.cache.crop(-reuse.crop)
-            state.width -= reuse.crop
-        if reuse.rows != list(range(len(state.prefixes))):
-            rows = torch.tensor(reuse.rows, device=self._device)
-            state.cache.reorder_cache(rows)
-            if state.encoded:
-                state.encoded = state.encoded[0][rows], state.encoded[1][rows]
-
-    def _encode(self, prefixes: Sequence[Prefix]) -> tuple[Tensor, Tensor] | None:
-        if self.decoder_start_id is None:
-            return None
-        sources = [torch.tensor(p.prompt.source, device=self._device) for p in prefixes]
-        mask = pad_sequence([torch.ones_like(source) for source in sources], batch_first=True)
-        inputs = wrappers.first_inputs(self._peft, pad_sequence(sources, batch_first=True))
-        if "inputs_embeds" in inputs:
-            mask = torch.nn.functional.pad(mask, (self._virtual, 0), value=1)
-        return self._generator.get_encoder()(**inputs, attention_mask=mask)[0], mask
-
-    def _inputs(self, state: _HeldCache, ids: Tensor, keep: int) -> dict[str, Any]:
-        inputs: dict[str, Any] = (
-            {"logits_to_keep": keep} if "logits_to_keep" in self._accepts else {}
-        )
-        if self._cache_name:
-            inputs |= {self._cache_name: state.cache, "use_cache": True}
-        if state.encoded:
-            hidden, mask = state.encoded
-            encoder = {"encoder_outputs": BaseModelOutput(hidden), "attention_mask": mask}
-            return inputs | encoder | {"decoder_input_ids": ids}
-        is_first = state.width == ids.shape[1]
-        inputs |= wrappers.first_inputs(self._peft if is_first else None, ids)
-        new = inputs.get("inputs_embeds", ids).shape[1]
-        places = self._places(state)
-        if self._masks:  # even unpadded, or transformers warns on meeting its pad id
-            inputs["attention_mask"] = (places >= 0).long()
-        if state.prefixes[0].prompt.zero_token_types:
-            inputs["token_type_ids"] = torch.zeros_like(ids)
-        # Always given, or M-RoPE would add the offset of the last image that the model saw.
-        if "position_ids" in self._accepts:
-            inputs["position_ids"] = places[:, -new:].clamp(min=0)
-        return inputs
-
-    def _places(self, state: _HeldCache) -> Tensor:
-        """[rows, columns]: each column's position in its row. Padding is negative."""
-        padding = [[state.width - prefix.length] for prefix in state.prefixes]
-        columns = torch.arange(self._virtual + state.width, device=self._device)
-        return columns - columns.new_tensor(padding)
+        return bool(error <= _TRIAL_ERROR * whole.abs().max())
 
 
 def vocabulary_of(generator: Any, tokenizer: Any) -> Vocabulary:
@@ -271,24 +191,6 @@ def vocabulary_of(generator: Any, tokenizer: Any) -> Vocabulary:
     if tokenizer is None:
         return Vocabulary(size)
     return TokenizerVocabulary(tokenizer, size, find_twins(generator, tokenizer))
-
-
-def _is_stock(cache: Any) -> bool:
-    """A model's own subclass may hold more state, which its base's methods would leave as it is."""
-    return type(cache).__module__ == caches.__name__ or "reorder_cache" in vars(type(cache))
-
-
-def _is_plain(cache: Any) -> bool:
-    """Whether it holds just the keys and values of every position, and so can be cut short."""
-    is_stock = type(cache).__module__ == caches.__name__
-    return is_stock and all(type(layer) is caches.DynamicLayer for layer in cache.layers)
-
-
-def _attention_only(config: Any) -> bool:
-    layers = caches.DynamicCache(config=config).layers
-    return all(
-        type(layer) in (caches.DynamicLayer, caches.DynamicSlidingWindowLayer) for layer in layers
-    )
 
 
 @contextmanager
