@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 from functools import cache
 from hashlib import sha256
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from decodekit.analysis.replay import (
     choices,
@@ -19,6 +20,7 @@ from decodekit.analysis.replay import (
     same_text,
     walk,
 )
+from decodekit.analysis.sketch import PENALTIES, Sketch
 from decodekit.checks.values import Number, expect, plain, several, unknown
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, wanted_steps
@@ -28,6 +30,7 @@ from decodekit.stages import STAGES
 from decodekit.stages.filters import Filter, Mirostat
 
 Span = tuple[float, float]
+_sketches: WeakKeyDictionary[TraceData, dict[int, Sketch]] = WeakKeyDictionary()  # by step
 
 
 def stable_range(trace: TraceData, name: str, values: Iterable[float]) -> Span:
@@ -50,6 +53,9 @@ def searching(trace: TraceData, name: str, values: Iterable[float]) -> Iterator[
         Number()(f"Each value of {name}", value)
     ordered = sorted(set(given))
     _check_knowable(trace)
+    if trace not in _sketches:  # all sliders of the latest trace share them
+        _sketches.clear()
+        _sketches[trace] = {}
     below, above = [v for v in ordered[::-1] if v < current], [v for v in ordered if v > current]
     return _outwards(current, [_Direction(trace, name, below), _Direction(trace, name, above)])
 
@@ -103,7 +109,8 @@ class _Direction:
 
     def __init__(self, trace: TraceData, name: str, values: list[float]) -> None:
         self.trace, self.name, self.values, self.route = trace, name, values, trace.route()
-        self.plan = cache(self._plan)
+        self.plan, self.names = cache(self._plan), cache(self._names)
+        self.sketches = _sketches.get(trace, {})
         self.safe = [-1] * len(self.route)  # each step keeps its token up to this index
         self.broken = len(values)  # an index at which some step is known to flip
         self.order = list(range(len(self.route)))  # the step likeliest to flip is first
@@ -173,6 +180,8 @@ class _Direction:
                     f"would pick at step {t}."
                 )
             return picked == token_id
+        if self._proves(t, plan):
+            return True
         logits, names = step.stored[row].scores()[None], [stage.name for stage in plan.stages]
         history = plan.history((step.prefixes[row],), logits)
         cut = names.index(self.name) + 1 if self.name in names else len(names)
@@ -187,20 +196,34 @@ class _Direction:
         self.passed[t] = rest
         return True
 
+    def _proves(self, t: int, *plans: Plan | None) -> bool:
+        if self.route[t][0].approximate or self.trace.plan.forced_at(t) is not None:
+            return False
+        if t not in self.sketches:
+            self.sketches[t] = Sketch(self.trace.plan, *self.route[t])
+        return self.sketches[t].proves(self.name, *filter(None, plans))
+
     def _reach(self, t: int, index: int) -> int:
         """The last index up to which step `t`, which holds at `index`, is sure to hold."""
-        names = self._names(index)
-        if self.name not in names or not _unbroken(names[names.index(self.name) :]):
+        names = self.names(index)
+        if self.name not in names:
             return index
         last = index
-        while last + 1 < self.broken and self._names(last + 1) == names:
+        while last + 1 < self.broken and self.names(last + 1) == names:
             last += 1
-        if last == index or self._keeps(t, last):
+
+        def is_sure(end: int) -> bool:
+            if _unbroken(names[names.index(self.name) :]):
+                return self._keeps(t, end)
+            return self.name in PENALTIES and self._proves(t, self.plan(index), self.plan(end))
+
+        if last == index or is_sure(last):
             return last
-        between = range(index + 1, last)
-        self.broken = index + 1 + bisect_left(between, True, key=lambda i: not self._keeps(t, i))
-        self.order.insert(0, self.order.pop(self.order.index(t)))
-        return self.broken - 1
+        doubted = bisect_left(range(last), True, index + 1, key=lambda i: not is_sure(i))
+        if not self._keeps(t, doubted):
+            self.broken = doubted
+            self.order.insert(0, self.order.pop(self.order.index(t)))
+        return doubted - 1
 
     def _names(self, index: int) -> list[str]:
         plan = self.plan(index)
