@@ -63,8 +63,7 @@ def measuring(
     parts, ids = parts_of(trace, by), trace.sequences[sequence].token_ids[:count]
     limits.check("The number of parts in the prompt", len(parts), _MOST_PARTS)
     variants = [_encoded(trace, model, part, len(ids)) for part in parts]
-    # From the last part to the first, each prompt shares the most with the one before it.
-    prompts = list(dict.fromkeys([trace.prompt, *filter(None, reversed(variants))]))
+    prompts = list(dict.fromkeys([trace.prompt, *filter(None, variants)]))
     model.cache.refresh()
     logprobs: dict[Prompt | None, Tensor] = {None: torch.full((len(ids),), torch.nan).double()}
     for batch in _batches(model, prompts, len(ids)):
@@ -86,43 +85,21 @@ def _encoded(trace: Trace, model: Model, part: PromptPart, count: int) -> Prompt
     return None
 
 
-def _batches(model: Model, prompts: Sequence[Prompt], count: int) -> Iterator[list[Prompt]]:
-    """Neighbours share a pass, unless that would read again much of what they have in common."""
-    can_share = model.precise and model.batches_prompts and model.decoder_start_id is None
-    batch: list[Prompt] = []
-    for prompt in prompts:
-        rows, sizes = len(batch) + 1, [len(other.ids) for other in (*batch, prompt)]
-        keep = count + max(sizes) - min(sizes)
-        fits = rows <= _BATCH_ROWS and rows * max(sizes) <= _BATCH_TOKENS
-        fits &= rows * keep * model.vocab_size <= _BATCH_LOGITS
-        # The whole prompt goes alone, and leaves a KV cache for the others to start from.
-        if batch and not (can_share and fits and batch != prompts[:1]):
-            yield batch
-            batch = []
-        batch.append(prompt)
-    yield batch
+def _batches(model: Model, prompts: Sequence[Prompt], count: int) -> Iterator[Sequence[Prompt]]:
+    """The whole prompt goes first and alone, and leaves its KV state for the others to share."""
+    yield prompts[:1]
+    size, longest = 1, max(len(prompt.ids) for prompt in prompts)
+    if model.precise and model.batches_prompts and model.decoder_start_id is None:
+        fitting = _BATCH_TOKENS // longest, _BATCH_LOGITS // max(count * model.vocab_size, 1)
+        size = max(min(_BATCH_ROWS, *fitting), 1)
+    yield from (prompts[start : start + size] for start in range(1, len(prompts), size))
 
 
-def _along(model: Model, batch: list[Prompt], ids: list[int]) -> list[Tensor]:
+def _along(model: Model, batch: Sequence[Prompt], ids: list[int]) -> list[Tensor]:
     """Each token's log-probability after each prompt."""
     if not batch[1:]:
         rows = model.cache.rows_along(Prefix.root(batch[0]).extend_by(ids), whole=True)
         return [torch.tensor([row.logprob(i) for row, i in zip(rows, ids, strict=True)]).double()]
-    # Filler after the reply changes nothing before it. It makes the rows equally long, which lets
-    # them all go on from the start that they share.
-    spare = [max(len(other.ids) for other in batch) - len(prompt.ids) for prompt in batch]
-    ends = [
-        Prefix.root(p).extend_by([*ids[:-1], *ids[-1:] * n])
-        for p, n in zip(batch, spare, strict=True)
-    ]
-    logits = model.cache.spans(ends, keep=len(ids) + max(spare))
-    chosen = torch.tensor(ids, device=logits.device)[:, None]
-    return [
-        row[max(spare) - n :][: len(ids)]
-        .float()
-        .log_softmax(-1)
-        .gather(1, chosen)[:, 0]
-        .cpu()
-        .double()
-        for row, n in zip(logits, spare, strict=True)
-    ]
+    ends = [Prefix.root(prompt).extend_by(ids[:-1]) for prompt in batch]
+    logprobs = model.cache.spans(ends, keep=len(ids)).float().log_softmax(-1)
+    return list(logprobs[:, range(len(ids)), ids].cpu().double())
