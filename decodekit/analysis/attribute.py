@@ -89,7 +89,7 @@ def _batches(model: Model, prompts: Sequence[Prompt], count: int) -> Iterator[Se
     """The whole prompt goes first and alone, and leaves its KV state for the others to share."""
     yield prompts[:1]
     size, longest = 1, max(len(prompt.ids) for prompt in prompts)
-    if model.precise and model.batches_prompts and model.decoder_start_id is None:
+    if model.pads_rows:
         fitting = _BATCH_TOKENS // longest, _BATCH_LOGITS // max(count * model.vocab_size, 1)
         size = max(min(_BATCH_ROWS, *fitting), 1)
     yield from (prompts[start : start + size] for start in range(1, len(prompts), size))

@@ -1,4 +1,4 @@
-"""A step's row in about a thousand numbers, which mostly prove that its token would still win.
+"""A step's row in about two thousand numbers, which mostly prove that its token would still win.
 
 The likeliest tokens, those that a penalty can move and those with the highest noise are listed.
 The others are in bins, by score. Every bound leaves room for rounding, and where nothing is proved
@@ -31,8 +31,9 @@ PENALTIES = (
 )
 _BY_RANK = (Temperature, TopK, TopP, MinP, Greedy)
 _BY_TOKEN = (bans.__name__, penalties.__name__)  # the modules of stages that never normalise
-_LIKELIEST, _LUCKIEST, _BIN_GROWTH = 128, 256, 1.02
-_ROUNDING, _MARGIN = 1e-6, 1e-3  # of a score, as a share; and of a probability or its logarithm
+_LIKELIEST, _LUCKIEST = 128, 256
+_BIN_GROWTH, _FEWEST_BINS = 1.03, 1024  # a bin spans at most this share of its rank, and of all
+_ROUNDING, _MARGIN = 1e-6, 2e-4  # of a score, as a share; and of a probability or its logarithm
 
 
 class _Bins(NamedTuple):
@@ -62,7 +63,7 @@ class Sketch:
         rest = values.copy()
         rest[listed] = REMOVED
         rest.sort()
-        rest = rest[rest.searchsorted(REMOVED, "right") :][::-1]
+        rest = rest[rest.searchsorted(np.float32(REMOVED), "right") :][::-1]
         starts = _bin_starts(size)[_bin_starts(size) < len(rest)]
         ends = np.append(starts, len(rest))[1:]
         self._bins = _padded(
@@ -123,7 +124,8 @@ def _all_ids(size: int) -> torch.Tensor:
 @cache
 def _bin_starts(size: int) -> np.ndarray:
     steps = np.arange(math.log(size + 1, _BIN_GROWTH))
-    return np.unique((_BIN_GROWTH**steps).astype(int)) - 1
+    even = np.arange(0, size, size // _FEWEST_BINS + 1)
+    return np.union1d((_BIN_GROWTH**steps).astype(int) - 1, even)
 
 
 def _padded(low: np.ndarray, high: np.ndarray, size: np.ndarray) -> _Bins:

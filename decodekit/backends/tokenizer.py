@@ -13,6 +13,7 @@ from decodekit.tokens.conventions import Conventions, Twins
 from decodekit.tokens.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_WINDOWS, _WINDOW_TOKENS = 2**14, 4
 
 
 class TokenizerVocabulary(Vocabulary):
@@ -23,10 +24,18 @@ class TokenizerVocabulary(Vocabulary):
         self.has_chat_template = bool(tokenizer.chat_template)
         self.unknown_id = tokenizer.unk_token_id
         self._known = len(tokenizer)  # a model's output layer is often padded beyond this
+        # A run decodes a few tokens at each step, and the next run decodes the same ones.
+        self._windows: dict[tuple[int, ...], str] = {}
 
     def decode(self, ids: Sequence[int]) -> str:
-        check_ids("the text", ids, self.size)
-        return self._decode([i for i in ids if i not in self.special_ids and i < self._known])
+        if (text := self._windows.get(window := tuple(ids))) is None:
+            check_ids("the text", ids, self.size)
+            text = self._decode([i for i in ids if i not in self.special_ids and i < self._known])
+            if len(self._windows) >= _WINDOWS:
+                self._windows.clear()
+            if len(window) <= _WINDOW_TOKENS:
+                self._windows[window] = text
+        return text
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         values.text("the text", text)

@@ -87,6 +87,11 @@ class Model(ABC):
     def vocab_size(self) -> int:
         return self.vocabulary.size
 
+    @property
+    def pads_rows(self) -> bool:
+        """Whether any prefixes may share a pass, whatever their lengths, and come out as alone."""
+        return self.precise and self.batches_prompts and self.decoder_start_id is None
+
     def clear_cache(self) -> None:
         self.cache.clear()
 

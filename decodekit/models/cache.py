@@ -122,6 +122,10 @@ class RowCache:
             rows = [self.get(prefix.key) for prefix in self._keyed(batch, history)]
         return list(map(dict(zip(batch, rows, strict=True)).get, prefixes))
 
+    def holds(self, prefix: Prefix) -> bool:
+        """Whether a run of one sequence would find its row here."""
+        return prefix.key in self._rows
+
     def get(self, key: bytes) -> Row | None:
         if key in self._rows:
             self._rows.move_to_end(key)

@@ -60,7 +60,7 @@ def check_scores(
     """
     final = shortlist.values if shortlist else scores[-1]
     best = torch.stack([scores[0].amax(-1), final.amax(-1)])  # amax passes NaN on
-    if (best if every_row else best.amax(-1)).isfinite().all():
+    if all(map(math.isfinite, (best if every_row else best.amax(-1)).view(-1).tolist())):
         return
     sources = ["The model's logits", *(f"The scores from {stage.name}" for stage in stages)]
     row = int((~best.isfinite()).any(0).int().argmax())

@@ -19,7 +19,8 @@ def survivors(scores: Tensor, known: Ranking | None = None) -> tuple[Tensor, Ten
     if not scores.is_cpu:  # finding them would cost an accelerator a round trip to the host
         return torch.arange(scores.shape[-1], device=scores.device), scores
     if known:
-        ids = torch.from_numpy(np.unique(known.ids.numpy()[known.values.numpy() > REMOVED]))
+        listed = known.ids.numpy()[known.values.numpy() > REMOVED]
+        ids = torch.from_numpy(np.sort(listed) if len(scores) == 1 else np.unique(listed))
     else:
         best = scores[0] if len(scores) == 1 else scores.amax(0)
         ids = torch.from_numpy((best.numpy() > REMOVED).nonzero()[0])

@@ -1,5 +1,6 @@
 """One step's rows after the stages: what a search picks from, and what its picks cost."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
@@ -80,20 +81,24 @@ class WholeScores(StepScores):
 
     def weigh(self, picks: list[Pick]) -> list[Weight]:
         logits, scores = self.scores[0], self.scores[-1]
-        places = torch.tensor([pick[:2] for pick in picks], dtype=torch.long, device=scores.device)
-        rows, ids = places.view(-1, 2).T
-        raw = logits.log_softmax(-1)[rows, ids]
+        size = scores.shape[-1]
+        places = [pick.row * size + pick.token_id for pick in picks]
+        index = torch.tensor(places, dtype=torch.long, device=scores.device)
         if not self.search.normalises:
-            final = scores[rows, ids]
+            final = scores.take(index)
         elif known := self._history.shortlist.of(scores):
-            best = known.values[rows]  # the best token's log-probability sets the others'
-            final = scores[rows, ids] - best[:, 0] + best.log_softmax(-1)[:, 0]
+            # The best token's log-probability sets the others'.
+            best = known.values.index_select(0, index // size)
+            final = scores.take(index) - best.select(1, 0) + best.log_softmax(-1).select(1, 0)
         else:
-            final = scores.log_softmax(-1)[rows, ids]
-        # A row with no token left is NaN here, and so is a broken model's, whose token costs 0.
-        final = final.where(final > REMOVED, torch.where(raw.isnan(), 0.0, REMOVED).to(final))
-        pairs = zip(picks, torch.stack([raw, final], 1).tolist(), strict=True)
-        return [weight(self.prefixes[pick.row].total, *pair) for pick, pair in pairs]
+            final = scores.log_softmax(-1).take(index)
+        pairs = torch.stack([logits.log_softmax(-1).take(index), final], 1).tolist()
+        weights = []
+        for pick, (raw, kept) in zip(picks, pairs, strict=True):
+            if not kept > REMOVED:  # NaN in a row with no token left, and for a broken model
+                kept = 0.0 if math.isnan(raw) else REMOVED
+            weights.append(weight(self.prefixes[pick.row].total, raw, kept))
+        return weights
 
 
 def token_weight(total: float, d: Distribution, token_id: int, normalises: bool = True) -> Weight:
@@ -103,4 +108,4 @@ def token_weight(total: float, d: Distribution, token_id: int, normalises: bool 
 
 
 def _stacked(rows: Sequence[Row]) -> Tensor:
-    return torch.stack([row.scores() for row in rows])
+    return torch.stack([row.scores() for row in rows]) if rows[1:] else rows[0].scores()[None]

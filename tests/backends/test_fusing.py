@@ -7,7 +7,7 @@ from copy import deepcopy
 import pytest
 import torch
 import transformers as tf
-from helpers import SMOL, TINY, tiny
+from helpers import SMOL, TINY, reference, tiny
 
 import decodekit as dk
 from decodekit.backends.pytorch import fusing, products
@@ -40,7 +40,9 @@ FUSED = {
     "mistral": (tf.MistralConfig, {"sliding_window": None}),
     "qwen3": (tf.Qwen3Config, {"head_dim": 16}),
 }
-PACKINGS = ["never", "batches", "always"] if torch.backends.mkldnn.is_available() else ["never"]
+PACKINGS = {"never": products.UNPACKED, "panels": products.Packing(products.panels, products.plain)}
+if torch.backends.mkldnn.is_available():
+    PACKINGS["always"] = products.Packing(products.onednn, products.onednn)
 NOT_FUSED = {
     "window": (tf.MistralConfig, {"sliding_window": 6}),
     "later layers' window": (
@@ -82,7 +84,7 @@ def assert_follows(model, hf, ids=(1, 7, 9, 11)):
 @pytest.mark.parametrize("packing", PACKINGS)
 @pytest.mark.parametrize("kind", FUSED)
 def test_any_order_of_batches_gives_the_logits_of_one_pass(kind, packing, tmp_path, monkeypatch):
-    monkeypatch.setattr(products, "best_packing", lambda weights: packing)
+    monkeypatch.setattr(products, "best_packing", lambda *_: PACKINGS[packing])
     hf = saved(tmp_path, *FUSED[kind])
     model, rng = dk.load(tmp_path), random.Random(kind)
     assert is_fused(model)
@@ -120,14 +122,26 @@ def test_only_llamas_kind_fits(kind):
     assert fusing.fits(tiny(kind)) == (kind in ("llama", "qwen"))
 
 
-def test_it_is_for_float32_models_that_were_loaded_by_name(tmp_path):
+def test_it_is_for_models_that_were_loaded_by_name(tmp_path):
     hf = saved(tmp_path)
-    others = dk.load(hf), dk.load(tmp_path, tune=False), dk.load(tmp_path, dtype="bfloat16")
+    others = dk.load(hf), dk.load(tmp_path, tune=False), dk.load(tmp_path, dtype="float64")
     assert not any(map(is_fused, others))
     model = dk.load(tmp_path)
     with torch.autocast("cpu"):
         assert not is_fused(model)
     assert is_fused(model)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("kind", FUSED)
+def test_a_16_bit_step_has_the_bits_of_generate(kind, dtype, tmp_path):
+    saved(tmp_path, *FUSED[kind])
+    model, ids = dk.load(tmp_path, dtype=dtype), [1, 7, 9, 11]
+    settings = {"do_sample": False, "max_new_tokens": 40, "min_new_tokens": 40}
+    trace = dk.generate(model, ids, **settings)
+    assert is_fused(model)
+    _, output = reference(model.hf_model, ids, output_logits=True, **settings)
+    assert torch.equal(torch.cat([step.logits for step in trace.steps]), torch.cat(output.logits))
 
 
 def steer(hf):

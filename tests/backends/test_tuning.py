@@ -16,7 +16,9 @@ pytestmark = [
 @pytest.fixture(autouse=True)
 def always_tune(monkeypatch):
     """Whether packing wins is decided by a clock, which a test must not depend on."""
-    monkeypatch.setattr(products, "best_packing", lambda weights: "batches")
+    monkeypatch.setattr(
+        products, "best_packing", lambda *_: products.Packing(products.panels, products.onednn)
+    )
 
 
 def is_tuned(hf_model):
@@ -71,18 +73,23 @@ def test_other_precisions_are_left_as_they_are(dtype):
 
 
 @pytest.mark.parametrize(
-    ("on_several", "on_one", "packed_rows"),
-    [(3, 3, set()), (3, 1, set()), (1, 3, {3}), (1, 1, {1, 3})],
+    ("on_several", "on_one", "kernels"),
+    [
+        ((2, 3), (2, 2, 3), ["addmm", "addmm"]),
+        ((2, 3), (2, 2, 1), ["bmm", "addmm"]),
+        ((2, 1), (2, 1, 3), ["addmm", "_linear_pointwise"]),
+        ((2, 1), (2, 3, 1.95), ["_linear_pointwise", "_linear_pointwise"]),
+    ],
 )
-def test_the_trial_decides_which_passes_are_packed(monkeypatch, on_several, on_one, packed_rows):
+def test_the_trial_decides_which_passes_are_packed(monkeypatch, on_several, on_one, kernels):
+    """The times are those of the plain layout and oneDNN's; then of that winner, plain, panels."""
     monkeypatch.undo()
     monkeypatch.setattr(products, "_TRIAL_BYTES", 2**12)
-    clock = [0, 2, 0, on_several] * 3 + [0, 2, 0, on_one] * 3  # the usual layout takes 2
+    clock = [tick for time in on_several * 5 + on_one * 5 for tick in (0, time)]
     monkeypatch.setattr(products, "perf_counter", iter(clock).__next__)
     hf = tiny("gpt2")
-    assert packing.pack(hf) == is_tuned(hf) == bool(packed_rows)
-    for rows in (1, 3):
+    assert packing.pack(hf) == is_tuned(hf) == (kernels != ["addmm", "addmm"])
+    for rows, kernel in zip((1, 3), kernels, strict=True):
         with torch.inference_mode(), torch.profiler.profile() as profile:
-            hf(torch.ones(rows, 1, dtype=torch.long))
-        used = "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
-        assert used == (rows in packed_rows)
+            hf.transformer.h[0].mlp.c_fc(torch.ones(rows, 1, 32))
+        assert kernel in {event.name.partition("::")[2] for event in profile.events()}

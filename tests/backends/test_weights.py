@@ -24,7 +24,9 @@ def logits(model, steps=6):
 
 @pytest.fixture
 def always_tune(monkeypatch):
-    monkeypatch.setattr(products, "best_packing", lambda weights: "batches")
+    monkeypatch.setattr(
+        products, "best_packing", lambda *_: products.Packing(products.panels, products.onednn)
+    )
 
 
 @pytest.mark.parametrize("kind", TINY)

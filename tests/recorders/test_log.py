@@ -5,6 +5,7 @@ import io
 import json
 import math
 import random
+import sys
 from contextlib import suppress
 from pprint import pformat
 
@@ -92,7 +93,7 @@ def test_a_bad_line_is_listed_with_its_number_and_the_rest_is_read():
         json.dumps(ask()).encode(): "a request with no reply",
         b'{"choices": [3]}': "another type",
         b'{"choices": [{"text": "caf\xe9"}]}': "not UTF-8",
-        b"[" * 5000: "too deeply",
+        b"[" * (2 * sys.getrecursionlimit()): "too deeply",
         b'{"request": {"messages": [{"content": 3}]}, "response": ' + good + b"}": "another type",
     }
     log = dk.read_log(b"\n".join(line for wrong in bad for line in (good, wrong)) + b"\n" + good)

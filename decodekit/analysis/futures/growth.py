@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, groupby
 
@@ -82,12 +82,17 @@ class Growth:
         """No output outside `finished` has a higher log-probability."""
         return max(self._unlisted, self._elsewhere, self._in_hand, self._best_open())
 
+    @property
+    def has_skipped(self) -> bool:
+        """After `grow`: whether `only` has kept a prefix from being expanded."""
+        return bool(self._waiting)
+
     def _best_open(self) -> float:
         queued = -self._queue[0][0] if self._queue else -math.inf
         return max([queued, *(node.logprob for node in self._waiting)])
 
     def grow(
-        self, budget: int, done: Callable[[], bool], only: Container[Prefix] | None = None
+        self, budget: int, done: Callable[[], bool], only: Callable[[Prefix], bool] | None = None
     ) -> Iterator[None]:
         """Expand until `done`, yielding after each model call. `only` limits the prefixes."""
         skipped: list[Future] = []
@@ -95,10 +100,9 @@ class Growth:
             while len(self.expanded) < budget and (self._waiting or self._queue) and not done():
                 self._in_hand = self._best_open()
                 self._take(min(_BATCH, budget - len(self.expanded)))
-                wanted = [n for n in self._waiting if only is None or n.branch.prefix in only]
-                # Rows of one length share their prompt's KV state, and need no padding.
+                wanted = [n for n in self._waiting if only is None or only(n.branch.prefix)]
                 wanted.sort(key=_position)
-                for _, group in groupby(wanted, _position):
+                for _, group in groupby(wanted, lambda n: self.model.pads_rows or _position(n)):
                     batch = list(group)
                     self._work_out(batch)
                     for node in batch:
@@ -187,7 +191,7 @@ class Growth:
         if isinstance(allowed := self.guide and self.guide(branch), list):
             kept = np.isin(tokens.ids, allowed)
             tokens, excluded = tokens.at(kept), tokens.probs[~kept].sum()
-        ends = np.isin(tokens.ids, self.plan.settings.eos_token_id)
+        ends = (tokens.ids[:, None] == self.plan.settings.eos_token_id).any(1)
         ids, probs, _ = others = tokens.at(~ends)
         best = np.arange(len(ids))
         if len(ids) > self.width:

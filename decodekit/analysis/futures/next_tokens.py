@@ -1,7 +1,7 @@
 """What can follow a prefix under the final probabilities, for several prefixes at a time."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby, islice, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -33,12 +33,13 @@ class NextTokens(NamedTuple):
 def next_tokens(
     plan: Plan, prefixes: Sequence[Prefix], rows: Sequence[Row]
 ) -> Iterator[NextTokens]:
-    """For prefixes of one length, over both sides of XTC's coin."""
+    """Over both sides of XTC's coin. Neighbours of one length go through the stages together."""
     size, (plans, chances) = _batch_size(plan, rows), zip(*tosses(plan), strict=True)
-    for start in range(0, len(rows), size):
-        batch = tuple(prefixes[start : start + size]), rows[start : start + size]
-        for sides in zip(*(_distributions(tossed, *batch) for tossed in plans), strict=True):
-            yield _mixed(plan, prefixes[0].position, sides, chances)
+    for position, group in groupby(zip(prefixes, rows, strict=True), lambda pair: pair[0].position):
+        while pairs := list(islice(group, size)):
+            batch = tuple(prefix for prefix, _ in pairs), [row for _, row in pairs]
+            for sides in zip(*(_distributions(tossed, *batch) for tossed in plans), strict=True):
+                yield _mixed(plan, position, sides, chances)
 
 
 def _batch_size(plan: Plan, rows: Sequence[Row]) -> int:

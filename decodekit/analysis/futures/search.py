@@ -1,7 +1,7 @@
 """`futures`: the likeliest whole outputs under given settings."""
 
 import heapq
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 from decodekit.analysis.futures.growth import Growth, Guide
@@ -48,7 +48,7 @@ def begin(
 
 
 def until_proven(
-    growth: Growth, top: int, budget: int, only: Container[Prefix] | None = None
+    growth: Growth, top: int, budget: int, only: Callable[[Prefix], bool] | None = None
 ) -> Iterator[None]:
     def done() -> bool:
         if len(growth.finished) < top:

@@ -18,14 +18,19 @@ class Attention:
     def __init__(self, columns: Columns, places: Tensor) -> None:
         """`places` [rows, width] is each column's position, and negative in the padding."""
         slots, new = columns.slots, columns.width - columns.past
-        self._columns, self._mask = columns, _mask(places, new)
-        self._own, self._common = locate(slots), None
-        if new == 1 and self._mask is None and not isinstance(self._own, slice):
+        self._columns, self._own, self._common = columns, locate(slots), None
+        if new == 1 and not isinstance(self._own, slice):
             # A step reads the longest stretch that all rows share, such as a prompt, in place.
-            start, end = _longest_stretch(slots[:, :-1])
+            padding = -places[:, :1].numpy()
+            start, end = _longest_stretch(slots, padding)
             if (end - start) * len(slots) >= _WORTH_SHARING:
-                self._common = locate(slots[0, start:end])
-                self._own = locate(np.delete(slots, slice(start, end), 1))
+                is_own = (places < start) | (places >= end)
+                self._common = locate(slots[0, ~is_own[0].numpy()])
+                self._own, places = (
+                    locate(slots[is_own.numpy()]),
+                    places[is_own].view(len(slots), -1),
+                )
+        self._mask = _mask(places, new)
 
     def __call__(self, layer: Hashable, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
         """Both are [rows, new, heads, size], and so is the result. `kv` has the keys first."""
@@ -45,17 +50,19 @@ class Attention:
         first_keys, first_values = columns.by_token(layer, self._common).chunk(2, 1)
         first = torch.einsum("rhgd,chd->rhgc", queries, first_keys)
         later = queries @ keys.mT
+        later = later if self._mask is None else later.add_(self._mask)
         weights = torch.cat([first, later], -1).mul_(scale).softmax(-1)
         first, later = weights.split([first.shape[-1], later.shape[-1]], -1)
         return torch.einsum("rhgc,chd->rhgd", first, first_values) + later @ values
 
 
-def _longest_stretch(slots: np.ndarray) -> tuple[int, int]:
-    """The columns in which all rows have the same slots, and those follow one another."""
-    shared = slots[0, : (slots == slots[0]).all(0).sum()]
+def _longest_stretch(slots: np.ndarray, padding: np.ndarray) -> tuple[int, int]:
+    """The positions at which all rows have the same slots, and those follow one another."""
+    starts = np.take_along_axis(slots, padding + np.arange(slots.shape[1] - padding.max()), 1)
+    shared = starts[0, : (starts == starts[0]).all(0).cumprod()[:-1].sum()]
     edges = np.r_[0, np.flatnonzero(np.diff(shared) != 1) + 1, len(shared)]
     longest = np.diff(edges).argmax()
-    return edges[longest], edges[longest + 1]
+    return int(edges[longest]), int(edges[longest + 1])
 
 
 def _mask(places: Tensor, new: int) -> Tensor | None:

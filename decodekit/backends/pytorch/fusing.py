@@ -1,32 +1,38 @@
-"""When the fused decoder may stand in for a transformers model."""
+"""When a pass of our own may stand in for a transformers model's."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
 
-from decodekit.backends.kv.store import KvStore
+from decodekit.backends.kv.store import Feed, KvStore, Pass
 from decodekit.backends.kv.texts import by_tokens
 from decodekit.backends.pytorch import positions, products
 from decodekit.backends.pytorch.llama import Decoder
+from decodekit.backends.pytorch.llama16 import BareStep
+from decodekit.backends.pytorch.passes import Passes
 from decodekit.models.base import KV_BYTES
 from decodekit.tokens.prefix import Prefix, Prompt
 
 _KINDS = ("llama", "mistral", "qwen2", "qwen3")
 _PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
 _LIBRARIES = ("torch.nn.", "transformers.", "kernels.")
-_AGREED = 1e-3  # between its logits and transformers'
+_AGREED = 1e-3  # between its float32 logits and transformers'
+_16_BITS = (torch.bfloat16, torch.float16)
+
+OwnPass = Decoder | BareStep
 
 
 class Fusion:
     """Follows a model that its user may still train, edit, hook or move."""
 
     def __init__(self, generator: Any) -> None:
-        self._generator, self._packing = generator, products.best_packing(_weights(generator))
+        self._generator = generator
         self._stamp: object = None  # None while the model does not fit
-        self._built: dict[object, Decoder | None] = {}  # for the latest stamp that was used
+        self._built: dict[object, OwnPass | None] = {}  # for the latest stamp that was used
 
     def follow(self, weights: object, lowered: bool) -> None:
         """`weights` stands for their values. `lowered` is for autocast and its kind."""
@@ -39,7 +45,7 @@ class Fusion:
             )
 
     @property
-    def decoder(self) -> Decoder | None:
+    def decoder(self) -> OwnPass | None:
         if self._stamp is None:
             return None
         if self._stamp not in self._built:
@@ -48,29 +54,44 @@ class Fusion:
         return self._built[self._stamp]
 
     @torch.inference_mode()
-    def _build(self) -> Decoder | None:
+    def _build(self) -> OwnPass | None:
         """A release of transformers may change what these classes do, so the two must agree."""
-        size = self._generator.model.embed_tokens.num_embeddings
-        ids = torch.arange(1, 5)[None] * size // 5
-        text, store = by_tokens(Prefix.root(Prompt(tuple(ids[0].tolist())))), KvStore()
+        generator, stock = self._generator, Passes(self._generator, None).pooled
+        is_narrow = generator.dtype in _16_BITS
         try:
-            decoder = Decoder(self._generator, self._packing)
-            for so_far in (text.up_to(-1), text):
-                ours = store.read([so_far], 1, decoder, KV_BYTES, lambda: True)
+            own = BareStep(generator) if is_narrow else Decoder(generator, self._packing)
+
+            def run(feed: Feed) -> Tensor:
+                return own(feed) if own.takes(feed) else stock(feed)
+
+            ours, theirs = self._trial(run), self._trial(stock)
         except (AttributeError, RuntimeError, TypeError):  # other parts, or other shapes
             return None
-        theirs = self._generator(input_ids=ids, use_cache=False).logits[:, -1:]
-        return decoder if ours.shape == theirs.shape and _near(ours, theirs) else None
+        slack = 0 if is_narrow else _AGREED
+        return own if ours.shape == theirs.shape and (ours - theirs).abs().max() <= slack else None
+
+    def _trial(self, run: Pass) -> Tensor:
+        """The logits after a prompt of three tokens and two steps."""
+        size = self._generator.model.embed_tokens.num_embeddings
+        text = by_tokens(Prefix.root(Prompt(tuple(size * n // 6 for n in range(1, 6)))))
+        store = KvStore()
+        rows = [store.read([text.up_to(end)], 1, run, KV_BYTES, lambda: True) for end in (3, 4, 5)]
+        return torch.cat(rows)
+
+    @cached_property
+    def _packing(self) -> products.Packing:
+        nbytes = sum(weight.nbytes for weight in self._generator.parameters())
+        return products.best_packing(_weights(self._generator), nbytes)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stamp": None, "_built": {}}  # a copy packs its own weights
 
 
 def fits(hf_model: Any) -> bool:
-    """Whether it is a stock Llama-style model, in float32 on the CPU, with nothing attached."""
+    """Whether it is a stock Llama-style model, on the CPU, with nothing attached."""
     config, modules = hf_model.config, list(hf_model.modules())
     source = f"transformers.models.{config.model_type}.modeling_{config.model_type}"
-    weights = {id(p): p for m in modules for p in m._parameters.values() if p is not None}
+    weights = list({p: None for m in modules for p in m._parameters.values() if p is not None})
     return (
         config.model_type in _KINDS
         and not (torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
@@ -80,7 +101,10 @@ def fits(hf_model: Any) -> bool:
         and getattr(config, "is_causal", True)
         and config.num_hidden_layers == len(hf_model.model.layers)
         and not positions.varying_ropes(hf_model.model.rotary_emb)
-        and products.can_copy(list(weights.values()))
+        and (
+            products.can_copy(weights)
+            or (products.stored_as(weights) in _16_BITS and config._attn_implementation == "sdpa")
+        )
     )
 
 
@@ -106,7 +130,3 @@ def _weights(generator: Any) -> Iterator[Tensor]:
             (mlp.down_proj,),
         ):
             yield torch.cat([part.weight for part in parts])
-
-
-def _near(a: Tensor, b: Tensor) -> bool:
-    return bool((a - b).abs().max() <= _AGREED)

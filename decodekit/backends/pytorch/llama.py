@@ -15,8 +15,6 @@ from decodekit.backends.kv.store import Feed
 from decodekit.backends.pytorch.attention import Attention
 from decodekit.backends.pytorch.products import Packing, product
 
-_MOST_SPARE = 2**23  # bytes of a joined weight that is worth holding in both layouts
-
 
 class Decoder:
     """It copies most weights, so it stands for the model only while they are unchanged."""
@@ -26,6 +24,9 @@ class Decoder:
         self._embed, self._rope, self._norm = trunk.embed_tokens, trunk.rotary_emb, trunk.norm
         self._layers = [_Layer(layer, packing) for layer in trunk.layers]
         self._head = product(head.weight, head.bias, packing)
+
+    def takes(self, feed: Feed) -> bool:
+        return True
 
     def __call__(self, feed: Feed) -> Tensor:
         ids, places = torch.tensor(feed.ids), torch.from_numpy(feed.places)
@@ -86,8 +87,7 @@ def _after_norm(
     gains, floor = norm.weight * len(norm.weight) ** 0.5, _floor(norm)
     weight = torch.cat([layer.weight for layer in layers])[order].mul_(gains)
     bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])[order]
-    too_large = packing == "batches" and weight.nbytes > _MOST_SPARE
-    multiply = product(weight, bias, "always" if too_large else packing)
+    multiply = product(weight, bias, packing)
     return lambda x: multiply(_unit(x, floor))
 
 

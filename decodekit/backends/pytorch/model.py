@@ -157,7 +157,8 @@ class TorchModel(Model):
 
     def _pass(self, feed: Feed) -> Tensor:
         self.cache.lock.yield_if_wanted()
-        return (self._tuning.decoder or self._passes.pooled)(feed)
+        own = self._tuning.decoder
+        return own(feed) if own and own.takes(feed) else self._passes.pooled(feed)
 
     def _on_own_cache(self, held: OwnCaches, texts: list[Text], keep: int) -> Tensor:
         own = held.take(texts) if keep == 1 else None

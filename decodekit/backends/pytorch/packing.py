@@ -43,7 +43,10 @@ def pack(hf_model: Any) -> bool:
     weights = [
         _matrix(module) for module in hf_model.modules() if type(module) in (nn.Linear, Conv1D)
     ]
-    if not products.can_copy(weights) or (packing := products.best_packing(weights)) == "never":
+    if not products.can_copy(weights):
+        return False
+    packing = products.best_packing(weights, sum(weight.nbytes for weight in weights))
+    if packing == products.UNPACKED:
         return False
     for module in hf_model.modules():
         if type(module) in (nn.Linear, Conv1D, NewGELUActivation):

@@ -3,7 +3,6 @@
 from typing import Any
 
 from decodekit.backends.pytorch import fusing, packing, wrappers
-from decodekit.backends.pytorch.llama import Decoder
 
 
 class Tuning:
@@ -13,7 +12,7 @@ class Tuning:
         self._fusion = fusing.Fusion(hf_model) if allowed and fusing.fits(hf_model) else None
 
     @property
-    def decoder(self) -> Decoder | None:
+    def decoder(self) -> fusing.OwnPass | None:
         """What stands in for the model's own pass, if anything does."""
         return self._fusion.decoder if self._fusion else None
 

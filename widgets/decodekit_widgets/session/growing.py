@@ -32,11 +32,12 @@ def grow(
 
     growth, shown, due = Growth(model, run.plan, run.prompt, budget), 0, 0.0
     if known and known.model is model:
-        yield from until_proven(growth, budget, budget, only=known.expanded)
-        if shown := len(growth.expanded):
-            publish(result(growth, False))
-            due = perf_counter() + _INTERVAL
-        growth.restart()
+        yield from until_proven(growth, budget, budget, only=model.cache.holds)
+        if growth.has_skipped:  # the rest has to wait for the model
+            if shown := len(growth.expanded):
+                publish(result(growth, False))
+                due = perf_counter() + _INTERVAL
+            growth.restart()
     boxes = (growth.grow_below(start, _PER_BOX) for start in state.here.boxes)
     for _ in chain(until_proven(growth, budget, budget), chain.from_iterable(boxes)):
         if len(growth.expanded) > shown and perf_counter() >= due:
