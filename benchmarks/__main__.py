@@ -18,6 +18,8 @@ SECTIONS = (
     "profile",
     "stages",
     "tour",
+    "conversation",
+    "reuse",
     "recording",
     "scaling",
     "memory",

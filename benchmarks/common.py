@@ -38,6 +38,16 @@ def race(sides: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str
     return {name: median(seconds) for name, seconds in laps(sides, rounds).items()}
 
 
+def timed(function: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        start = perf_counter()
+        result = function(*arguments)
+        spent.append(perf_counter() - start)
+        return result
+
+    return call
+
+
 def table(title: str, *columns: str) -> None:
     print(f"\n### {title}\n")
     row(*columns)
@@ -57,8 +67,8 @@ def versus(baseline: float, seconds: float) -> str:
 
 
 @cache
-def ours(name: str, backend: str = "torch") -> dk.Model:
-    return dk.load(name, backend=backend)
+def ours(name: str, backend: str = "torch", dtype: str | None = None) -> dk.Model:
+    return dk.load(name, backend=backend, dtype=dtype)
 
 
 @cache

@@ -21,19 +21,27 @@ def run() -> None:
 
 
 def _tab() -> None:
-    c.table("The Futures tab on distilgpt2, until its HTML is sent", "", "picture", "200 prefixes")
+    c.table(
+        "The Futures tab on distilgpt2, until its HTML is sent",
+        "",
+        "picture",
+        "200 prefixes",
+        "model calls",
+    )
     explorer = explore(c.ours(c.DISTILGPT2), c.PROMPT, seed=0, **c.SAMPLING)
     explorer.wait(bands=True)
     drawn: list[float] = []
     explorer._inspector.board.observe(
         lambda change: "dk-icicle" in change.new and drawn.append(perf_counter()), "overview"
     )
-    for name, value in (("tab", "Futures"), ("temperature", 0.75), ("top_p", 0.85)):
+    moves = [("temperature", 0.75), ("top_p", 0.85), ("top_p", 0.9), ("temperature", 0.8)]
+    for name, value in (("tab", "Futures"), *moves):
         drawn.clear()
-        start = perf_counter()
+        calls, start = c.ours(c.DISTILGPT2).forward_calls, perf_counter()
         explorer.controls[name].value = value
         explorer.wait()
-        c.row(f"{name} = {value}", c.ms(drawn[0] - start), c.ms(perf_counter() - start))
+        times = c.ms(drawn[0] - start), c.ms(perf_counter() - start)
+        c.row(f"{name} = {value}", *times, c.ours(c.DISTILGPT2).forward_calls - calls)
     explorer.close()
 
 

@@ -41,6 +41,24 @@ def compare(
     c.row(label, case, *cells, c.ms(reads), f"{base / reads:.1f}, {own / reads:.1f}")
 
 
+def sixteen_bits() -> None:
+    model: Any = c.ours(c.SMOL, dtype="bfloat16")
+    generate = partial(model.module.generate, **model.tokenizer(c.PROMPT, return_tensors="pt"))
+    greedy, sampling = c.LENGTH | {"do_sample": False}, c.LENGTH | c.SAMPLING
+    theirs = generate(**greedy, output_logits=True, return_dict_in_generate=True).logits
+    ours = [step.logits for step in c.cold(model, c.PROMPT, **greedy).steps]
+    sides = {
+        "generate": partial(generate, **sampling),
+        "torch": partial(c.cold, model, c.PROMPT, **sampling),
+    }
+    base, own = c.race(sides).values()
+    c.table(
+        "32 sampled tokens, bfloat16", "model", "`generate`", "default backend", "the same bits"
+    )
+    is_same = torch.equal(torch.cat(ours), torch.cat(theirs))
+    c.row(c.SMOL.partition("/")[2], c.ms(base), c.versus(base, own), "yes" if is_same else "no")
+
+
 def run() -> None:
     columns = ("`generate`", "default backend", "ONNX backend", "32 reads")
     ratios = "reads a token: `generate`, default"
@@ -61,3 +79,4 @@ def run() -> None:
     prompt = tokenizer.decode(ids[:LONG])
     label = f"SmolLM2, after {len(tokenizer.encode(prompt)):,} tokens"
     compare(label, c.SMOL, "sampling", rounds=3, prompt=prompt)
+    sixteen_bits()

@@ -12,22 +12,12 @@ from benchmarks.generation import CASES
 from decodekit.backends.pytorch import llama, products
 
 
-def timed(function: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
-        start = perf_counter()
-        result = function(*arguments)
-        spent.append(perf_counter() - start)
-        return result
-
-    return call
-
-
 def split(model: dk.Model, settings: dict[str, Any], multiplying: list[float]) -> list[float]:
     """Seconds per step: in the model, in its products, and from each pass to the next."""
     passes: list[float] = []
     ends: list[float] = []
     multiplying.clear()
-    with patch.object(model, "forward", timed(model.forward, passes)):
+    with patch.object(model, "forward", c.timed(model.forward, passes)):
         hooks = [lambda step: ends.append(perf_counter())]
         c.cold(model, c.PROMPT, hooks=hooks, **settings | c.LENGTH)
     loop = (ends[-1] - ends[0] - sum(passes[1:])) / (len(ends) - 1)
@@ -44,7 +34,7 @@ def on_cached_logits(model: dk.Model, settings: dict[str, Any]) -> float:
 
 def with_timed_products(name: str, spent: list[float]) -> dk.Model:
     def product(*arguments: Any, make: Any = products.product) -> Callable[..., Any]:
-        return timed(make(*arguments), spent)
+        return c.timed(make(*arguments), spent)
 
     with patch.object(products, "product", product), patch.object(llama, "product", product):
         return dk.load(name)

@@ -48,8 +48,15 @@ def budgets(budget: int = 2**26) -> None:
     def mib(size: float) -> str:
         return f"{size / 2**20:.0f} MiB"
 
-    c.table(f"With budgets of {mib(budget)} each", "", "cache", "trace", "growth of the process")
-    model, process = dk.load(c.DISTILGPT2, cache_bytes=budget), psutil.Process()
+    c.table(
+        f"With budgets of {mib(budget)} each",
+        "",
+        "cache",
+        "KV state",
+        "trace",
+        "growth of the process",
+    )
+    model, process = dk.load(c.DISTILGPT2, cache_bytes=budget, kv_bytes=budget), psutil.Process()
     explorer = explore(model, c.PROMPT, **c.SAMPLING, seed=0, max_trace_bytes=budget)
     explorer.wait(bands=True)
     start = process.memory_info().rss
@@ -58,7 +65,7 @@ def budgets(budget: int = 2**26) -> None:
         assert explorer.wait() and explorer.trace and explorer.error is None
         gc.collect()
         held = sum(step.nbytes for step in explorer.trace.steps)
-        sizes = model.cache.nbytes, held, process.memory_info().rss - start
+        sizes = model.cache.nbytes, model._kv().nbytes, held, process.memory_info().rss - start
         c.row(case, *map(mib, sizes))
 
     for move in range(1_000):

@@ -26,6 +26,19 @@ def run() -> None:
             model = dk.connect(url)
             for case, changes in CASES.items():
                 c.row(quantisation, case, *_measure(model, changes))
+    with servers.running() as url:
+        _listing(dk.connect(url))
+
+
+def _listing(model: dk.Model) -> None:
+    """The server's own time for a step, by how many entries it lists, and steps a request."""
+    ids, entries = model.vocabulary.encode(c.PROMPT), (0, 128, 2048)
+    c.table("A step on the server, F32", "steps a request", *(f"{n:,} entries" for n in entries))
+    ask = partial(model._complete, ids, logit_bias=[[model._letters[0], 1e4]])
+    sides = {(k, n): partial(ask, n_predict=k, n_probs=n) for k in (1, 8) for n in entries}
+    times = c.race(sides)
+    for steps in (1, 8):
+        c.row(steps, *(c.ms(times[steps, n] / steps) for n in entries))
 
 
 def _measure(model: dk.Model, changes: dict[str, float]) -> list[str]:

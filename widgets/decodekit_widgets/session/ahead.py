@@ -16,7 +16,7 @@ from decodekit_widgets.session.worker import SPARE, Job, Worker
 from decodekit_widgets.views import page
 from decodekit_widgets.views.scene import Focus, Scene
 
-# Of one batch. A wider one is slower to give way, and each row has a KV state of its own.
+# Of one batch. A wider one is slower to give way, and each row attends to its whole text.
 _ROWS, _TOKENS = 8, 4096
 _PAUSE = 0.1  # seconds for the page to draw, and for a drag to go on, before any further work
 
@@ -44,7 +44,7 @@ class LookAhead:
         near = self._prepare(self._moved, (1, -1, 2, -2))
         worker.pause(_PAUSE)
         yield None
-        # One step of a model that is not precise can take many passes, to catch up.
+        # One step of a model that is not precise can take a whole prompt, to catch up.
         while self._model.precise and not worker.waiters and next(near, StopIteration) is None:
             yield None
         yield from bands
