@@ -269,6 +269,15 @@ def test_a_model_that_uses_its_cache_otherwise_falls_back_and_stays_right():
     torch.testing.assert_close(trace.steps[-1].logits[0], expected, atol=1e-4, rtol=0)
 
 
+def test_a_window_that_is_widened_after_loading_is_followed():
+    hf = tiny("gemma")
+    model = dk.load(hf)
+    dk.generate(model, words(20), **LENGTH)
+    hf.config.sliding_window = 12
+    step = dk.generate(model, words(20), **LENGTH).steps[-1]
+    torch.testing.assert_close(step.logits[0], fresh(hf, step.prefixes[0]), atol=1e-3, rtol=0)
+
+
 def test_logits_along_a_long_text_come_in_chunks(fed):
     model, ids = loaded("gemma", fed), words(600)
     last = Prefix.root(dk.generate(model, [1, 4], max_new_tokens=1).prompt).extend_by(ids)

@@ -43,7 +43,8 @@ class Columns:
     def write(self, name: Hashable, states: Tensor, start: int) -> None:
         """`states` is [rows, new, heads, size]."""
         slots = self._index(start, start + states.shape[1], 1, states.device)
-        self._pool.sized_for(name, states).index_copy_(0, slots, states.flatten(0, 1))
+        held = self._pool.sized_for(name, states)
+        held.index_copy_(0, slots, states.flatten(0, 1).to(held.dtype))
 
     def by_head(self, name: Hashable, start: int, end: int) -> Tensor:
         """A copy [rows, heads, columns, size], laid out as transformers' caches lay theirs out."""

@@ -32,26 +32,25 @@ class Fusion:
     def __init__(self, generator: Any) -> None:
         self._generator = generator
         self._stamp: object = None  # None while the model does not fit
-        self._built: dict[object, OwnPass | None] = {}  # for the latest stamp that was used
+        self._built: tuple[object, OwnPass | None] = None, None  # for the latest stamp in use
 
     def follow(self, weights: object, lowered: bool) -> None:
         """`weights` stands for their values. `lowered` is for autocast and its kind."""
         self._stamp = None
         if not lowered and fits(self._generator):
             parts = self._generator.modules()
-            self._stamp = (
-                weights,
-                tuple((id(p), type(p).forward, vars(p).get("variance_epsilon")) for p in parts),
-            )
+            code = [(id(p), type(p).forward, vars(p).get("variance_epsilon")) for p in parts]
+            # The same object, because comparing them at each step would take too long.
+            self._stamp = self._built[0] if self._built[0] == (weights, code) else (weights, code)
 
     @property
     def decoder(self) -> OwnPass | None:
         if self._stamp is None:
             return None
-        if self._stamp not in self._built:
-            self._built.clear()
-            self._built[self._stamp] = self._build()
-        return self._built[self._stamp]
+        if self._stamp is not self._built[0]:
+            self._built = None, None  # lets go of the old copies first
+            self._built = self._stamp, self._build()
+        return self._built[1]
 
     @torch.inference_mode()
     def _build(self) -> OwnPass | None:
@@ -84,7 +83,7 @@ class Fusion:
         return products.best_packing(_weights(self._generator), nbytes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stamp": None, "_built": {}}  # a copy packs its own weights
+        return vars(self) | {"_stamp": None, "_built": (None, None)}  # a copy packs its own weights
 
 
 def fits(hf_model: Any) -> bool:

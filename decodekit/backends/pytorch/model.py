@@ -14,7 +14,7 @@ from decodekit.backends.kv.texts import Text, by_passes, by_tokens
 from decodekit.backends.pytorch import casting, positions, weights, wrappers
 from decodekit.backends.pytorch.facts import read_facts
 from decodekit.backends.pytorch.passes import Passes
-from decodekit.backends.pytorch.pooled import Unforeseen
+from decodekit.backends.pytorch.pooled import CacheLayout, Unforeseen
 from decodekit.backends.pytorch.tuning import Tuning
 from decodekit.backends.pytorch.twins import find_twins
 from decodekit.backends.pytorch.unpooled import OwnCaches
@@ -121,6 +121,11 @@ class TorchModel(Model):
         copy.generation_config = dict(self.generation_config)
         copy.cache.max_bytes, copy.kv_bytes = self.cache.max_bytes, self.kv_bytes
         return copy
+
+    def reset(self) -> None:
+        super().reset()
+        if not self.is_private:  # its config may have been given another window
+            self._passes.layout = CacheLayout(self._generator)
 
     def lacks_past(self, prefix: Prefix) -> bool:
         return not self._starts_afresh(prefix) and self._kv().lacks_past(self._text(prefix))

@@ -26,13 +26,13 @@ class Passes:
         # Padding would leak into a recurrent state, or shift positions that cannot be set.
         self.masks = "position_ids" in self._accepts and self.layout.attends_only
         self.device = torch.device("cpu")  # of the inputs
-        self.is_foreseen = bool(self._cache_name) and self.layout.is_stock
+        self.is_foreseen = bool(self._cache_name)  # until a pass shows otherwise
 
     @property
     def can_pool(self) -> bool:
         is_odd = self.layout.is_recurrent or wrappers.virtual_tokens(self._peft)
         needs_own = (self.has_encoder and is_odd) or wrappers.reads_whole_text(self._peft)
-        return self.is_foreseen and not needs_own
+        return self.is_foreseen and self.layout.is_stock and not needs_own
 
     @property
     def virtual(self) -> int:
