@@ -79,6 +79,22 @@ def test_a_model_with_no_language_head_is_refused_by_name():
         dk.load(tf.GPT2Model(TINY["gpt2"]()))
 
 
+def test_a_model_whose_logits_would_not_be_those_of_generate_is_refused():
+    config = tf.XLNetConfig(vocab_size=40, d_model=32, n_layer=1, n_head=4, d_inner=32)
+    with pytest.raises(ValueError, match="XLNetLMHeadModel is not supported"):
+        dk.load(tf.XLNetLMHeadModel(config))
+
+
+def test_an_encoder_decoder_with_experts_gives_the_ids_of_generate():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 4, "num_experts": 2}
+    config = tf.SwitchTransformersConfig(vocab_size=40, decoder_start_token_id=0, **sizes)
+    hf = tf.SwitchTransformersForConditionalGeneration(config).eval()
+    settings = {"do_sample": False, "max_new_tokens": 4}
+    assert [dk.generate(dk.load(hf), PROMPT, **settings).token_ids] == reference(
+        hf, PROMPT, **settings
+    )[0]
+
+
 @pytest.mark.parametrize("failing_call", range(6))
 def test_an_interrupt_inside_a_forward_pass_corrupts_nothing(failing_call):
     hf, calls = tiny("llama"), iter(range(1000))

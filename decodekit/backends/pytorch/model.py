@@ -24,6 +24,8 @@ from decodekit.models.identity import Identity
 from decodekit.tokens.prefix import Prefix, Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 
+# Their logits come from a mask token after the text, or from all ids fed beside a cache.
+_OTHER_INPUTS = ("cpmant", "flaubert", "fsmt", "xlm", "xlnet")
 _TRIAL_TOKENS, _TRIAL_ERROR = 12, 1e-4  # the error is a share of the largest logit
 
 
@@ -41,6 +43,8 @@ class TorchModel(Model):
         kind, config = type(generator).__name__, generator.config
         if not generator.can_generate() or generator.main_input_name != "input_ids":
             raise ValueError(f"{kind} does not generate text from token ids.")
+        if config.model_type in _OTHER_INPUTS:
+            raise ValueError(f"{kind} is not supported: its `generate` builds inputs of its own.")
         generation = hf_model.generation_config.to_diff_dict()
         start = generation.get("decoder_start_token_id", generation.get("bos_token_id"))
         if config.is_encoder_decoder and start is None:

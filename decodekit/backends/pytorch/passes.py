@@ -92,6 +92,7 @@ class Passes:
         ids = torch.tensor(feed.ids, device=self.device)
         if encoded:
             output = BaseModelOutput(encoded.hidden)
+            output.router_logits = None  # a mixture of experts passes its encoder's on
             return {
                 "encoder_outputs": output,
                 "attention_mask": encoded.mask,
