@@ -49,10 +49,10 @@ def test_a_changed_setting_costs_nothing_before_the_first_changed_token(distil):
     first = dk.generate(distil, "The keeper saw", seed=1, temperature=0.8, max_new_tokens=16)
     with patch.object(distil, "_pass", wraps=distil._pass) as passes:
         second = first.rerun(temperature=0.9)
-    fed = [call.args[1].numel() for call in passes.call_args_list]
+    fed = [len(row) for call in passes.call_args_list for row in call.args[0].ids]
     change = next(t for t in range(16) if first.token_ids[t] != second.token_ids[t])
     assert 0 < change < 15
-    assert fed == [1] * (15 - change)  # the KV state is rewound too, not rebuilt
+    assert fed == [1] * (15 - change)  # the KV state of the start is shared
 
 
 def test_the_cache_keeps_to_its_bytes_and_drops_the_least_recently_used():

@@ -161,6 +161,7 @@ class RowCache:
             lost.append(batch := history.batch_of(row.parent))
         for earlier in reversed(lost):
             self._forward(earlier, 1)
+            self.lock.yield_if_wanted()
 
     def _forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
         with torch.inference_mode():

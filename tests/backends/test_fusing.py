@@ -137,7 +137,7 @@ def test_it_is_for_models_that_were_loaded_by_name(tmp_path):
 def test_a_16_bit_step_has_the_bits_of_generate(kind, dtype, tmp_path):
     saved(tmp_path, *FUSED[kind])
     model, ids = dk.load(tmp_path, dtype=dtype), [1, 7, 9, 11]
-    settings = {"do_sample": False, "max_new_tokens": 40, "min_new_tokens": 40}
+    settings = {"do_sample": False, "max_new_tokens": 40}
     trace = dk.generate(model, ids, **settings)
     assert is_fused(model)
     _, output = reference(model.hf_model, ids, output_logits=True, **settings)

@@ -14,6 +14,7 @@ from decodekit.backends.kv import store, tree
 from decodekit.backends.kv.store import CHUNK, KvStore
 from decodekit.backends.pytorch.passes import Passes
 from decodekit.backends.pytorch.unpooled import OwnCaches
+from decodekit.models.lock import Preempted
 from decodekit.tokens.prefix import Prefix
 
 LENGTH = {"max_new_tokens": 8, "min_new_tokens": 8, "seed": 0}
@@ -248,6 +249,15 @@ def test_an_interrupt_inside_a_pass_keeps_what_was_read(fed, monkeypatch):
     fed.clear()
     model.forward([first.sequences[0].prefix], 1)
     assert tokens(fed) == 1
+
+
+def test_background_work_gives_way_between_the_chunks_of_a_prompt(fed):
+    model = loaded("llama", fed)
+    with pytest.raises(Preempted), model.cache.lock.in_background(lambda: len(fed) > 2):
+        dk.generate(model, words(5 * CHUNK), max_new_tokens=1)
+    fed.clear()
+    dk.generate(model, words(5 * CHUNK), max_new_tokens=1)
+    assert tokens(fed) == 3 * CHUNK
 
 
 def interrupt(*_):

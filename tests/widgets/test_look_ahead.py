@@ -197,6 +197,7 @@ def test_it_gives_way_after_the_pass_in_flight(kind, interrupt):
 def test_a_16_bit_model_gives_way_in_the_middle_of_catching_up():
     model = MODELS["bfloat16"]()
     trace = dk.generate(model, list(FROM), seed=0, **OPEN)
+    model.kv_bytes = 0
     dk.generate(model, [4, 5], max_new_tokens=1)  # the KV state is now another prompt's
     calls, forced = model.forward_calls, trace.fork_tokens(20, (trace.token_ids[20] + 1) % 40)
     with (

@@ -31,6 +31,11 @@ class Feed:
     saved: list[Saved] = field(default_factory=list)
 
     @property
+    def is_later_chunk(self) -> bool:
+        """Whether it goes on with a long text, before which background work should give way."""
+        return bool(self.past and self.columns.width - self.past == CHUNK)
+
+    @property
     def places(self) -> np.ndarray:
         """[rows, width]: each column's position in its row. Padding is negative."""
         lengths = np.array([[len(text.ids)] for text in self.texts])

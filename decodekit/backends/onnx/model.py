@@ -78,7 +78,8 @@ class OnnxModel(Model):
         return store.read(texts, keep, self._pass, self.kv_bytes, lambda: self._own_export)
 
     def _pass(self, feed: Feed) -> Tensor:
-        self.cache.lock.yield_if_wanted()
+        if feed.is_later_chunk:
+            self.cache.lock.yield_if_wanted()
         held, columns = self.kv_state, feed.columns
         before = [text.labels[: feed.past - columns.width] for text in feed.texts]
         labels, held.labels = held.labels, []

@@ -165,7 +165,8 @@ class TorchModel(Model):
         return prefix.position == 0 or prefix.length - 1 == self._rebuilds_after
 
     def _pass(self, feed: Feed) -> Tensor:
-        self.cache.lock.yield_if_wanted()
+        if feed.is_later_chunk:
+            self.cache.lock.yield_if_wanted()
         own = self._tuning.decoder
         return own(feed) if own and own.takes(feed) else self._passes.pooled(feed)
 

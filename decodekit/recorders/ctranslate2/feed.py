@@ -16,7 +16,7 @@ from decodekit.backends.ctranslate2 import to_tensor
 _POLL_SECONDS = 0.5
 _RELEASE_SECONDS = 10
 
-_running: set[Feed] = set()
+_running: set[EngineFeed] = set()
 
 
 class Token(NamedTuple):
@@ -25,7 +25,7 @@ class Token(NamedTuple):
     is_last: bool
 
 
-class Feed:
+class EngineFeed:
     """One call of `generate_batch`. The engine waits in its callback until it is asked again."""
 
     def __init__(self, generator: Any, prompt: list[str], options: dict[str, Any]) -> None:

@@ -17,7 +17,7 @@ from decodekit.config.plan import switched_on
 from decodekit.config.settings import Settings
 from decodekit.generation import Hooks, Stream, start
 from decodekit.loop import Run
-from decodekit.recorders.ctranslate2.feed import Feed, Token, check_free
+from decodekit.recorders.ctranslate2.feed import EngineFeed, Token, check_free
 from decodekit.results.row import WholeRow
 from decodekit.results.step import Step
 from decodekit.search.base import Pick, Weight
@@ -76,7 +76,7 @@ def record_ctranslate2(  # type: ignore[misc]
 class _EngineStream(Stream):
     def __init__(self, model: CTranslate2Model, run: Run, hooks: Hooks) -> None:
         super().__init__(model, run, hooks)
-        feed = Feed(model.generator, model.tokens(run.prompt.ids), _options(model, run))
+        feed = EngineFeed(model.generator, model.tokens(run.prompt.ids), _options(model, run))
         self._steps = _drive(model, feed, run)
         self._stop = weakref.finalize(self, feed.close)
         self._engine = f"{_PRESET} ({model.generator.compute_type})"
@@ -125,7 +125,7 @@ def _options(model: CTranslate2Model, run: Run) -> dict[str, Any]:
     return options
 
 
-def _drive(model: CTranslate2Model, feed: Feed, run: Run) -> Iterator[tuple[Run, Step]]:
+def _drive(model: CTranslate2Model, feed: EngineFeed, run: Run) -> Iterator[tuple[Run, Step]]:
     import ctranslate2
 
     if _draws(run.plan.settings):
@@ -146,7 +146,7 @@ def _drive(model: CTranslate2Model, feed: Feed, run: Run) -> Iterator[tuple[Run,
 
 
 def _with_own_logits(
-    model: CTranslate2Model, feed: Feed, run: Run
+    model: CTranslate2Model, feed: EngineFeed, run: Run
 ) -> Iterator[tuple[Token, Tensor]]:
     """The engine reports logits after its bans. A pass over the text gives those that they hid.
 
