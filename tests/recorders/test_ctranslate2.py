@@ -64,13 +64,13 @@ def record(generator, tokenizer):
 @pytest.fixture
 def reported(monkeypatch):
     """The logits of every step that the engine has computed, as it gave them."""
-    rows, on_token = [], ct2_feed.Feed._on_token
+    rows, on_token = [], ct2_feed.EngineFeed._on_token
 
     def spy(feed, result):
         rows.append(ct2_feed.to_tensor(result.logits)[0])
         return on_token(feed, result)
 
-    monkeypatch.setattr(ct2_feed.Feed, "_on_token", spy)
+    monkeypatch.setattr(ct2_feed.EngineFeed, "_on_token", spy)
     return rows
 
 
@@ -282,7 +282,7 @@ def test_a_feed_lasts_until_the_engine_lets_go_of_its_callback():
     engine = SimpleNamespace(
         num_generators=1, generate_batch=lambda prompts, callback, **_: held.append(callback)
     )
-    feed = ct2_feed.Feed(engine, ["a"], {"include_prompt_in_result": False})
+    feed = ct2_feed.EngineFeed(engine, ["a"], {"include_prompt_in_result": False})
     feed.close()
     assert feed.take() is None
     feed.thread.join(0.2)
