@@ -12,7 +12,6 @@ from decodekit.results.distributions import Distribution
 from decodekit.results.partial_row import ROW_OVERHEAD, TOP_ENTRIES, PartialRow
 from decodekit.results.stage_result import StageResult
 from decodekit.results.step import Step, TokenSummary
-from decodekit.stages.base import REMOVED
 
 _ROW_BYTES = 8 * (TOP_ENTRIES + 16) + ROW_OVERHEAD  # of a usual partial row
 _MOST_SURVIVORS = 512  # a row with no more than this lists them all
@@ -67,5 +66,5 @@ def _worth_listing(d: Distribution, wanted: list[int]) -> Tensor:
 def _shortened(result: StageResult, ids: Tensor, chosen: list[int]) -> PartialRow:
     row = result.row
     if result.stage and row.alive == 0 and row.survivors() <= _MOST_SURVIVORS:
-        ids = row.ids[row.values.cpu() > REMOVED]
+        ids = torch.tensor(row.best(int(row.survivors())), dtype=torch.long)
     return PartialRow.shortened(row, ids, chosen)

@@ -62,17 +62,18 @@ class PartialRow(Row):
     @classmethod
     def shortened(cls, row: Row, ids: Tensor, chosen: Iterable[int]) -> PartialRow:
         """The same row, listing only these ids. The ranks of the `chosen` tokens stay known."""
-        listed = torch.zeros(row.size, dtype=torch.bool).index_fill_(0, ids.cpu(), True)[row.ids]
+        # No index as long as a whole row is made: freed, it would leave a hole in the heap.
+        ids, places = row.find(ids.cpu().unique())
         values = row.values.cpu()
-        dropped = values[~listed & (values > REMOVED)]
+        dropped = values.index_fill(0, places, REMOVED)
         tail, ceiling = row.tail, row.ceiling
-        if len(dropped):
+        if count := int((dropped > REMOVED).count_nonzero()):
             tail = float(dropped.logsumexp(0).double().logaddexp(torch.tensor(tail).double()))
             ceiling = max(ceiling, float(dropped.max()))
-        alive = row.alive + len(dropped)
+        alive = row.alive + count
         low = (i for i in chosen if not row.score(i) >= ceiling and not math.isnan(row.rank(i)))
         return replace(
-            cls.listing(row.size, row.ids[listed], values[listed], tail, ceiling, alive),
+            cls.listing(row.size, ids, values[places], tail, ceiling, alive),
             is_logprobs=row.is_logprobs,
             whole_entropy=row.entropy(),
             low_ranks={i: (row.rank(i), row.mass_up_to(i)) for i in low},
@@ -99,6 +100,10 @@ class PartialRow(Row):
     @property
     def nbytes(self) -> int:
         return 2 * len(self.packed_ids) + ROW_OVERHEAD
+
+    def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        places = torch.isin(self.ids, ids).nonzero()[:, 0]
+        return self.ids[places], places
 
     def entropy(self) -> float:
         """Unless it was recorded, it is known only if the others have too little mass to matter."""

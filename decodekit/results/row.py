@@ -46,6 +46,10 @@ class Row(ABC):
     def nbytes(self) -> int: ...
 
     @abstractmethod
+    def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the ids that are listed, and their places in `values`."""
+
+    @abstractmethod
     def entropy(self) -> float:
         """In nats."""
 
@@ -127,6 +131,9 @@ class WholeRow(Row):
     @property
     def nbytes(self) -> int:
         return self._scores.nbytes
+
+    def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return ids, ids
 
     def entropy(self) -> float:
         return float(entropy(self._scores))
