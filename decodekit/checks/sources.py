@@ -23,7 +23,7 @@ def is_path(source: Any) -> bool:
     return bool(is_named) or os.path.exists(os.path.expanduser(source))  # noqa: PTH110, PTH111
 
 
-def as_text(stream: Any, errors: str = "strict") -> IO[str]:
+def as_text(stream: Any, errors: str = "strict", newline: str | None = None) -> IO[str]:
     """A binary stream in UTF-8, UTF-16 or UTF-32, with any BOM and any line ends, as text."""
     buffered = io.BufferedReader(stream)
-    return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]), errors)
+    return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]), errors, newline)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -61,11 +61,13 @@ class Engine:
     nest: Callable[[dict[str, Any]], dict[str, Any]] = as_is  # the reverse: a request's body
     finish: Callable[[SettingsDraft], None] = lambda draft: None  # rules that span several keys
 
-    # For "Copy as code"
+    # For "Copy as code" and `write_settings`
     write: Callable[[CodeCall, dict[str, Any]], str] | None = None  # is given the arguments
     adapt: Callable[[CodeCall], None] = lambda call: None  # says the same with settings that it has
     greedy: Mapping[str, Any] | None = None  # how to ask for it, if not with do_sample
     spells_out: tuple[str, ...] = ()  # settings whose defaults cannot be known, so always written
+    no_limit: Mapping[str, Any] = field(default_factory=dict)  # how to ask for any length
+    most: Mapping[str, int] = field(default_factory=dict)  # entries that it takes in a setting
     runs_encoders: bool = False
 
     def knows(self, key: str) -> bool:
@@ -80,12 +82,19 @@ class Engine:
         """Setting -> the key that it is written as."""
         return {key.setting: name for name, key in self.keys.items() if key.write}
 
-    def arguments(self, call: CodeCall) -> dict[str, Any]:
+    def arguments(self, values: Mapping[str, Any], call: CodeCall | None) -> dict[str, Any]:
+        """There is no call for a file, which serves any prompt."""
         return {
-            name: key.write(call.values[key.setting], call)
+            name: key.write(values[key.setting], call)
             for name, key in self.keys.items()
-            if key.write and key.setting in call.values
+            if key.write and key.setting in values
         }
+
+    def over_limits(self, values: Mapping[str, Any]) -> Iterator[str]:
+        for name, most in self.most.items():
+            if (count := len(values.get(name, ()))) > most:
+                limit = f"{self.name} refuses more than {most:,} entries in {name}"
+                yield f"{limit}; this has {count:,}."
 
     def request_fields(self, settings: Settings) -> dict[str, Any]:
         """The given settings, to add to a request. Those that it has no key for are left out."""

@@ -10,10 +10,16 @@ from typing import Any
 
 from decodekit.checks import limits
 from decodekit.checks.sources import as_text
-from decodekit.engines import llama_command, ollama, webui
+from decodekit.engines import llama_command, modelfile, ollama, webui
 from decodekit.engines.llama_cpp import LLAMA_CPP
 
 _TOO_DEEP = f"The settings are nested too deeply; the limit is {limits.SETTINGS_DEPTH} levels."
+# Files that lie beside a model's generation_config.json, each with keys that only it has.
+_NEIGHBOURS = {
+    "config.json, which describes its architecture": ("architectures", "model_type"),
+    "tokenizer_config.json, which describes its tokenizer": ("tokenizer_class",),
+    "adapter_config.json, which describes an adapter": ("peft_type",),
+}
 
 
 def read_file(path: str | PathLike[str]) -> bytes:
@@ -24,27 +30,33 @@ def read_file(path: str | PathLike[str]) -> bytes:
         return stream.read(limits.SETTINGS_BYTES + 1)
 
 
-def parse(content: str | bytes) -> tuple[Any, str | None]:
-    """What a file holds, and the one source that writes such a format, if only one does."""
+def decoded(content: str | bytes, newline: str | None = None) -> str:
+    """`newline=""` keeps the line ends as they are."""
     if len(content) > limits.SETTINGS_BYTES:
         raise ValueError(
             f"The settings are too large; the limit is {limits.SETTINGS_BYTES:,} bytes."
         )
+    if isinstance(content, str):
+        return StringIO(content, newline).read().removeprefix("\ufeff")
     try:
-        stream = StringIO(content, None) if isinstance(content, str) else as_text(BytesIO(content))
-        text = stream.read().removeprefix("\ufeff")
+        return as_text(BytesIO(content), newline=newline).read()
     except UnicodeDecodeError as error:
         raise ValueError(
             f"The settings are not UTF-8 or UTF-16 text, at byte {error.start}."
         ) from None
+
+
+def parse(content: str | bytes) -> tuple[Any, str | None]:
+    """What a file holds, and the one source that writes such a format, if only one does."""
+    text = decoded(content)
     if fenced := re.fullmatch(r"```\w*\n(.*)```", text.strip(), re.DOTALL):  # from a model's card
         text = fenced[1]
     if not text.strip():
         raise ValueError("The settings are empty.")
     if text.lstrip().startswith(("{", "[", "//")):
-        return _json(text), None
-    if ollama.is_modelfile(text):
-        return ollama.read_modelfile(text), ollama.OLLAMA.name
+        return parse_json(text), None
+    if modelfile.is_modelfile(text):
+        return modelfile.read_modelfile(text), ollama.OLLAMA.name
     if llama_command.is_command(text):
         return llama_command.read_command(text), LLAMA_CPP.name
     return _yaml(text), webui.WEBUI.name
@@ -63,7 +75,15 @@ def check_size(data: Any) -> None:
     raise ValueError(_TOO_DEEP)
 
 
-def _json(text: str) -> Any:
+def check_neighbours(data: Mapping[str, Any]) -> None:
+    for file, keys in _NEIGHBOURS.items():
+        if any(data.get(key) for key in keys):
+            raise ValueError(
+                f"This is a model's {file}. Its decoding settings are in generation_config.json."
+            )
+
+
+def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except RecursionError:

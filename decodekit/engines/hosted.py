@@ -69,7 +69,16 @@ def _flatten_sglang(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return VLLM.flatten({**data, **own} if isinstance(own, Mapping) else data)
 
 
-OPENAI = replace(VLLM, name="openai", defaults=_NEUTRAL)
+# Other servers with its routes take vLLM's keys too, so those are read, but never written.
+_OPENAI_OWN = names(
+    "temperature top_p frequency_penalty presence_penalty n max_tokens stop logit_bias guided_json"
+)
+OPENAI = replace(
+    VLLM,
+    name="openai",
+    keys={n: k if n in _OPENAI_OWN else replace(k, write=None) for n, k in VLLM.keys.items()},
+    defaults=_NEUTRAL,
+)
 RESPONSES = Engine(
     "openai-responses",
     "vllm",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from decodekit.checks import limits
 from decodekit.checks.values import strings
 from decodekit.config.options import OPTIONS
 from decodekit.config.presets import ENDLESS, PRESETS
@@ -58,6 +59,12 @@ def _write_samplers(order: list[str], _: CodeCall) -> list[str]:
     return list(dict.fromkeys(sampler[stage] for stage in order))
 
 
+def all_samplers(running: list[str]) -> list[str]:
+    """Every stage that has a sampler, with the running ones in this order."""
+    moved = (stage for stage in running if stage in _OPTIONAL)
+    return [next(moved) if stage in running else stage for stage in _OPTIONAL]
+
+
 def _read_bias(value: Any) -> dict[Any, Any]:
     """Pairs or a mapping, where false is a ban. It reports them as records, with null for that."""
     entries = value.items() if isinstance(value, Mapping) else value
@@ -73,9 +80,10 @@ def _write_bias(pairs: tuple[tuple[int, float], ...], _: CodeCall) -> list[list[
     return [[i, bias > -math.inf and bias] for i, bias in pairs]
 
 
-def _window(size: int, call: CodeCall) -> int:
-    """What -1 means depends on the build."""
-    return size if size >= 0 else len(call.trace.prompt.ids) + call.trace.plan.max_steps
+def _window(size: int, call: CodeCall | None) -> int:
+    """What -1 means depends on the build, so "all" is written as a size that covers it."""
+    whole = len(call.trace.prompt.ids) + call.trace.plan.max_steps if call else limits.PROMPT_TOKENS
+    return size if size >= 0 else whole
 
 
 def _finish(draft: SettingsDraft) -> None:
@@ -159,7 +167,7 @@ _KEYS = {
     "json_schema": SCHEMA,
     "n_cmpl": alias("num_return_sequences"),
     "n": alias("num_return_sequences"),
-    "chat_template_kwargs": alias("chat_template_kwargs"),
+    "chat_template_kwargs": EngineKey("chat_template_kwargs"),
     "seed": alias("seed", read_seed),
 }
 _OPENAI_KEYS = names("max_tokens max_completion_tokens n chat_template_kwargs")
@@ -188,5 +196,10 @@ LLAMA_CPP = Engine(
     write=_write,
     adapt=_adapt,
     greedy={"temperature": 0},
-    spells_out=tuple(key.setting for key in _KEYS.values() if key.write and key is not SCHEMA),
+    spells_out=tuple(
+        key.setting
+        for name, key in _KEYS.items()
+        if key.write and name not in ("json_schema", "chat_template_kwargs")
+    ),
+    no_limit={"n_predict": -1},
 )

@@ -1,7 +1,6 @@
-"""Ollama: a Modelfile, a request's options, and the prompt that its templates write."""
+"""Ollama: the options of a request or a Modelfile, and the prompt that its templates write."""
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -21,6 +20,7 @@ from decodekit.engines.base import (
 from decodekit.engines.call import CodeCall, Expression, inline, lines
 from decodekit.engines.go_template import GoTemplate
 from decodekit.engines.llama_cpp import LLAMA_CPP
+from decodekit.engines.modelfile import COMMANDS
 from decodekit.engines.vllm import (
     OPENAI_LACKS,
     OPENAI_QUIET,
@@ -30,53 +30,8 @@ from decodekit.engines.vllm import (
 )
 from decodekit.trace import Trace
 
-_NAMED = "PARAMETER|MESSAGE"  # a name comes before their value
-_OTHERS = "FROM|TEMPLATE|SYSTEM|ADAPTER|LICENSE|REQUIRES|RENDERER|PARSER|DRAFT"
-_COMMANDS = f"{_NAMED}|{_OTHERS}"
-_GAP = re.compile(r"(?:\s+|#.*)*+")
-_COMMAND = re.compile(
-    rf'''(?:(?P<command>{_NAMED})[ \t]+(?P<name>\w+)|(?P<other>{_OTHERS}))[ \t]+
-    (?: """(?P<block>(?s:.*?))""" | "(?!"")(?P<quoted>(?s:.*?))" | (?P<bare>[^"\s].*) )[ \t]*$''',
-    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
-)
 _REQUEST = names("model prompt messages stream system template raw suffix images logprobs tools")
 _DROPPED = names("top_k min_p n logit_bias repeat_penalty repetition_penalty options")
-
-
-def is_modelfile(text: str) -> bool:
-    return bool(re.match(rf"(?i){_GAP.pattern}({_COMMANDS})[ \t]+[^:\s]", text))
-
-
-def read_modelfile(text: str) -> dict[str, Any]:
-    """As the request that means the same."""
-    options: dict[str, Any] = {}
-    request: dict[str, Any] = {"options": options}
-    for found in _commands(text):
-        value = found["block"] or found["quoted"] or (found["bare"] or "").strip()
-        command = (found["command"] or found["other"]).upper()
-        if command == "MESSAGE":
-            message = {"role": found["name"].lower(), "content": value}
-            request.setdefault(command, []).append(message)
-        elif command != "PARAMETER":
-            request[command] = value
-        elif found["name"] == "stop":
-            options.setdefault("stop", []).append(value)
-        else:
-            options[found["name"]] = {"true": True, "false": False}.get(value.lower(), value)
-    return request
-
-
-def _commands(text: str) -> Iterator[re.Match[str]]:
-    at = 0
-    while (gap := _GAP.match(text, at)) and (at := gap.end()) < len(text):
-        if not (found := _COMMAND.match(text, at)):
-            line, start = text.count("\n", 0, at) + 1, text[at : at + 60].partition("\n")[0]
-            raise ValueError(
-                f"Line {line} of the Modelfile cannot be read: {start!r}. Write a command such as "
-                "PARAMETER top_k 40, and close any quotes."
-            )
-        yield found
-        at = found.end()
 
 
 def write_prompt(source: str, messages: Sequence[tuple[str, str]]) -> str:
@@ -189,7 +144,7 @@ OLLAMA = Engine(
     lacks={"tfs_z": (1,), "think": ()},
     quiet=(
         *_REQUEST,
-        *_COMMANDS.split("|"),
+        *COMMANDS.split("|"),
         *names(
             "options keep_alive context top_logprobs num_ctx num_keep num_batch num_gpu num_gqa "
             "num_thread main_gpu numa low_vram f16_kv vocab_only use_mmap use_mlock "
@@ -202,7 +157,11 @@ OLLAMA = Engine(
     finish=_finish,
     write=_write,
     greedy={"temperature": 0},
-    spells_out=tuple(k.setting for name, k in _KEYS.items() if k.write and name != "format"),
+    # Newer versions refuse a request that has typical_p, even at 1.
+    spells_out=tuple(
+        k.setting for n, k in _KEYS.items() if n not in ("format", "typical_p", "seed")
+    ),
+    no_limit={"num_predict": -1},
 )
 # Its routes in OpenAI's style. Its own top-k still applies.
 OLLAMA_V1 = Engine(

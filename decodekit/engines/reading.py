@@ -30,12 +30,6 @@ _RECOGNISED = (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, SILLYTAVERN, WEBUI, CTRANS
 _BY_NAME = (OLLAMA_V1, OPENAI, RESPONSES, GEMINI, SGLANG, SGLANG_NATIVE, INTERNLM)
 SOURCES = {engine.name: engine for engine in (*_RECOGNISED, *_BY_NAME)}
 _WARNINGS = 20  # the keys beyond these share one
-# Files that lie beside a model's generation_config.json, each with keys that only it has.
-_NEIGHBOURS = {
-    "config.json, which describes its architecture": ("architectures", "model_type"),
-    "tokenizer_config.json, which describes its tokenizer": ("tokenizer_class",),
-    "adapter_config.json, which describes an adapter": ("peft_type",),
-}
 
 
 @dataclass(frozen=True)
@@ -85,11 +79,7 @@ def import_settings(content: Any, engine: str | None = None) -> ImportedSettings
         )
     files.check_size(data)
     data = {str(key): value for key, value in data.items()}
-    for file, keys in _NEIGHBOURS.items():
-        if any(data.get(key) for key in keys):
-            raise ValueError(
-                f"This is a model's {file}. Its decoding settings are in generation_config.json."
-            )
+    files.check_neighbours(data)
     if "chat_completion_source" in data:
         raise ValueError(
             "This is SillyTavern's chat completion preset, whose meaning is up to each provider. "
@@ -133,7 +123,7 @@ def _read(source: Mapping[str, Any], engine: Engine) -> ImportedSettings:
                 refused[key.setting] = error
     engine.finish(draft)
     for name, value in data.items():
-        if name not in engine.keys and (reason := _lost(engine, name, value)):
+        if name not in engine.keys and (reason := lost_because(engine, name, value)):
             draft.left_out[name] = reason
     for name, setting in list(draft.taken.items()):
         if not PRESETS[engine.preset].allows(setting, draft.values.get(setting)):
@@ -177,7 +167,7 @@ def _number(value: Any) -> Any:
         return value
 
 
-def _lost(engine: Engine, name: str, value: Any) -> str | None:
+def lost_because(engine: Engine, name: str, value: Any) -> str | None:
     """Why a key that is no setting matters, if it does."""
     value = _number(value)
     if engine.is_quiet(name) or value is False or value in (None, "", [], {}):

@@ -12,6 +12,7 @@ from decodekit.engines import own
 from decodekit.engines.base import Engine
 from decodekit.engines.call import CodeCall, as_written, literal
 from decodekit.engines.ctranslate2 import CTRANSLATE2
+from decodekit.engines.differences import order_differences, prompt_differences
 from decodekit.engines.internlm import INTERNLM
 from decodekit.engines.llama_cpp import LLAMA_CPP
 from decodekit.engines.ollama import OLLAMA
@@ -31,10 +32,6 @@ CAVEAT = "# Note: "
 _NOT_PASSED = (
     *("max_trace_bytes", "max_input_length", "max_length", "order", "seed", "stages"),
     *("forced_token_ids", "chat_template_kwargs", "penalize_prompt", "do_sample"),
-)
-_BANS = (
-    *("allowed_token_ids", "bad_words_ids", "no_repeat_ngram_size", "suppress_tokens"),
-    *("min_length", "min_new_tokens", "json_schema", "regex"),
 )
 
 
@@ -74,6 +71,7 @@ def _written(call: CodeCall, engine: Engine) -> str:
     assert engine.write
     _start_after_fork(call)
     engine.adapt(call)
+    call.notes += engine.over_limits(call.values)
     call.values = {
         name: value
         for name, value in call.values.items()
@@ -85,7 +83,7 @@ def _written(call: CodeCall, engine: Engine) -> str:
     elif not sampling:
         call.values |= engine.greedy
     call.notes += _differences(call, engine)
-    return engine.write(call, engine.arguments(call))
+    return engine.write(call, engine.arguments(call.values, call))
 
 
 def _acting(trace: Trace, engine: Engine) -> dict[str, Any]:
@@ -164,26 +162,19 @@ def _differences(call: CodeCall, engine: Engine) -> Iterator[str]:
     except ValueError as error:
         yield f"{name} may refuse this call: {str(error)!r}"
         return
-    mine = {stage.name: stage.parameters for stage in trace.stages}
-    theirs = {stage.name: stage.parameters for stage in stages}
+    mine, theirs = ({stage.name: stage for stage in each} for each in (trace.stages, stages))
     yield from (
         f"{name} adds the stage {s}." for s in theirs if s not in {*mine, *OPTIONS, "greedy"}
     )
     for stage in (s for s in mine if s not in theirs and s in call.values):
         if switched_on(settings, stage) and (settings.sampling or not STAGES[stage].keeps_cuts):
             yield f"{name} skips {stage} in such a call."
-    shared = [s for s in theirs if s in mine]
-    if _telling(shared) != _telling([s for s in mine if s in theirs]):
-        yield f"{name} runs the stages in another order: {', '.join(shared)}."
-    for stage in (s for s in theirs if s in mine and "penalize_prompt" in theirs[s]):
+    yield from order_differences(trace.stages, stages, name)
+    for stage in (s for s in theirs if s in mine and "penalize_prompt" in theirs[s].parameters):
         if stage == "bad_words_ids" and not any(word[1:] for word in settings.bad_words_ids):
             continue
-        here, there = mine[stage].get("penalize_prompt"), theirs[stage]["penalize_prompt"]
-        if here != there:
-            yield f"in {name}, {stage} {'also sees' if there else 'does not see'} the prompt."
-        elif here and theirs[stage].get("skip", 0) > mine[stage].get("skip", 0):
-            yield f"in {name}, {stage} does not see the prompt's first token."
-        if call.fork and not there and not call.fork_is_output:
+        yield from prompt_differences(mine[stage], theirs[stage], name)
+        if call.fork and not (theirs[stage].parameters["penalize_prompt"] or call.fork_is_output):
             yield f"in {name}, {stage} does not see the fork, which is part of the prompt there."
     if settings.json_schema or settings.regex:
         yield f"{name} has its own rules for a constraint's whitespace and tokens."
@@ -192,9 +183,3 @@ def _differences(call: CodeCall, engine: Engine) -> Iterator[str]:
     if waiting and rules.stops_wait != trace.settings.engine.stops_wait:
         when = "only after" if rules.stops_wait else "even before"
         yield f"in {name}, a stop string ends the text {when} min_new_tokens."
-
-
-def _telling(order: list[str]) -> list[str]:
-    """The stages whose places matter. Before the first filter, that of a ban does not."""
-    first = next((i for i, name in enumerate(order) if STAGES[name].sampling_only), len(order))
-    return [name for name in order[:first] if name not in _BANS] + order[first:]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from decodekit.checks import limits
 from decodekit.config.no_effect import NOT_MODELLED
 from decodekit.engines.base import Engine, EngineKey, Unmodelled, names, off_when_empty, same
 from decodekit.engines.call import CodeCall, Expression, inline, lines
@@ -90,5 +91,6 @@ TRANSFORMERS = Engine(
         "max_matching_ngram_size target_lookbehind chat_format trust_remote_code"
     ),
     write=_write,
+    no_limit={"max_new_tokens": limits.OPEN_ENDED_STEPS},
     runs_encoders=True,
 )

@@ -27,7 +27,6 @@ from decodekit.engines.call import CodeCall, Expression, inline, lines, literal
 from decodekit.engines.weights import Location
 
 _BIAS = 100.0  # it clamps a bias to this size
-_MOST = {"stop_strings": 4, "allowed_token_ids": 1024, "logit_bias": 1024}
 _RULES = ("json", "regex")  # of structured_outputs; older versions call them guided_json and so on
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the limits that it can be given
 # What any server with OpenAI's routes accepts, besides settings.
@@ -126,9 +125,6 @@ def _adapt(call: CodeCall) -> None:
         )
     if any(_BIAS < abs(bias) < math.inf for _, bias in values["logit_bias"]):
         notes.append(f"vllm limits a bias to ±{_BIAS:g}.")
-    for name, most in _MOST.items():
-        if (count := len(values[name])) > most:
-            notes.append(f"vllm refuses more than {most:,} entries in {name}; this has {count:,}.")
 
 
 def _loading(call: CodeCall) -> tuple[str, str]:
@@ -190,7 +186,7 @@ VLLM = Engine(
         "logit_bias": EngineKey("logit_bias", _clamped, _clamped),
         "bad_words": EngineKey("bad_words_ids", _read_words, _write_words),
         "truncate_prompt_tokens": alias("max_input_length", lambda k: None if k == -1 else k),
-        "chat_template_kwargs": alias("chat_template_kwargs"),
+        "chat_template_kwargs": EngineKey("chat_template_kwargs"),
         "guided_json": SCHEMA,
         "guided_regex": EngineKey("regex"),
         "json_schema": alias("json_schema"),
@@ -217,4 +213,5 @@ VLLM = Engine(
     write=_write,
     adapt=_adapt,
     greedy={"temperature": 0},
+    most={"stop_strings": 4, "allowed_token_ids": 1024, "logit_bias": 1024},
 )

@@ -1,0 +1,198 @@
+"""The keys and values that make an engine decode as some settings do, or why none can.
+
+The result is read back, and its stages are compared with those of the settings.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+from decodekit.checks import limits
+from decodekit.checks.wording import listing, warn
+from decodekit.config.options import OPTIONS, setting_ids
+from decodekit.config.plan import make_plan, switched_on, waits
+from decodekit.config.settings import ARGUMENT, IMPORTED, MODEL_CONFIG, UNKNOWN, Settings
+from decodekit.engines.base import Engine
+from decodekit.engines.differences import order_differences, prompt_differences
+from decodekit.engines.llama_cpp import all_samplers
+from decodekit.engines.reading import import_settings
+from decodekit.stages import STAGES
+from decodekit.stages.bans import LogitBias, SuppressTokens
+from decodekit.stages.base import Stage
+from decodekit.tokens.vocabulary import Vocabulary
+
+# What is asked for, and where it ends. A file keeps its own, unless the settings state them.
+OF_THE_TASK = (
+    *("max_new_tokens", "max_length", "stop_strings", "eos_token_id", "json_schema", "regex"),
+    *("num_return_sequences", "max_input_length", "chat_template_kwargs", "seed"),
+)
+# A model's files often set these, so even their neutral values are written.
+_ALWAYS = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+# An engine needs no key for these, if its stages come out the same.
+_SHOWN_BY_STAGES = ("do_sample", "order", "penalize_prompt", "repeat_last_n", "min_keep")
+# Parameters of a stage that decide only exact ties, or that are compared apart.
+_NOT_COMPARED = ("keep_ties", "ties", "exceed", "clamp", "penalize_prompt", "skip", "last_step")
+_BANNING_BIAS = -100  # the lowest that an OpenAI-style request takes
+
+
+def fields_for(settings: Settings, engine: Engine) -> tuple[dict[str, Any], set[str]]:
+    """The engine's keys with their values, and the settings that they take the place of."""
+    if any(settings.origin(name) == UNKNOWN for name in OPTIONS):
+        raise ValueError(
+            "These settings came with a text or a reply, and some of them are unknown. State the "
+            "ones that you want, with dk.Settings(...)."
+        )
+    stages, stated = _stages(settings), _stated(settings, engine)
+    values = _acting(settings, stages, engine) | stated
+    keys = engine.spellings
+    is_on = {name for name, value in values.items() if value != OPTIONS[name].default}
+    if lacking := [n for n in values if n in is_on and n not in (*keys, *_SHOWN_BY_STAGES)]:
+        raise _refusal(engine, [f"there is no key for {listing(lacking)}."])
+    wanted = {*is_on, *stated, *_ALWAYS, *engine.spells_out}
+    fields = engine.arguments({n: v for n, v in values.items() if n in wanted}, None)
+    fields = {key: value for key, value in fields.items() if value is not None}
+    if "stop_token_ids" in fields:  # they add to the model's own, unless that is ignored
+        fields["ignore_eos"] = settings.origin("eos_token_id") != IMPORTED
+    if values.get("max_new_tokens") == limits.OPEN_ENDED_STEPS:
+        del fields[keys["max_new_tokens"]]
+        fields |= engine.no_limit
+    fields = json.loads(json.dumps(fields, default=dict))
+    if problems := [*engine.over_limits(values), *_differences(settings, stages, fields, engine)]:
+        raise _refusal(engine, problems)
+    replaced = {*OPTIONS} - {*OF_THE_TASK} | {*stated}
+    return fields, replaced | ({"max_new_tokens"} if "max_length" in stated else set())
+
+
+def _refusal(engine: Engine, problems: list[str]) -> ValueError:
+    return ValueError(
+        f"These settings cannot be written for {engine.name}: {' Also, '.join(problems)} Choose "
+        f"settings under preset={engine.preset!r}, which follows its rules."
+    )
+
+
+def _stages(settings: Settings) -> list[Stage]:
+    """Those that bear on the choice of a token."""
+    ids = (i for _, some in setting_ids(settings.effective()) for i in some)
+    size = max(max(ids, default=0) + 1, settings.num_beams)
+    # Every engine applies a constraint first, and compiling one would need the tokenizer.
+    bare = settings.replace(json_schema=None, regex=None, eos_token_id=0)
+    bare = bare.replace(max_new_tokens=settings.max_new_tokens or settings.min_new_tokens + 1)
+    stages = list(make_plan(bare, Vocabulary(size), 1).stages)
+    if stages and stages[-1].name == "greedy":  # a cut just before it leaves the best token
+        while stages[1:] and stages[-2].sampling_only and stages[-2].value_acts_as == "cut":
+            del stages[-2]
+    return stages
+
+
+def _stated(settings: Settings, engine: Engine) -> dict[str, Any]:
+    """Those of `OF_THE_TASK` that somebody chose. No engine has decodekit's random numbers."""
+    origins = {name: settings.origin(name) for name in OF_THE_TASK if name != "seed"}
+    stated = {n: getattr(settings, n) for n, o in origins.items() if o in (ARGUMENT, IMPORTED)}
+    for length in ("max_new_tokens", "max_length"):
+        if origins[length] == MODEL_CONFIG and not stated.keys() & {"max_new_tokens", "max_length"}:
+            stated[length] = getattr(settings, length)
+    stated = {n: v for n, v in stated.items() if v is not None}
+    if stated.get("max_new_tokens"):
+        stated.pop("max_length", None)
+    eos, models_own = stated.get("eos_token_id"), settings.inherited.get("eos_token_id", (None,))[0]
+    if eos == () and engine.spellings.get("eos_token_id") != "stop_token_ids":
+        raise _refusal(engine, ["eos_token_id cannot be switched off there."])
+    if origins["eos_token_id"] == IMPORTED and "eos_token_id" in engine.keys:
+        raise _refusal(engine, ["eos_token_id must list all the ids, the model's own too."])
+    if eos and "eos_token_id" not in engine.spellings:
+        if eos == models_own:
+            del stated["eos_token_id"]
+        elif settings.preset == "transformers":  # as from the model's own generation_config.json
+            warn(f"eos_token_id is left out: {engine.name} takes it from the model's file.")
+            del stated["eos_token_id"]
+    return stated
+
+
+def _acting(settings: Settings, stages: Sequence[Stage], engine: Engine) -> dict[str, Any]:
+    """Every setting of the decoding itself, at its neutral value unless it has a say."""
+    running, usual = [stage.name for stage in stages], Settings(engine.preset)
+    values: dict[str, Any] = {}
+    for name in (name for name in OPTIONS if name not in (*OF_THE_TASK, "max_trace_bytes")):
+        ranks_beams = name == "length_penalty" and settings.has_beams
+        is_idle = name in STAGES and name not in running and not ranks_beams
+        if waits(settings, name):
+            is_own = name in settings.given and name in engine.spells_out
+            values[name] = getattr(settings if is_own else usual, name)
+        elif not is_idle:
+            values[name] = getattr(settings, name) if switched_on(settings, name) else None
+        # transformers warns of a filter's key, even a neutral one, in a call that does not sample.
+        elif settings.sampling or engine.greedy or not STAGES[name].sampling_only:
+            values[name] = None
+    values = {name: OPTIONS[name].default if v is None else v for name, v in values.items()}
+    values |= {"do_sample": settings.sampling, "order": all_samplers(running)}
+    if engine.greedy and not (settings.sampling or settings.has_beams):
+        values |= engine.greedy
+    if "logit_bias" in engine.spellings and (banned := _early_bans(stages)[1]):
+        biases = dict(values["logit_bias"]) | dict.fromkeys(values["suppress_tokens"], -math.inf)
+        values["suppress_tokens"] = ()
+        if "suppress_tokens" in engine.spellings:  # JSON has no infinity
+            values["suppress_tokens"] = tuple(sorted(i for i in banned if biases[i] == -math.inf))
+            biases = {i: bias for i, bias in biases.items() if bias > -math.inf}
+        values["logit_bias"] = tuple(sorted(biases.items()))
+    if values["bad_words_ids"] and "bad_words" in engine.keys:
+        raise _refusal(engine, ["it takes bad_words_ids only as text."])
+    return values
+
+
+def _early_bans(stages: Sequence[Stage]) -> tuple[list[Stage], set[int]]:
+    """The stages without their bans of single tokens before any filter, and those tokens.
+
+    Some engines ban a token by its bias, and others by a list.
+    """
+    early = list(takewhile(lambda s: s.name == "temperature" or not s.sampling_only, stages))
+    biases = [pair for s in early if isinstance(s, LogitBias) for pair in s.logit_bias]
+    banned = {i for s in early if isinstance(s, SuppressTokens) for i in s.suppress_tokens}
+    banned |= {i for i, bias in biases if bias <= _BANNING_BIAS}
+    left = LogitBias(tuple(pair for pair in biases if pair[0] not in banned))
+    rest = (left if isinstance(s, LogitBias) else s for s in early)
+    kept = [s for s in rest if not isinstance(s, SuppressTokens) and s != LogitBias(())]
+    return [*kept, *stages[len(early) :]], banned
+
+
+def _differences(
+    settings: Settings, stages: Sequence[Stage], fields: dict[str, Any], engine: Engine
+) -> Iterator[str]:
+    try:
+        theirs = import_settings(engine.nest(dict(fields)), engine.name).settings
+        their_stages, their_bans = _early_bans(_stages(theirs))
+    except ValueError as error:
+        yield f"it would refuse them. {error}"
+        return
+    own_stages, own_bans = _early_bans(stages)
+    own, other = ({stage.name: stage for stage in each} for each in (own_stages, their_stages))
+    if own_bans != their_bans:
+        yield "it would ban other tokens by suppress_tokens or logit_bias."
+    yield from (f"it would skip {name}." for name in own if name not in other)
+    yield from (f"it would add {name}." for name in other if name not in own)
+    yield from order_differences(own_stages, their_stages, "it")
+    for name in (name for name in own if name in other):
+        yield from prompt_differences(own[name], other[name], engine.name)
+        here, there = _effect(own[name]), _effect(other[name])
+        for key in (key for key in here if here[key] != there[key]):
+            yield f"{name} would run with {key}={there[key]!r:.60}, not {here[key]!r:.60}."
+    is_waiting = settings.stop_strings and settings.min_new_tokens
+    if is_waiting and settings.engine.stops_wait != theirs.engine.stops_wait:
+        yield "it has another rule for stop_strings before min_new_tokens."
+
+
+def _effect(stage: Stage) -> dict[str, Any]:
+    """A stage's parameters, in a form that is equal wherever their effect is."""
+    values = {key: value for key, value in stage.parameters.items() if key not in _NOT_COMPARED}
+    values.pop("eos_token_id", None)
+    if "floor" in values:
+        values["temperature"] = max(values["temperature"], values.pop("floor"))
+    if "top_k" in values:
+        values["top_k"] = max(values["top_k"], values.pop("min_keep"))
+    for window in values.keys() & {"repeat_last_n", "dry_penalty_last_n"}:
+        values[window] = -1 if values[window] >= limits.PROMPT_TOKENS else values[window]
+    return values
