@@ -29,6 +29,7 @@ SECTIONS = (
     "diagnosis",
     "complaints",
     "inference",
+    "fidelity",
     "server",
     "latency",
     "kernel",

@@ -22,6 +22,7 @@ _LEAVES = {
     "infer_settings": "analysis.inference.infer",
     "Comparison": "analysis.compare",
     "compare": "analysis.compare",
+    "compare_models": "analysis.fidelity.comparing",
     "Finding": "analysis.findings.base",
     "diagnose": "analysis.findings.diagnose",
     "pivots": "analysis.futures.pivots",
@@ -29,6 +30,7 @@ _LEAVES = {
     "spellings": "analysis.futures.spellings",
     "score": "analysis.score",
     "stable_range": "analysis.stable",
+    "recommend": "analysis.sweep.recommend",
     "summarize": "analysis.sweep.summary",
     "reopen": "analysis.sweep.table",
     "sweep": "analysis.sweep.table",
@@ -36,6 +38,7 @@ _LEAVES = {
     "connect": "backends.server.connecting",
     "read_settings": "engines.reading",
     "SequenceGenerator": "engines.sequence_generator",
+    "write_settings": "engines.writing",
     "record_ctranslate2": "recorders.ctranslate2.recording",
     "from_response": "recorders.responses.reading",
     "read_log": "recorders.logs.reading",
@@ -46,6 +49,7 @@ _LEAVES = {
 if TYPE_CHECKING:
     from decodekit.analysis.attribute import attribute
     from decodekit.analysis.compare import Comparison, compare
+    from decodekit.analysis.fidelity.comparing import compare_models
     from decodekit.analysis.findings.base import Finding
     from decodekit.analysis.findings.diagnose import diagnose
     from decodekit.analysis.futures.pivots import pivots
@@ -54,12 +58,14 @@ if TYPE_CHECKING:
     from decodekit.analysis.inference.infer import infer_settings
     from decodekit.analysis.score import score
     from decodekit.analysis.stable import stable_range
+    from decodekit.analysis.sweep.recommend import recommend
     from decodekit.analysis.sweep.summary import summarize
     from decodekit.analysis.sweep.table import reopen, sweep
     from decodekit.backends.loading import load
     from decodekit.backends.server.connecting import connect
     from decodekit.engines.reading import read_settings
     from decodekit.engines.sequence_generator import SequenceGenerator
+    from decodekit.engines.writing import write_settings
     from decodekit.recorders.ctranslate2.recording import record_ctranslate2
     from decodekit.recorders.logs.reading import read_log
     from decodekit.recorders.responses.reading import from_response
@@ -94,6 +100,7 @@ __all__ = [
     "astream",
     "attribute",
     "compare",
+    "compare_models",
     "connect",
     "diagnose",
     "distribution",
@@ -109,6 +116,7 @@ __all__ = [
     "pivots",
     "read_log",
     "read_settings",
+    "recommend",
     "record",
     "record_ctranslate2",
     "reopen",
@@ -120,4 +128,5 @@ __all__ = [
     "sweep",
     "top_k_mask",
     "top_p_mask",
+    "write_settings",
 ]

@@ -18,7 +18,7 @@ from mock_server import serving, tokenizer
 
 import decodekit as dk
 from decodekit.analysis.futures import growth
-from decodekit.analysis.sweep.workers import _Handle
+from decodekit.analysis.workers import _Handle
 from decodekit.tokens import grammar
 
 PROMPT, RUN = [1, 5, 6], {"do_sample": False, "max_new_tokens": 4, "eos_token_id": []}
@@ -124,7 +124,7 @@ def test_no_pickle_holds_the_key_but_a_worker_is_given_it():
         for holder in (model, model.vocabulary, tree):
             assert b"s3cret" not in pickle.dumps(holder)
         server.seen.clear()
-        dk.generate(pickle.loads(pickle.dumps(_Handle(model))).model, PROMPT, **RUN)
+        dk.generate(pickle.loads(pickle.dumps(_Handle([model]))).models[0], PROMPT, **RUN)
         assert {key for _, _, key in server.seen} == {"Bearer s3cret"}
 
 

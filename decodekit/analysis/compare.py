@@ -13,6 +13,7 @@ from torch import Tensor
 from decodekit.analysis import replay
 from decodekit.analysis.causes.inquiry import Cause, Inquiry
 from decodekit.analysis.causes.logits import Drift, drift
+from decodekit.analysis.divergence import kl_divergence
 from decodekit.analysis.other_side import OtherSide, other_side, rows_along
 from decodekit.checks.values import Number
 from decodekit.checks.wording import number, plural
@@ -48,6 +49,7 @@ class ComparedStep:
     gap: float = 0.0  # how far a's raw logits put a's pick above b's
     gap_b: float = 0.0  # and how far b's do
     known: bool = True  # False if a pick is None because it is unknown
+    kl: float = 0.0  # KL(a ‖ b) of the raw distributions; with partial rows, at least this
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +65,7 @@ class Comparison:
     cause: Cause | None = None  # why, if they part
     evidence: tuple[str, ...] = ()
     b: Trace | None = None  # b's own run, if there is one
+    focus: int | None = None  # the step that `show` opens at
 
     @property
     def first_flip(self) -> int | None:
@@ -242,6 +245,7 @@ def _compared(
         gap=gaps[0],
         gap_b=gaps[1],
         known=known_a and known_b,
+        kl=0.0 if side.shares_logits else kl_divergence(own.raw.row, other.raw.row),
     )
 
 

@@ -3,6 +3,9 @@
 import math
 from statistics import NormalDist
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 def wilson(hits: float, count: float, confidence: float = 0.95) -> tuple[float, float]:
     """Wilson's score interval, which keeps a width when all trials agree."""
@@ -13,3 +16,20 @@ def wilson(hits: float, count: float, confidence: float = 0.95) -> tuple[float, 
     half = z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
     low = (middle - half) / scale if hits else 0.0
     return low, (middle + half) / scale if hits < count else 1.0
+
+
+def independent_trials(hits: NDArray[np.float64], counts: NDArray[np.float64]) -> float:
+    """How many independent trials would tell as much as these, by prompt.
+
+    The prompts are the sample. The more alike one prompt's outcomes are, the nearer this comes to
+    the number of prompts (Kish's design effect). When all agree, nothing shows that they are not.
+    """
+    hits, counts = hits[counts > 0], counts[counts > 0]
+    prompts, total = len(counts), counts.sum()
+    if prompts < 2:
+        return float(total)
+    rate = hits.sum() / total
+    if rate in (0, 1):
+        return prompts
+    variance = prompts / (prompts - 1) * np.square(hits - rate * counts).sum() / total**2
+    return float(np.clip(rate * (1 - rate) / max(variance, 1e-300), prompts, total))

@@ -138,6 +138,11 @@ class RowCache:
             self._rows.popitem(last=False)
         self.nbytes = len(self._rows) * (row.nbytes + ENTRY_BYTES)
 
+    def discard(self, prefix: Prefix) -> None:
+        with self.lock.claim():
+            if (row := self._rows.pop(prefix.key, None)) is not None:
+                self.nbytes -= row.nbytes + ENTRY_BYTES
+
     def room(self, row_bytes: int) -> int:
         """How many rows of this size it can hold."""
         return self.max_bytes // (row_bytes + ENTRY_BYTES)

@@ -6,12 +6,13 @@ from itertools import cycle
 import pandas as pd
 from matplotlib.collections import LineCollection
 
+from decodekit.analysis.sweep.recommend import Recommendation
 from decodekit.analysis.sweep.summary import summarize
 from decodekit.checks import limits
 from decodekit.checks.values import expect, unknown
 from decodekit.plots import style
 from decodekit.plots.lettering import SANS, columns, font, legible
-from decodekit.plots.style import GREY, MUTED, SERIES, Figure
+from decodekit.plots.style import FAINT, GREY, INK, MUTED, SERIES, Figure
 
 _MARKERS = "osD^vPX*"
 _CELLS = len(SERIES) * len(_MARKERS)  # past this, two cells would look the same
@@ -23,8 +24,16 @@ _AXES = {
 }
 
 
-def tradeoff(table: pd.DataFrame, x: str = "distinct_2", y: str = "logprob_per_token") -> Figure:
-    """Likelihood against diversity, with intervals, from a sweep's rows or their summary."""
+def tradeoff(
+    table: pd.DataFrame | Recommendation, x: str | None = None, y: str | None = None
+) -> Figure:
+    """Two measures with their intervals, from a sweep's rows, their summary or a recommendation.
+
+    By default they are likelihood against diversity, or a recommendation's metric and limit.
+    """
+    if isinstance(table, Recommendation):
+        return _recommended(table, x, y or table.metric)
+    x, y = x or "distinct_2", y or "logprob_per_token"
     expect(table, pd.DataFrame, "the DataFrame from dk.sweep, or its summary")
     summary = table if "samples" in table.columns else summarize(table)
     limits.check("The number of cells in one plot", len(summary), _CELLS)
@@ -61,6 +70,33 @@ def tradeoff(table: pd.DataFrame, x: str = "distinct_2", y: str = "logprob_per_t
         legend = page.legend(points, ["-"] * len(points), loc="outside right upper")
         for entry, label in zip(legend.get_texts(), labels, strict=True):
             entry.set(text=label, **font(label, SANS))
+    return page
+
+
+def _recommended(found: Recommendation, x: str | None, y: str) -> Figure:
+    """What a limit rules out is shaded. The best cell has a ring, and its ties dotted ones."""
+    x = x or next(name for name in (*found.limits, "ends_in_loop", "distinct_2") if name != y)
+    summary = summarize(found.rows, measures=[x, y], confidence=found.confidence)
+    page, marks = tradeoff(summary, x, y), {found.cell: "best"} | dict.fromkeys(found.ties, "tie")
+    axes = page.axes[0]
+    for name, (start, end), shade in (
+        (x, axes.get_xlim(), axes.axvspan),
+        (y, axes.get_ylim(), axes.axhspan),
+    ):
+        least, most = found.limits.get(name, (-math.inf, math.inf))
+        for span in ((start, least), (most, end)):
+            if span[0] < span[1]:
+                shade(*span, color=FAINT, alpha=0.7, linewidth=0, zorder=0)
+        axes.set(**{"xlim" if name == x else "ylim": (start, end)})
+    for (cell, row), entry in zip(summary.iterrows(), page.legends[0].get_texts(), strict=True):
+        if mark := marks.get(str(cell)):
+            line = "solid" if mark == "best" else "dotted"
+            axes.scatter(row[x], row[y], 260, "none", edgecolors=INK, linestyle=line, zorder=4)
+            entry.set(
+                text=f"{entry.get_text()} ({mark})", weight="bold" if mark == "best" else "normal"
+            )
+    if found.limits.keys() & {x, y}:
+        axes.set_title("Shaded: outside the limit", loc="right", color=MUTED, fontsize=8)
     return page
 
 

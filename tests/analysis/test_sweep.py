@@ -21,7 +21,7 @@ import torch
 from helpers import DISTILGPT2, constant, tiny, toy
 
 import decodekit as dk
-from decodekit.analysis.sweep import workers
+from decodekit.analysis import workers
 
 sweep = partial(dk.sweep, progress=False)
 PROMPTS = [[1], [3, 4, 5]]

@@ -11,7 +11,7 @@ import transformers as tf
 from helpers import reference, tiny
 
 import decodekit as dk
-from decodekit.analysis.sweep import workers
+from decodekit.analysis import workers
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +28,8 @@ def expected(hf):
 
 
 def in_worker(model):
-    return pickle.loads(pickle.dumps(workers._Handle(model)))
+    workers._held.clear()
+    return pickle.loads(pickle.dumps(workers._Handle([model])))
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_a_revision_and_a_subfolder_choose_every_file_in_a_worker_too(snapshot):
     save(snapshot("model", "v2") / "inner", other, "ba")
     assert greedy(dk.load("someone/model")) == expected(tiny("gpt2"))
     loaded = dk.load("someone/model", revision="v2", subfolder="inner")
-    for model in (loaded, in_worker(loaded).build()):
+    for model in (loaded, in_worker(loaded).models[0]):
         assert (greedy(model), model.vocabulary.encode("ab")) == (expected(other), [1, 0])
         assert model.generation_config["max_new_tokens"] == 3
 
@@ -100,7 +101,7 @@ def test_the_token_reaches_transformers_and_nothing_that_is_shown_or_saved(tmp_p
     calls = spy(monkeypatch, tf.AutoConfig, tf.AutoTokenizer, tf.AutoModelForCausalLM)
     model = dk.load(tmp_path, token=TOKEN)
     recipe = in_worker(model)
-    recipe.build()
+    assert recipe.models
     assert len(calls) >= 6
     assert {options["token"] for options in calls} == {TOKEN}
     trace = dk.generate(model, "ab", max_new_tokens=2)
@@ -125,7 +126,7 @@ def test_a_quantization_config_reaches_the_weights(tmp_path, monkeypatch):
     pytest.importorskip("accelerate")
     save(tmp_path, tiny("llama"))
     calls, config = spy(monkeypatch, tf.AutoModelForCausalLM), tf.QuantoConfig()
-    in_worker(dk.load(tmp_path, quantization_config=config)).build()
+    assert in_worker(dk.load(tmp_path, quantization_config=config)).models[0]
     assert [options["quantization_config"] for options in calls] == [config] * 2
 
 
@@ -160,7 +161,7 @@ def test_a_gguf_file_loads_by_path_or_by_name(gguf_path, monkeypatch, capfd):
     capfd.readouterr()
     by_path = dk.load(gguf_path)
     assert capfd.readouterr() == ("", "")
-    for model in (by_path, dk.load(folder, gguf_file="tiny.gguf"), in_worker(by_path).build()):
+    for model in (by_path, dk.load(folder, gguf_file="tiny.gguf"), in_worker(by_path).models[0]):
         assert (model.name, model.context_length) == (str(gguf_path), 64)
         assert (greedy(model), model.vocabulary.decode([3, 6])) == (expected(hf), "ABC")
     assert by_path.in_dtype("bfloat16").dtype == "bfloat16"
@@ -227,6 +228,6 @@ def test_onnx_reads_the_same_files_and_casts_through_torch(snapshot, tmp_path, m
     files = {"revision": "v2", "subfolder": "inner"}
     model = dk.load("someone/model", backend="onnx", **files)
     assert (model.dtype, model.context_length, greedy(model)) == ("float32", 16, expected(hf))
-    assert in_worker(model).build().generation_config["max_new_tokens"] == 3
+    assert in_worker(model).models[0].generation_config["max_new_tokens"] == 3
     narrow = dk.load("someone/model", dtype="bfloat16", **files)
     assert model.in_dtype("bfloat16").cache.identity.weights == narrow.cache.identity.weights

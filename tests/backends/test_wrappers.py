@@ -11,7 +11,7 @@ import transformers as tf
 from helpers import tiny
 
 import decodekit as dk
-from decodekit.analysis.sweep import workers
+from decodekit.analysis import workers
 
 peft = pytest.importorskip("peft")
 pytestmark = [
@@ -211,7 +211,7 @@ def test_an_adapter_needs_peft_and_torch(tmp_path, monkeypatch):
 def test_a_sweeps_worker_gets_the_adapter(tmp_path, adapter):
     hf = saved(tmp_path, adapter)
     for model in (dk.load(hf), dk.load(tmp_path / "adapter")):
-        assert_same(pickle.loads(pickle.dumps(workers._Handle(model))).build(), hf)
+        assert_same(pickle.loads(pickle.dumps(workers._Handle([model]))).models[0], hf)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
@@ -235,7 +235,7 @@ def test_a_device_map_can_leave_the_embeddings_on_disk(tmp_path):
     assert model.hf_model.get_input_embeddings().weight.is_meta
     assert_same(model, tiny("llama"), atol=1e-5)
     assert model.cache.refresh().weights == dk.load(tmp_path).cache.identity.weights
-    rebuilt = pickle.loads(pickle.dumps(workers._Handle(model))).build()
+    rebuilt = pickle.loads(pickle.dumps(workers._Handle([model]))).models[0]
     assert rebuilt.hf_model.hf_device_map == model.hf_model.hf_device_map
     with pytest.raises(ValueError, match="offloaded"):
         model.in_dtype("bfloat16")

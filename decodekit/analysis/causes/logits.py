@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from decodekit.analysis.divergence import kl_divergence, size_in_words
 from decodekit.models.base import Model
 from decodekit.models.identity import Identity
 from decodekit.results.row import Row
@@ -17,13 +18,6 @@ from decodekit.tokens.prefix import Prefix, Prompt
 _LIKELY = math.log(0.01)  # rounding is judged on tokens that could be picked
 _USUAL_LOGIT = 32.0  # for log-probabilities, which do not show how large the logits were
 _FITTED = 20  # top entries through which a line is fitted
-# A mean KL divergence, and what usually causes one below it.
-_SIZES = (
-    (0.01, "small, about what 8-bit weights cost"),
-    (0.1, "moderate, about what 5 or 6 bits cost"),
-    (0.6, "large, about what 4 bits or a fine-tune cost"),
-    (math.inf, "very large, as between two models, or with a broken one"),
-)
 
 
 class Drift(NamedTuple):
@@ -33,7 +27,7 @@ class Drift(NamedTuple):
     step: int
     token_id: int
     logit: float  # the size of the logits
-    divergence: float  # KL(a ‖ b). Tokens that either side does not list count as one.
+    divergence: float  # KL(a ‖ b), or a lower bound on it
     same_best: bool
 
 
@@ -48,16 +42,14 @@ def drift(t: int, a: StageResult, b: StageResult) -> Drift:
     gap, token_id = torch.maximum(*gaps).nan_to_num(0, math.inf, 0).max(0)
     true = [r for r in (a, b) if not r.row.is_logprobs]
     size = max((abs(float(r.scores[i])) for r in true for i in r.best(1)), default=_USUAL_LOGIT)
-    both = ~(known_a.isnan() | known_b.isnan())
-    p, q = (x[both].double().exp() for x in (known_a, known_b))
-    p, q = (torch.cat([x, (1 - x.sum()).clamp(min=1e-6)[None]]) for x in (p, q))
-    divergence = max(float(torch.xlogy(p, p / q.clamp(min=1e-30)).sum()), 0.0)
-    return Drift(float(gap), t, int(token_id), size, divergence, a.best(1) == b.best(1))
+    return Drift(
+        float(gap), t, int(token_id), size, kl_divergence(a.row, b.row), a.best(1) == b.best(1)
+    )
 
 
 def size_of(drifts: Sequence[Drift], is_bound: bool) -> str:
     mean = sum(d.divergence for d in drifts) / len(drifts)
-    meaning = next(words for most, words in _SIZES if mean < most)
+    meaning = size_in_words(mean)
     agree = sum(d.same_best for d in drifts)
     return (
         f"The difference is {meaning}: a KL divergence of {'at least ' * is_bound}{mean:.2g} "
@@ -82,11 +74,11 @@ def line_through(reported: Sequence[Row], own: Sequence[Row]) -> Line | None:
     return Line(slope, float(np.abs(y - slope * x).max()))
 
 
-def config_changes(a: Identity, b: Identity) -> list[str]:
+def config_changes(a: Identity, b: Identity, sides: tuple[str, str] = ("a", "b")) -> list[str]:
     own, other = a.facts.config, b.facts.config
     names = dict.fromkeys([*own, *other]) if own and other else {}
     return [
-        f"{name} is {own.get(name)} in a and {other.get(name)} in b"
+        f"{name} is {own.get(name)} in {sides[0]} and {other.get(name)} in {sides[1]}"
         for name in names
         if own.get(name, "None") != other.get(name, "None")
     ]

@@ -1,6 +1,7 @@
 """What a sweep covers: its prompts and its cells of settings, all checked before anything runs."""
 
 import math
+from ast import literal_eval
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
@@ -14,8 +15,9 @@ from decodekit.checks import limits
 from decodekit.checks.values import plain
 from decodekit.checks.wording import warn
 from decodekit.config.no_effect import InertSettingWarning, inert_settings, warn_unmodelled
+from decodekit.config.options import OPTIONS
 from decodekit.config.plan import inherit, switched_on
-from decodekit.config.settings import Settings
+from decodekit.config.settings import IMPORTED, Settings
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.models.prompts import encode_prompt
@@ -73,7 +75,7 @@ def make_cells(
         seen[label] += 1
         label += f" ({seen[label]})" if seen[label] > 1 else ""
         with blaming(f"In the cell {label!r}"):
-            settings = _merged(model, fixed, changes)
+            settings = _merged(model, fixed, given)
         keep = settings.max_input_length, settings.chat_template_kwargs
         if keep not in encoded:
             encoded[keep] = []
@@ -98,8 +100,10 @@ def make_cells(
 
 
 def settings_table(cells: list[Cell]) -> pd.DataFrame:
-    """A row per cell, and a column for each setting that any cell gives: the values in effect."""
+    """A row per cell, with the value in effect of each setting that a cell or a file gives."""
     names = dict.fromkeys(name for cell in cells for name in cell.settings.given)
+    inherited = (name for cell in cells for name in cell.settings.inherited)
+    names |= dict.fromkeys(name for name in inherited if name not in ("seed", "eos_token_id"))
     if any(cell.settings.preset for cell in cells):
         names = {"preset": None} | names
     table = {"cell": pd.Series([cell.label for cell in cells])}
@@ -110,15 +114,46 @@ def settings_table(cells: list[Cell]) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def _merged(model: Model, fixed: Settings, changes: dict[str, Any]) -> Settings:
-    settings = fixed.replace(**changes)
+def settings_in(row: Any) -> Settings:
+    """The reverse of `settings_table`, for one row of a sweep."""
+    # NaN marks a column from another sweep, or a None that has been through a file.
+    given = {n: parsed(row[n]) for n in ("preset", *OPTIONS) if n in row and not is_nan(row[n])}
+    given |= {n: _pattern(row[n]) for n in ("regex", "json_schema") if given.get(n) is not None}
+    return Settings(**given)
+
+
+def parsed(value: Any) -> Any:
+    """A CSV file holds tuples, and the values of a mixed column, as their repr."""
+    try:
+        return literal_eval(value) if isinstance(value, str) else value
+    except (ValueError, SyntaxError):
+        return value  # a word, such as a preset's name
+
+
+def _pattern(value: Any) -> Any:
+    """A pattern such as "[1,2]" is no repr. pandas reads one such as "12" as a number."""
+    if isinstance(plain(value), int | float):
+        raise ValueError(
+            f"The row's regex is {value}, which is not text. Read with dtype={{'regex': str}}."
+        )
+    return value
+
+
+def is_nan(value: Any) -> bool:
+    return value is not None and pd.api.types.is_scalar(value) and bool(pd.isna(value))
+
+
+def _merged(model: Model, fixed: Settings, cell: Any) -> Settings:
+    settings = fixed.replace(**_changes(cell))
+    inherited = {**settings.inherited, **getattr(cell, "inherited", {})}
+    imported = {name: pair for name, pair in inherited.items() if pair[1] == IMPORTED}
     for name, argument in _SET_BY_SWEEP.items():
         if name in settings.given and switched_on(settings, name):
             raise ValueError(f"A sweep sets {name} itself. Use its {argument}= argument.")
     given = {name: value for name, value in settings.given.items() if name not in _SET_BY_SWEEP}
     if given.get("max_length"):
         given.setdefault("max_new_tokens", None)  # the model's own does not apply
-    return inherit(Settings(settings.preset, **given), model.generation_config)
+    return inherit(Settings(settings.preset, **given).inherit(imported), model.generation_config)
 
 
 def _changes(cell: Any) -> dict[str, Any]:

@@ -1,24 +1,19 @@
 """A sweep's rows reduced to one per cell: means, diversity and bootstrap intervals."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
-from pandas.api.types import infer_dtype, is_numeric_dtype
+from pandas.api.types import infer_dtype
 
-from decodekit.analysis.intervals import wilson
-from decodekit.checks.values import SEED, Number, expect, one_of, plain, unknown
+from decodekit.analysis.intervals import independent_trials, wilson
+from decodekit.analysis.sweep.measures import Floats, fractions, measures_in
+from decodekit.checks.values import SEED, Number, expect, one_of, plain, strings, unknown
 from decodekit.config.options import OPTIONS
 from decodekit.config.presets import PRESETS
 
-REFERENCES = 31  # self-BLEU compares a sample with at most this many others
 _BLOCK = 2**16  # resampled rows held at a time
-_NOT_MEASURES = {*OPTIONS, "preset", "cell", "prompt", "sample", "text", "logprob"}
-
-Floats = NDArray[np.float64]
 
 
 def summarize(
@@ -26,6 +21,7 @@ def summarize(
     by: str | Sequence[str] = "cell",
     *,
     baseline: Any = None,
+    measures: Sequence[str] | None = None,
     confidence: float = 0.95,
     resamples: int = 1000,
     seed: int = 0,
@@ -34,26 +30,23 @@ def summarize(
     """A row per cell, with each measure's mean and its interval (`_low`, `_high`).
 
     With a `baseline` cell, `_diff` is the difference from it, paired by prompt and seed.
+    `measures` keeps only some of them.
     Diversity is measured among the samples of one prompt. `tokenize` is how sacrebleu splits
     text into words: "13a", "intl", "zh", "char" or "none".
     """
-    from sacrebleu.metrics import BLEU
-
     keys = [by] if isinstance(by, str) else list(by)
-    _check(rows, keys)
+    expect(rows, pd.DataFrame, "the DataFrame from dk.sweep")
+    known = measures_in(rows, keys)
+    measures = known if measures is None else list(strings("measures", measures))
+    for name in (name for name in measures if name not in known):
+        raise unknown("measure", name, known)
     tail = (1 - Number(0, 1, above=True)("confidence", confidence)) / 2
     resamples, seed = Number(1, 100_000, whole=True)("resamples", resamples), SEED("seed", seed)
     splitter = one_of("13a", "intl", "zh", "char", "none")("tokenize", tokenize)
-    bleu = BLEU(tokenize=splitter, effective_order=True)
     rows = rows.reset_index(drop=True)
-    # A metric of True and False is a column of objects if it failed in some rows.
-    numeric = [
-        n for n in rows.columns if is_numeric_dtype(rows[n]) or infer_dtype(rows[n]) == "boolean"
-    ]
-    measures = [name for name in numeric if name not in _NOT_MEASURES and name not in keys]
-    rates = [name for name in measures if infer_dtype(rows[name]) == "boolean"]
+    rates = [name for name in measures if name in rows and infer_dtype(rows[name]) == "boolean"]
     groups = dict(list(rows.groupby(keys, sort=False, dropna=False, observed=True)))
-    measured = {labels: _measure(group, measures, bleu) for labels, group in groups.items()}
+    measured = {labels: _measure(group, measures, splitter) for labels, group in groups.items()}
     base = None if baseline is None else measured[_find(baseline, list(groups), rows)]
 
     def estimate(values: Floats, prompts: pd.Index, combine: Any) -> Iterable[tuple[float, ...]]:
@@ -71,7 +64,7 @@ def summarize(
             by_prompt = (
                 pd.DataFrame(outcomes).groupby(own.pairs.get_level_values(0)).sum().to_numpy()
             )
-            trials = _independent_trials(*(by_prompt / _repeats(groups[labels])).T)
+            trials = independent_trials(*(by_prompt / _repeats(groups[labels])).T)
             rate = figures[name][0]
             figures[name] = rate, *wilson(rate * trials, trials, 1 - 2 * tail)
         if base and (shared := own.pairs.isin(base.pairs)).any():
@@ -96,14 +89,13 @@ class _Measured(NamedTuple):
     pairs: pd.MultiIndex  # each row's prompt and seed, and a count that tells repeats apart
 
 
-def _measure(rows: pd.DataFrame, measures: list[str], bleu: Any) -> _Measured:
+def _measure(rows: pd.DataFrame, measures: list[str], tokenize: str) -> _Measured:
     # Prompts can be lists, which cannot be grouped by as they are.
     rows = rows.assign(prompt=rows["prompt"].map(repr), seed=rows.get("seed", 0))
-    by_prompt = [part for _, part in rows.groupby("prompt", sort=False)]
-    parts, rows = [_per_sample(part, measures, bleu) for part in by_prompt], pd.concat(by_prompt)
-    values = np.concatenate([np.stack(list(part.values()), 1) for part in parts])
+    rows = pd.concat([part for _, part in rows.groupby("prompt", sort=False)])
+    values = np.stack([fractions(rows, name, tokenize, ()) for name in measures], 1)
     pairs = [rows["prompt"], rows["seed"], rows.groupby(["prompt", "seed"]).cumcount()]
-    return _Measured(list(parts[0]), values, pd.MultiIndex.from_arrays(pairs))
+    return _Measured(measures, values, pd.MultiIndex.from_arrays(pairs))
 
 
 def _find(baseline: Any, labels: list[Any], rows: pd.DataFrame) -> Any:
@@ -121,25 +113,10 @@ def _repeats(rows: pd.DataFrame) -> float:
     values = {**PRESETS.get(first.get("preset"), PRESETS[None]).defaults, **first}
     sampling = values.get("do_sample", values.get("num_beams", 1) == 1)
     fixed = not sampling or values.get("temperature") == 0 or values.get("top_k") == 1
+    if not fixed or "text" not in rows:
+        return 1
     outcomes = len({*zip(rows["prompt"].map(repr), rows["text"].fillna(""), strict=True)})
-    return len(rows) / outcomes if fixed and outcomes == rows["prompt"].map(repr).nunique() else 1
-
-
-def _independent_trials(hits: Floats, counts: Floats) -> float:
-    """How many independent trials would tell as much as these, by prompt.
-
-    The prompts are the sample. The more alike one prompt's outcomes are, the nearer this comes to
-    the number of prompts (Kish's design effect). When all agree, nothing shows that they are not.
-    """
-    hits, counts = hits[counts > 0], counts[counts > 0]
-    prompts, total = len(counts), counts.sum()
-    if prompts < 2:
-        return float(total)
-    rate = hits.sum() / total
-    if rate in (0, 1):
-        return prompts
-    variance = prompts / (prompts - 1) * np.square(hits - rate * counts).sum() / total**2
-    return float(np.clip(rate * (1 - rate) / max(variance, 1e-300), prompts, total))
+    return len(rows) / outcomes if outcomes == rows["prompt"].map(repr).nunique() else 1
 
 
 def _first_less_second(ratios: Floats) -> Floats:
@@ -153,50 +130,6 @@ def _settings(rows: pd.DataFrame) -> dict[str, Any]:
         name: plain(rows[name].iloc[0]) for name in names if rows[name].map(repr).nunique() == 1
     }
     return {name: v if isinstance(v, int | float) else repr(v) for name, v in shared.items()}
-
-
-def _check(rows: Any, keys: list[str]) -> None:
-    expect(rows, pd.DataFrame, "the DataFrame from dk.sweep")
-    for name in (*keys, "prompt", "text", "logprob", "length"):
-        if name not in rows.columns:
-            raise ValueError(f"The table has no {name!r} column. Pass rows from dk.sweep.")
-    if rows.empty:
-        raise ValueError("The table has no rows to summarize.")
-
-
-def _per_sample(rows: pd.DataFrame, measures: list[str], bleu: Any) -> dict[str, Floats]:
-    """Each measure of one prompt's rows as [rows, 2], so that its summary is a ratio of sums."""
-    texts = rows["text"].fillna("").astype(str).tolist()  # a CSV file reads "" back as NaN
-    words = [bleu.tokenizer(text).split() for text in texts]
-    return {
-        "logprob_per_token": rows[["logprob", "length"]].to_numpy(float),
-        **{f"distinct_{n}": _distinct(words, n) for n in (1, 2, 3)},
-        "self_bleu": _averaged(np.array(_self_bleu(texts, bleu))),
-        **{name: _averaged(rows[name].to_numpy(float, na_value=np.nan)) for name in measures},
-    }
-
-
-def _averaged(values: Floats) -> Floats:
-    known = ~np.isnan(values)
-    return np.stack([np.where(known, values, 0), known], 1)
-
-
-def _distinct(texts: list[list[str]], n: int) -> Floats:
-    """Each text's share of the distinct n-grams, and its number of n-grams."""
-    grams = [[tuple(words[i : i + n]) for i in range(len(words) - n + 1)] for words in texts]
-    counts = Counter(gram for own in grams for gram in own)
-    return np.array([(sum(1 / counts[gram] for gram in own), len(own)) for own in grams], float)
-
-
-def _self_bleu(texts: list[str], bleu: Any) -> list[float]:
-    if len(texts) == 1:
-        return [np.nan]
-    scores, count = [], min(len(texts) - 1, REFERENCES)
-    for place, text in enumerate(texts):
-        others = [texts[(place + 1 + i) % len(texts)] for i in range(count)]
-        # BLEU scores an empty text 0 even against itself, which would pass for variety.
-        scores.append(100.0 if text in others else bleu.sentence_score(text, others).score)
-    return scores
 
 
 def _bootstrap(values: Floats, sizes: Any, resamples: int, rng: np.random.Generator) -> Floats:
