@@ -9,6 +9,7 @@ from warnings import warn
 import pandas as pd
 
 from decodekit.analysis.compare import Comparison
+from decodekit.analysis.fidelity.report import ModelReport
 from decodekit.analysis.futures.tree import Futures
 from decodekit.backends.loading import DEFAULT_MODEL
 from decodekit.backends.server.connecting import is_url
@@ -20,16 +21,15 @@ from decodekit.recorders.logs.log import Log
 from decodekit.trace import Trace
 from decodekit_widgets.display import NotebookCell
 from decodekit_widgets.explorer import Explorer, checked_look_ahead
-from decodekit_widgets.inspector import Inspector
+from decodekit_widgets.report_viewer import ReportViewer
 from decodekit_widgets.session.results import Result
 from decodekit_widgets.session.session import Session
-from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.state.saving import from_data, opening_state
 from decodekit_widgets.state.source import ModelSource
 from decodekit_widgets.state.state import State
 from decodekit_widgets.triage import Triage
-from decodekit_widgets.viewer import Viewer
-from decodekit_widgets.views.scene import Scene, Status, checked, scene_of
+from decodekit_widgets.viewer import Viewer, viewer_of
+from decodekit_widgets.views.scene import Scene, checked
 
 DEFAULT_PROMPT = "The lighthouse keeper opened the door and saw"
 
@@ -97,20 +97,21 @@ def _explorer(
 @overload
 def show(trace: Log) -> Triage: ...
 @overload
+def show(trace: ModelReport) -> ReportViewer: ...
+@overload
 def show(trace: Trace | Comparison | Futures, *, pivots: pd.DataFrame | None = None) -> Viewer: ...
 def show(
-    trace: Trace | Comparison | Futures | Log, *, pivots: pd.DataFrame | None = None
-) -> Viewer | Triage:
-    """Inspect a trace, a comparison, a tree of futures or a log. A trace needs no model.
+    trace: Trace | Comparison | Futures | Log | ModelReport, *, pivots: pd.DataFrame | None = None
+) -> Viewer | Triage | ReportViewer:
+    """Inspect a trace, a comparison, a tree of futures, a log, or a report on two models.
 
     `pivots`, from `dk.pivots`, shades each token by how much it changed the outcome.
     """
     if isinstance(trace, Log):
         return Triage(trace, lambda reply, cell: _explorer(reply, cell=cell))
-    shown = Shown(scene_of(trace, pivots))
-    viewer = Viewer(shown, Inspector(shown), _has_threads())
-    shown.report(Status())
-    return viewer
+    if isinstance(trace, ModelReport):
+        return ReportViewer(trace, _has_threads())
+    return viewer_of(trace, pivots, _has_threads())
 
 
 def _has_threads() -> bool:

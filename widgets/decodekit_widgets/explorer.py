@@ -143,8 +143,9 @@ class Explorer(Viewer):
         self._code = CodeBar(session, inspector.board)
         inspector.box.children += (self._code.box,)
         groups = (self._header, self._importer, self._sidebar, self._sidebar.sliders, self._code)
+        others = (self._code.file, own, self._turns)
         # A view of the groups' own, because a turn's controls come and go with it.
-        self.controls = ChainMap(self.controls, *(g.widgets for g in (*groups, own, self._turns)))
+        self.controls = ChainMap(self.controls, *(g.widgets for g in (*groups, *others)))
         body = styled(w.Box([self._sidebar.box, inspector.box]), "dk-body")
         top = [self._offers.panel, self._header.top, self._importer.box, self._turns.box]
         return [*top, own.box, self._header.tabs, body]

@@ -2,6 +2,7 @@
 
 from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import ipywidgets as w
 
@@ -11,6 +12,7 @@ from decodekit_widgets.display import Displayed, NotebookCell, kernel
 from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.snapshots import Snapshots
+from decodekit_widgets.views.scene import Focus, Status, scene_of
 
 
 class Viewer(Displayed):
@@ -72,3 +74,12 @@ class Viewer(Displayed):
             self._await_snapshot()
         finally:  # an interrupt ends the wait, and the snapshot is filled in later
             self._snapshots.display(updating=kernel() is not None)
+
+
+def viewer_of(subject: Any, pivots: Any, threads: bool, cell: NotebookCell | None = None) -> Viewer:
+    """A finished trace, comparison or tree, to look at."""
+    shown = Shown(scene_of(subject, pivots))
+    shown.focus = Focus(step=getattr(subject, "focus", None) or 0)
+    viewer = Viewer(shown, Inspector(shown), threads, cell)
+    shown.report(Status())
+    return viewer

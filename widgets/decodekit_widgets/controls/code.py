@@ -1,4 +1,4 @@
-"""Copy as code."""
+"""Copy as code, and Write settings."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import ipywidgets as w
 
 from decodekit.engines.snippets import CAVEAT, ENGINES
 from decodekit_widgets.controls.group import Group
+from decodekit_widgets.controls.settings_file import SettingsFile
 from decodekit_widgets.panel import Board, Panel, hint, row, styled
 from decodekit_widgets.session.code import caveat, repeating_call
 from decodekit_widgets.session.session import Session
@@ -19,7 +20,8 @@ class CodeBar(Group):
         self._inputs: tuple[Any, ...] = ()
         menu = w.Dropdown(description="for", options=ENGINES, **hint("The engine to write it for."))
         self.add("engine", styled(menu, "dk-top"), lambda _: self.draw())
-        self.box = row(self.panel, menu)
+        self.file = SettingsFile(session, board)
+        self.box = w.VBox([row(self.panel, menu), self.file.box])
 
     def draw(self) -> None:
         shown, engine = self.session.shown, self.widgets["engine"].value
@@ -28,3 +30,5 @@ class CodeBar(Group):
             self._inputs, code = inputs, repeating_call(shown, engine)
             caveats = sum(line.startswith(CAVEAT) for line in code.split("\n"))
             self.panel.html = render("code", code=code, caveats=caveats)
+            self.file.follow(engine, shown.scene.trace.settings.preset)
+            self.file.forget()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from decodekit.checks.wording import plural
+from decodekit.config.settings import Settings
 from decodekit.engines import own
 from decodekit.engines.call import as_written, lines, literal
 from decodekit.engines.snippets import CAVEAT, snippet
@@ -12,6 +13,9 @@ from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.state.saving import as_data, opening_state
 from decodekit_widgets.state.source import ModelSource
 from decodekit_widgets.state.state import State
+
+# A short text is quick to explore. Its length is no limit for a product.
+_OF_THE_PAGE = ("forced_token_ids", "num_return_sequences", "max_new_tokens", "max_length")
 
 
 def repeating_call(shown: Shown, engine: str) -> str:
@@ -37,6 +41,16 @@ def repeating_call(shown: Shown, engine: str) -> str:
         caveats.append("this is side A.")
     notes = "".join(f"{CAVEAT}{text}\n" for text in caveats if text)
     return notes + snippet(trace, engine, ending=ending)
+
+
+def settings_to_ship(shown: Shown) -> Settings:
+    """Those of the text on show, without what belongs only to this look at it."""
+    if shown.scene is None or shown.status.stale or shown.status.error:
+        raise ValueError("These settings have no text yet. Wait for it, or mend the error.")
+    settings = shown.scene.trace.settings
+    given = {name: value for name, value in settings.given.items() if name not in _OF_THE_PAGE}
+    inherited = {n: pair for n, pair in settings.inherited.items() if n not in _OF_THE_PAGE}
+    return Settings(settings.preset, **given).inherit(inherited)
 
 
 def caveat(shown: Shown) -> str:

@@ -66,6 +66,7 @@ _environment = Environment(
 _environment.tests.update(unknown=math.isnan)
 _environment.filters.update(
     exact=exact,
+    brief=lambda value: wording.number(value, ".3g"),
     figure=wording.figure,
     percent=percent,
     number=number,
