@@ -81,8 +81,10 @@ def test_llama_cpp_is_given_the_order_and_every_value():
 def test_what_cannot_be_carried_over_is_said():
     trace = dk.generate(toy(), [1], temperature=0.5, top_k=3, min_p=0.1, repetition_penalty=1.2)
     said = snippet(trace.fork(0, 5), "ctranslate2")
-    for expected in ("min_p=0.1", "another order", "does not see the prompt"):
+    for expected in ("min_p=0.1", "does not see the prompt"):
         assert expected in said
+    assert "another order" not in said  # top-k keeps the same tokens at any temperature
+    assert "another order: min_p before temperature" in snippet(trace, "ollama")
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def _logged(case: Case, model: Model | None = None) -> ScoredText:
     is_yardstick = model and (
         case.replies[1] or model.served_name == (case.reply.served_name or "")
     )
-    is_measured, first_rows = is_yardstick and case.place < _ROUNDING_PROMPTS, []
+    is_measured, first_rows = is_yardstick and case.place < _ROUNDING_PROMPTS, list[Row]()
     with blaming(f"Reply {case.label!r}"):
         check_tokens(sides[0], sides[1], (*case.prompt.ids, *ids))
         along = (_rows_along(side, case, ids) for side in sides)
