@@ -5,15 +5,16 @@ The result is read back, and its stages are compared with those of the settings.
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from decodekit.checks import limits
 from decodekit.checks.wording import listing, warn
 from decodekit.config.options import OPTIONS, setting_ids
 from decodekit.config.plan import make_plan, switched_on, waits
-from decodekit.config.settings import ARGUMENT, IMPORTED, MODEL_CONFIG, UNKNOWN, Settings
+from decodekit.config.presets import PRESETS
+from decodekit.config.settings import ARGUMENT, IMPORTED, UNKNOWN, Settings
 from decodekit.engines.base import Engine
 from decodekit.engines.differences import order_differences, prompt_differences
 from decodekit.engines.llama_cpp import all_samplers
@@ -28,6 +29,8 @@ OF_THE_TASK = (
     *("max_new_tokens", "max_length", "stop_strings", "eos_token_id", "json_schema", "regex"),
     *("num_return_sequences", "max_input_length", "chat_template_kwargs", "seed"),
 )
+# Some models work only with these, so a file keeps its own in the same way.
+_OF_THE_MODEL = ("forced_bos_token_id", "forced_eos_token_id", "begin_suppress_tokens")
 # A model's files often set these, so even their neutral values are written.
 _ALWAYS = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p"),
@@ -40,19 +43,26 @@ _NOT_COMPARED = ("keep_ties", "ties", "exceed", "clamp", "penalize_prompt", "ski
 _BANNING_BIAS = -100  # the lowest that an OpenAI-style request takes
 
 
-def fields_for(settings: Settings, engine: Engine) -> tuple[dict[str, Any], set[str]]:
-    """The engine's keys with their values, and the settings that they take the place of."""
+class Shipment(NamedTuple):
+    fields: dict[str, Any]  # the engine's keys, with their values
+    replaced: set[str]  # the settings whose old keys go
+    no_limit: Mapping[str, Any]  # for a file that is left with no length of its own
+
+
+def shipment(settings: Settings, engine: Engine, present: Mapping[str, Any]) -> Shipment:
+    """`present` has the settings that the file states. Of the task's, equal ones are left alone."""
     if any(settings.origin(name) == UNKNOWN for name in OPTIONS):
         raise ValueError(
             "These settings came with a text or a reply, and some of them are unknown. State the "
             "ones that you want, with dk.Settings(...)."
         )
-    stages, stated = _stages(settings), _stated(settings, engine)
+    same = {name for name, value in present.items() if value == getattr(settings, name)}
+    stages, stated = _stages(settings), _stated(settings, engine, same)
     values = _acting(settings, stages, engine) | stated
     keys = engine.spellings
     is_on = {name for name, value in values.items() if value != OPTIONS[name].default}
     if lacking := [n for n in values if n in is_on and n not in (*keys, *_SHOWN_BY_STAGES)]:
-        raise _refusal(engine, [f"there is no key for {listing(lacking)}."])
+        raise _refusal(settings, engine, [f"there is no key for {listing(lacking)}."])
     wanted = {*is_on, *stated, *_ALWAYS, *engine.spells_out}
     fields = engine.arguments({n: v for n, v in values.items() if n in wanted}, None)
     fields = {key: value for key, value in fields.items() if value is not None}
@@ -63,15 +73,25 @@ def fields_for(settings: Settings, engine: Engine) -> tuple[dict[str, Any], set[
         fields |= engine.no_limit
     fields = json.loads(json.dumps(fields, default=dict))
     if problems := [*engine.over_limits(values), *_differences(settings, stages, fields, engine)]:
-        raise _refusal(engine, problems)
-    replaced = {*OPTIONS} - {*OF_THE_TASK} | {*stated}
-    return fields, replaced | ({"max_new_tokens"} if "max_length" in stated else set())
+        raise _refusal(settings, engine, problems)
+    replaced = ({*OPTIONS} - {*OF_THE_TASK, *_OF_THE_MODEL}) | {*stated} | is_on
+    replaced |= settings.given.keys() & {*_OF_THE_MODEL}
+    replaced |= {"max_new_tokens"} if "max_length" in stated else set()
+    if not settings.sampling and "num_return_sequences" not in same:  # it may be one too many
+        replaced.add("num_return_sequences")
+    # decodekit's own default length is no choice of anyone's, and nor is transformers' or vLLM's.
+    lengths = (
+        settings.max_new_tokens or settings.engine.new_tokens,
+        PRESETS[engine.preset].new_tokens,
+    )
+    return Shipment(fields, replaced, engine.no_limit if limits.OPEN_ENDED_STEPS in lengths else {})
 
 
-def _refusal(engine: Engine, problems: list[str]) -> ValueError:
+def _refusal(settings: Settings, engine: Engine, problems: list[str]) -> ValueError:
+    advice = f" Choose settings under preset={engine.preset!r}, which follows its rules."
     return ValueError(
-        f"These settings cannot be written for {engine.name}: {' Also, '.join(problems)} Choose "
-        f"settings under preset={engine.preset!r}, which follows its rules."
+        f"These settings cannot be written for {engine.name}: {' Also, '.join(problems)}"
+        + advice * (settings.preset != engine.preset)
     )
 
 
@@ -89,27 +109,26 @@ def _stages(settings: Settings) -> list[Stage]:
     return stages
 
 
-def _stated(settings: Settings, engine: Engine) -> dict[str, Any]:
+def _stated(settings: Settings, engine: Engine, same: set[str]) -> dict[str, Any]:
     """Those of `OF_THE_TASK` that somebody chose. No engine has decodekit's random numbers."""
-    origins = {name: settings.origin(name) for name in OF_THE_TASK if name != "seed"}
-    stated = {n: getattr(settings, n) for n, o in origins.items() if o in (ARGUMENT, IMPORTED)}
-    for length in ("max_new_tokens", "max_length"):
-        if origins[length] == MODEL_CONFIG and not stated.keys() & {"max_new_tokens", "max_length"}:
-            stated[length] = getattr(settings, length)
-    stated = {n: v for n, v in stated.items() if v is not None}
-    if stated.get("max_new_tokens"):
+    chosen = (n for n in OF_THE_TASK if n != "seed" and settings.origin(n) in (ARGUMENT, IMPORTED))
+    stated = {name: getattr(settings, name) for name in chosen if name not in same}
+    if settings.origin("max_new_tokens") == IMPORTED:  # it is only its source's default
+        stated.pop("max_new_tokens", None)
+    if settings.max_new_tokens and "max_new_tokens" in settings.given:
         stated.pop("max_length", None)
-    eos, models_own = stated.get("eos_token_id"), settings.inherited.get("eos_token_id", (None,))[0]
-    if eos == () and engine.spellings.get("eos_token_id") != "stop_token_ids":
-        raise _refusal(engine, ["eos_token_id cannot be switched off there."])
-    if origins["eos_token_id"] == IMPORTED and "eos_token_id" in engine.keys:
-        raise _refusal(engine, ["eos_token_id must list all the ids, the model's own too."])
-    if eos and "eos_token_id" not in engine.spellings:
-        if eos == models_own:
-            del stated["eos_token_id"]
-        elif settings.preset == "transformers":  # as from the model's own generation_config.json
-            warn(f"eos_token_id is left out: {engine.name} takes it from the model's file.")
-            del stated["eos_token_id"]
+    stated = {name: value for name, value in stated.items() if value is not None}
+    eos, key = stated.get("eos_token_id"), engine.spellings.get("eos_token_id")
+    if eos == () and key != "stop_token_ids":
+        raise _refusal(settings, engine, ["eos_token_id cannot be switched off there."])
+    if eos and settings.origin("eos_token_id") == IMPORTED and key == "eos_token_id":
+        raise _refusal(settings, engine, ["eos_token_id must list the model's own ids too."])
+    if not key and eos and eos == settings.inherited.get("eos_token_id", (None,))[0]:
+        del stated["eos_token_id"]
+    if settings.preset == "transformers":  # as read from a model's own generation_config.json
+        for name in ("eos_token_id", "max_length"):
+            if name not in engine.spellings and stated.pop(name, None):
+                warn(f"{name} is left out: {engine.name} takes it from the model's file.")
     return stated
 
 
@@ -140,7 +159,7 @@ def _acting(settings: Settings, stages: Sequence[Stage], engine: Engine) -> dict
             biases = {i: bias for i, bias in biases.items() if bias > -math.inf}
         values["logit_bias"] = tuple(sorted(biases.items()))
     if values["bad_words_ids"] and "bad_words" in engine.keys:
-        raise _refusal(engine, ["it takes bad_words_ids only as text."])
+        raise _refusal(settings, engine, ["it takes bad_words_ids only as text."])
     return values
 
 

@@ -3,17 +3,18 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from decodekit.checks.values import expect, unknown
-from decodekit.checks.wording import warn
+from decodekit.checks.wording import shortened, warn
 from decodekit.config.settings import Settings
 from decodekit.engines import files, modelfile
 from decodekit.engines.base import Engine
-from decodekit.engines.reading import SOURCES, lost_because
-from decodekit.engines.shipping import fields_for
+from decodekit.engines.reading import SOURCES, import_settings, lost_because
+from decodekit.engines.shipping import shipment
 from decodekit.storage.files import as_path, explained, replacing
 
 # Each engine that can be written for, and the usual name of its file.
@@ -25,6 +26,7 @@ FILE_NAMES = {
     "openai": "request.json",
 }
 _OPENAI_KEYS = (*SOURCES["openai"].spellings.values(), "max_completion_tokens", "response_format")
+_TOKEN_LISTS = ("suppress_tokens", "bad_words_ids", "allowed_token_ids", "logit_bias")
 _ALSO_CONSTRAIN = ("response_format", "structured_outputs")  # other spellings of a schema
 
 
@@ -39,10 +41,13 @@ def write_settings(
     expect(settings, Settings, "Settings, such as dk.Settings(temperature=0.7) or trace.settings")
     file = as_path(path)
     target = _engine_of(file, engine, settings)
-    fields, replaced = fields_for(settings, target)
-    stale = {name for name, key in target.keys.items() if key.setting in replaced}
     with explained("read", file):
         old = files.read_file(file) if file.exists() else b""
+    present = _settings_in(old, target)
+    fields, replaced, no_limit = shipment(settings, target, present)
+    if not {"max_new_tokens", "max_length"} & {*present, *replaced}:
+        fields = fields | dict(no_limit)
+    stale = {name for name, key in target.keys.items() if key.setting in replaced}
     is_modelfile = target.name == "ollama" and file.suffix.lower() != ".json"
     try:
         text = files.decoded(old, newline="")
@@ -60,7 +65,17 @@ def write_settings(
     for name, value in target.flatten(content).items():
         if name in target.lacks and lost_because(target, name, value):
             warn(f"{file.name} keeps its {name}, which may change the text.")
+    now = _settings_in(data, target)
+    for name in (name for name in _TOKEN_LISTS if present.get(name) and not now.get(name)):
+        warn(f"{file.name} had {name}={shortened(repr(present[name]), 2000)}, which is removed.")
     return file
+
+
+def _settings_in(content: bytes, engine: Engine) -> Mapping[str, Any]:
+    try:
+        return import_settings(content, engine.name).settings.given
+    except ValueError:  # the file is new, or has a bad value that may be about to go
+        return {}
 
 
 def _engine_of(file: Path, engine: str | None, settings: Settings) -> Engine:
@@ -83,11 +98,16 @@ def _with_fields(text: str, fields: dict[str, Any], stale: set[str], engine: Eng
     if not isinstance(content, dict):
         raise ValueError("It does not hold a JSON object.")
     files.check_neighbours(content)
+    stale = stale - {"bad_words"}  # they are text, so no settings can have stood for them
     if stale & {"json_schema", "guided_regex"}:
         stale = stale | set(_ALSO_CONSTRAIN)
-    is_bare = engine.name == "ollama" and (content.keys() - {"format"}) & engine.keys.keys()
-    fields = _as_spelled_in(engine.flatten(content), fields, engine)
-    new = fields if is_bare and "options" not in content else engine.nest(fields)
+    flat = engine.flatten(content)
+    fields = _as_spelled_in(flat, fields, engine)
+    is_bare = engine.name == "ollama" and content and flat is content  # just a request's options
+    new = fields if is_bare else engine.nest(fields)
+    with suppress(LookupError, TypeError):  # a schema keeps its name, and whether it is strict
+        old, wrapper = (each["response_format"]["json_schema"] for each in (content, new))
+        wrapper.update(old | {"schema": wrapper["schema"]})
     # Ollama reads its settings from `options`. OpenAI's client sends `extra_body` along.
     for name in ("options", "extra_body"):
         if isinstance(inner := content.get(name), dict):

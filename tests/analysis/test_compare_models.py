@@ -54,7 +54,7 @@ def test_the_figures_are_those_of_each_prompts_own_run(settings):
     a = toy()
     b, settings = nudged(a), settings | {"seed": 3, "repetition_penalty": 1.3, "max_new_tokens": 6}
     report = compared(a, b, **settings)
-    traces = [dk.generate(a, prompt, **settings) for prompt in PROMPTS]
+    traces = [dk.generate(a, p, **settings | {"seed": 3 + i}) for i, p in enumerate(PROMPTS)]
     steps = [step for trace in traces for step in dk.compare(trace, b).steps]
     rows = [(t.prompt_ids + t.token_ids[:i], x) for t in traces for i, x in enumerate(t.token_ids)]
     p, q = (torch.tensor([m.fn(tuple(ids)) for ids, _ in rows]).log_softmax(-1) for m in (a, b))
@@ -162,6 +162,8 @@ def test_a_broken_candidate_is_infinitely_far_and_fails():
     assert not report.summary().isna().any().any()
     with pytest.raises(AssertionError, match="kl is inf"):
         report.assert_within(kl=100)
+    with pytest.raises(ValueError, match="candidate's logits are NaN"):
+        report.open()
 
 
 def test_another_tokenizer_is_refused_and_padding_is_not():
@@ -180,6 +182,11 @@ def test_another_prompt_is_named_and_not_counted():
     report = compared(a, b, [" 4 5", [4, 5]])
     assert report.kl == 0
     assert "would read 1 prompt as other tokens. Prompt 0 has 2 tokens, and 3" in report.notes[0]
+
+
+def test_a_lost_end_token_is_named():
+    assert "does not end a text at “·2”" in repr(compared(toy(), toy(eos=5)))
+    assert compared(toy(), toy(eos=[2, 5])).notes == ()
 
 
 def test_a_shorter_context_ends_the_text_and_says_so():

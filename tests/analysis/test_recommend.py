@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import constant, toy
 
 import decodekit as dk
@@ -27,6 +28,8 @@ def test_a_metric_with_two_parameters_gets_its_prompts_reference_as_given():
         "pair": lambda text, reference: (text, reference),
         "optional": lambda text, reference=None: reference,
         "default": lambda text, n=3: n,
+        "keyword": lambda text, *, ref: ref,
+        "tensor": lambda text: torch.tensor(0.5),
         "builtin": len,
         "method": str.strip,
     }
@@ -35,7 +38,8 @@ def test_a_metric_with_two_parameters_gets_its_prompts_reference_as_given():
     assert list(rows.pair) == list(zip(rows.text, [wanted[0]] * 2 + [wanted[1]] * 2, strict=True))
     assert list(rows.optional) == [wanted[0]] * 2 + [wanted[1]] * 2
     assert (set(rows.default), list(rows.builtin)) == ({3}, list(rows.text.str.len()))
-    assert "chrf" in rows
+    assert list(rows.keyword) == list(rows.optional)
+    assert (rows.tensor.dtype, "chrf" in rows) == (float, True)
 
 
 def test_a_reference_need_not_be_text_if_a_metric_reads_it():
@@ -167,6 +171,19 @@ def test_a_sweep_keeps_the_defaults_that_came_with_a_settings_file():
     for arguments in ({"grid": [imported]}, {"grid": [{}], "settings": imported}):
         rows = dk.sweep(toy(), [[1]], samples=1, **arguments, **QUIET)
         assert dk.reopen(toy(), rows.iloc[0]).settings.repetition_penalty == 1.1
+
+
+def test_a_cell_has_the_end_tokens_that_it_chose_and_no_others():
+    grid = {"stops": dk.read_settings({"stop_token_ids": [5]}, "vllm"), "plain": {}}
+    rows = dk.sweep(toy(), [[1]], grid, 2, **QUIET)
+    for cell, ends in (("stops", (2, 5)), ("plain", None)):
+        found = dk.recommend(rows.assign(ok=rows.cell == cell), "ok")
+        assert found.settings.given.get("eos_token_id") == ends
+
+
+def test_sweeps_with_other_seeds_are_paired_by_prompt():
+    rows = table(score=np.arange(2.0)[:, None, None] + np.zeros((2, 8, 2)))
+    assert dk.recommend(rows.assign(seed=range(len(rows))), "score").ties == []
 
 
 def test_bad_input_is_named():

@@ -57,7 +57,9 @@ def test_a_file_reads_back_as_the_same_distribution_whatever_it_held(engine, tmp
     def check(wanted):
         before = file.read_bytes() if file.exists() else None
         try:
-            dk.write_settings(wanted, file, engine)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* which is removed")
+                dk.write_settings(wanted, file, engine)
         except ValueError as error:
             assert f"cannot be written for {engine}" in str(error)
             assert before == (file.read_bytes() if file.exists() else None)
@@ -117,7 +119,7 @@ def test_neutral_values_are_spelled_out_and_no_length_or_seed_is_made_up(tmp_pat
         f"PARAMETER {line}"
         for line in (
             *("temperature 0.7", "top_k 5", "top_p 1.0", "min_p 0.0", "frequency_penalty 0.0"),
-            *("presence_penalty 0.0", "repeat_penalty 1.0", "repeat_last_n 64"),
+            *("presence_penalty 0.0", "repeat_penalty 1.0", "repeat_last_n 64", "num_predict -1"),
         )
     ]
     assert written(tmp_path, "transformers", temperature=0.7)["top_k"] == 0
@@ -161,6 +163,46 @@ def test_a_request_keeps_its_messages_its_spelling_and_its_extra_body(tmp_path):
     file.write_text(json.dumps({"model": "m", "options": {"num_ctx": 8192, "top_k": 3}}))
     dk.write_settings(dk.Settings("ollama", top_k=9), file)
     assert json.loads(file.read_text())["options"].items() >= {"num_ctx": 8192, "top_k": 9}.items()
+
+
+def test_a_request_that_is_read_changed_and_written_back_changes_only_there(tmp_path):
+    schema = {"name": "person", "strict": True, "schema": {"type": "object"}}
+    old = {"messages": [], "tools": [{"type": "function"}], "max_tokens": 512, "temperature": 1}
+    old |= {"response_format": {"type": "json_schema", "json_schema": schema}}
+    for engine in ("openai", "vllm"):
+        (file := tmp_path / f"{engine}.json").write_text(json.dumps(old))
+        changed = dk.read_settings(file, engine).replace(temperature=0.3)
+        new = json.loads(dk.write_settings(changed, file, engine).read_text())
+        assert new.items() >= (old | {"temperature": 0.3}).items()
+        assert "chat_template_kwargs" not in new
+        unlimited = dk.read_settings({"messages": []}, engine).replace(
+            json_schema={"type": "array"}
+        )
+        new = json.loads(dk.write_settings(unlimited, file, engine).read_text())
+        assert new["response_format"]["json_schema"] == schema | {"schema": {"type": "array"}}
+        assert new["max_tokens"] == 512
+
+
+def test_a_request_for_ollama_gets_options_even_beside_a_stray_setting(tmp_path):
+    (file := tmp_path / "a.json").write_text('{"model": "m", "messages": [], "temperature": 1}')
+    dk.write_settings(dk.Settings("ollama", temperature=0.3), file)
+    assert dk.read_settings(file, "ollama").temperature == 0.3
+
+
+def test_what_a_model_needs_stays_and_a_removed_list_is_named(tmp_path):
+    old = {"forced_bos_token_id": 7, "suppress_tokens": [3], "num_return_sequences": 3}
+    with pytest.warns(UserWarning, match=r"had suppress_tokens=\(3,\)"):
+        new = written(tmp_path, "transformers", old | {"do_sample": True}, temperature=0)
+    assert new == {"forced_bos_token_id": 7, "do_sample": False, "repetition_penalty": 1}
+
+
+def test_settings_that_run_until_eos_are_not_cut_at_transformers_default(tmp_path):
+    values = {"preset": "ollama", "top_p": 1}
+    assert written(tmp_path, "transformers", **values)["max_new_tokens"] == 65_536
+    assert (
+        written(tmp_path, "transformers", {"max_length": 99}, **values).get("max_new_tokens")
+        is None
+    )
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -239,6 +281,7 @@ def test_bad_arguments_are_named(tmp_path):
 
 def test_a_models_own_config_converts_without_its_eos_ids(tmp_path):
     config = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "eos_token_id": [2, 7]}
+    config["max_length"] = 4096
     wanted = dk.read_settings(config, "transformers")
     with pytest.warns(UserWarning, match="takes it from the model's file"):
         file = dk.write_settings(wanted, tmp_path / "request.json", "llama.cpp")

@@ -12,7 +12,6 @@ from decodekit.analysis.sweep.grid import blaming
 from decodekit.checks.values import plain
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
-from decodekit.draw.noise import key
 from decodekit.generation import start
 from decodekit.loop import Run
 from decodekit.models.base import Model
@@ -124,9 +123,8 @@ class Sides:
 
     def _generated(self, place: int, label: Any, given: Any) -> Case:
         reference, candidate = self.models
-        settings = self.settings
-        if settings.seed is None:  # shared noise would favour the same tokens after every prompt
-            settings = settings.replace(seed=key("compare_models", place) % 1_000_000_000)
+        # Shared noise would favour the same tokens after every prompt, and falsify the intervals.
+        settings = self.settings.replace(seed=(self.settings.seed or 0) + place)
         run = Run.start(reference, given, settings)
         if run.plan.settings.max_rows > 1:
             raise ValueError(

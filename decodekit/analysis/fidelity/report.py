@@ -113,6 +113,8 @@ class ModelReport:
         """Both sides along the text of a row of `worst`, with that step as its `focus`."""
         rank = Number(0, len(self._steps) - 1, whole=True)("rank", rank)
         row = self._steps.nlargest(rank + 1, "kl").iloc[-1]
+        if math.isnan(row.top_candidate) and row.kl == math.inf:
+            raise ValueError("The candidate's logits are NaN there, so there is nothing to show.")
         case, ids = self._case(int(row.text)), _ids(self._texts[int(row.text)])
         sides: list[Any] = [self._sides.reference, self._sides.candidate]
         if case.reply is None:

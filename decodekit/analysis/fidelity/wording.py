@@ -8,7 +8,7 @@ from typing import Any
 from decodekit.analysis.fidelity.cases import LeftOut, Sides
 from decodekit.analysis.fidelity.scoring import ScoredText
 from decodekit.analysis.findings.symptoms import text_of
-from decodekit.checks.wording import number, percent, plural, shortened
+from decodekit.checks.wording import listing, number, percent, plural, shortened
 from decodekit.tokens.prefix import Prompt
 
 
@@ -58,6 +58,13 @@ def caveats(sides: Sides, texts: Sequence[ScoredText]) -> list[str]:
         )
     for why, count in Counter(text.cut_by for text in texts if text.cut_by).items():
         notes.append(f"{plural(count, 'text')} could be followed only until {why}.")
+    if sides.logged is None:
+        own, other = (
+            m.vocabulary.conventions(m.generation_config).model_eos_ids for m in sides.models
+        )
+        if lost := [i for i in own if i not in other]:
+            ends = listing([f"“{sides.models[0].vocabulary.label(i)}”" for i in lost])
+            notes.append(f"The candidate does not end a text at {ends}. No figure shows that.")
     if sides.logged is sides.candidate:
         notes.append("The texts are the candidate's own, which favours it in perplexity_ratio.")
     return notes

@@ -17,7 +17,7 @@ from decodekit.checks.wording import warn
 from decodekit.config.no_effect import InertSettingWarning, inert_settings, warn_unmodelled
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import inherit, switched_on
-from decodekit.config.settings import IMPORTED, Settings
+from decodekit.config.settings import ARGUMENT, IMPORTED, Settings
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.models.prompts import encode_prompt
@@ -102,16 +102,24 @@ def make_cells(
 def settings_table(cells: list[Cell]) -> pd.DataFrame:
     """A row per cell, with the value in effect of each setting that a cell or a file gives."""
     names = dict.fromkeys(name for cell in cells for name in cell.settings.given)
-    inherited = (name for cell in cells for name in cell.settings.inherited)
-    names |= dict.fromkeys(name for name in inherited if name not in ("seed", "eos_token_id"))
+    inherited = ((c.settings, name) for c in cells for name in c.settings.inherited)
+    names |= dict.fromkeys(n for s, n in inherited if n != "seed" and not _is_models_eos(s, n))
     if any(cell.settings.preset for cell in cells):
         names = {"preset": None} | names
     table = {"cell": pd.Series([cell.label for cell in cells])}
     for name in names:
-        values = [getattr(cell.settings, name) for cell in cells]
+        values = [
+            math.nan if _is_models_eos(cell.settings, name) else getattr(cell.settings, name)
+            for cell in cells
+        ]
         # None is a value ("off"), which a float column would turn into NaN.
         table[name] = pd.Series(values, dtype=object if None in values else None)
     return pd.DataFrame(table)
+
+
+def _is_models_eos(settings: Settings, name: str) -> bool:
+    """Every preset takes it from the model, so it is no part of a cell."""
+    return name == "eos_token_id" and settings.origin(name) not in (ARGUMENT, IMPORTED)
 
 
 def settings_in(row: Any) -> Settings:

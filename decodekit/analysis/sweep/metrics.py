@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -46,22 +47,29 @@ def measured(frame: pd.DataFrame, metrics: Metrics, references: list[Any] | None
     if references is not None:
         frame = _with_scores(frame, references)
     for name, metric in metrics.items():
-        is_paired = references is not None and _reference_parameter(metric)
-        columns = [frame["text"], references] if is_paired else [frame["text"]]
+        second = None if references is None else _reference_parameter(metric)
         values, errors = [], []
-        for arguments in zip(*columns, strict=True):
+        for row, own in enumerate(frame["text"]):
             try:
-                values.append(metric(*arguments))
+                value = _called(metric, own, second, references[row] if references else None)
+                values.append(value.item() if getattr(value, "ndim", None) == 0 else value)
             except KeyboardInterrupt:
                 warn(f"Interrupted while measuring {name!r}. Returning the rows without it.")
                 return frame
             except Exception as error:  # the samples cost far more than the metric
                 values.append(np.nan)
-                errors.append(f"{error!r} on {arguments[0]!r:.60}")
+                errors.append(f"{error!r} on {own!r:.60}")
         if errors:
             warn(f"The metric {name!r} is NaN in {len(errors):,} rows. It raised {errors[0]}.")
         frame[name] = values
     return frame
+
+
+def _called(metric: Any, text: str, second: inspect.Parameter | None, reference: Any) -> Any:
+    if second is None:
+        return metric(text)
+    is_keyword = second.kind == second.KEYWORD_ONLY
+    return metric(text, **{second.name: reference}) if is_keyword else metric(text, reference)
 
 
 def _reference_parameter(metric: Callable[..., Any]) -> inspect.Parameter | None:
@@ -71,8 +79,9 @@ def _reference_parameter(metric: Callable[..., Any]) -> inspect.Parameter | None
     except ValueError:  # some built-in functions do not say
         return None
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    second = (p for p in positional[1:2] if p.default is p.empty or p.name.startswith("reference"))
-    return next(second, None)
+    second = (p for p in positional[1:2] if p.default is p.empty or p.name.startswith("ref"))
+    named = (p for p in parameters if p.kind == p.KEYWORD_ONLY and p.name.startswith("ref"))
+    return next(chain(second, named), None)
 
 
 def _as_texts(references: list[Any]) -> list[list[str]]:

@@ -60,6 +60,10 @@ class Recommendation:
         lines = [
             f"{self.cell} has the {most} {figure(self.metric)}, on {plural(prompts, 'prompt')}."
         ]
+        if missing := self.metric in self.rows and int(self.rows[self.metric].isna().sum()):
+            lines.append(
+                f"{self.metric} is missing in {plural(missing, 'row')}, which are left out."
+            )
         for name, (least, greatest) in self.limits.items():
             lows, highs = (self.summary[f"{name}_{end}"] for end in ("low", "high"))
             doubt = ", but not surely" * bool(
@@ -79,7 +83,7 @@ class Recommendation:
                 f"About {plural(self.more_prompts, f'more {unit}')} would settle that, if the gaps "
                 "are as they seem."
                 if self.more_prompts
-                else f"A tie shows no gap at all, so more {unit}s may not settle it."
+                else "It has no lead over one of them, on the prompts that both have, if any."
             )
         elif (self._verdicts.verdict == "worse").any():
             lines.append(f"The other cells are worse, with {self.confidence:.0%} confidence.")
@@ -188,9 +192,14 @@ def _means(parts: pd.DataFrame) -> "pd.Series[float]":
 
 def _leads(own: pd.DataFrame, other: pd.DataFrame, by_sample: bool) -> Floats:
     """Each prompt's part in the difference of two means, over the trials that both cells have."""
-    both = own.join(other.add_suffix("_other"), how="inner")
-    both = both[(both["count"] > 0) & (both["count_other"] > 0)]
-    sums = both if by_sample else both.groupby(level="prompt", sort=False).sum()
+    own, other = own[own["count"] > 0], other[other["count"] > 0].add_suffix("_other")
+    sums = own.join(other, how="inner")
+    if sums.empty:  # as with two sweeps that had other seeds
+        sums = (
+            own.groupby(level="prompt").sum().join(other.groupby(level="prompt").sum(), how="inner")
+        )
+    elif not by_sample:
+        sums = sums.groupby(level="prompt", sort=False).sum()
     if sums.empty:
         return np.zeros(0)
 
