@@ -30,6 +30,7 @@ SECTIONS = (
     "complaints",
     "inference",
     "fidelity",
+    "drafts",
     "server",
     "latency",
     "kernel",

@@ -29,6 +29,8 @@ _LEAVES = {
     "futures": "analysis.futures.search",
     "spellings": "analysis.futures.spellings",
     "score": "analysis.score",
+    "predict_drafts": "analysis.speculation",
+    "check_stage": "analysis.stage_check",
     "stable_range": "analysis.stable",
     "recommend": "analysis.sweep.recommend",
     "summarize": "analysis.sweep.summary",
@@ -57,7 +59,9 @@ if TYPE_CHECKING:
     from decodekit.analysis.futures.spellings import spellings
     from decodekit.analysis.inference.infer import infer_settings
     from decodekit.analysis.score import score
+    from decodekit.analysis.speculation import predict_drafts
     from decodekit.analysis.stable import stable_range
+    from decodekit.analysis.stage_check import check_stage
     from decodekit.analysis.sweep.recommend import recommend
     from decodekit.analysis.sweep.summary import summarize
     from decodekit.analysis.sweep.table import reopen, sweep
@@ -99,6 +103,7 @@ __all__ = [
     "Trace",
     "astream",
     "attribute",
+    "check_stage",
     "compare",
     "compare_models",
     "connect",
@@ -114,6 +119,7 @@ __all__ = [
     "load",
     "multinomial",
     "pivots",
+    "predict_drafts",
     "read_log",
     "read_settings",
     "recommend",

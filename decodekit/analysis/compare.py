@@ -25,7 +25,7 @@ from decodekit.results.mismatch import rounding
 from decodekit.results.stage_result import total_variation
 from decodekit.results.step import Step, evaluate
 from decodekit.results.trace_data import TraceData
-from decodekit.stages.base import Custom
+from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 

@@ -15,7 +15,7 @@ from decodekit.models.identity import Identity
 from decodekit.results.mismatch import rounding
 from decodekit.results.row import Row
 from decodekit.results.trace_data import TraceData
-from decodekit.stages.base import Custom
+from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prefix, Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 from decodekit.trace import Trace

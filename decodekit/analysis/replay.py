@@ -19,8 +19,9 @@ from decodekit.search.beams import BeamSearch
 from decodekit.search.partial import Undecided, highest
 from decodekit.search.sampling import draw
 from decodekit.search.scores import token_weight
-from decodekit.stages.base import REMOVED, Custom
+from decodekit.stages.base import REMOVED
 from decodekit.stages.filters import Xtc
+from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prefix, Prompt
 
 Place = tuple[Step, int]  # a step, and one of its rows

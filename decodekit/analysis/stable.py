@@ -76,8 +76,8 @@ def _outwards(current: float, sides: list[_Direction]) -> Iterator[Span | None]:
 
 def _current(trace: TraceData, name: str) -> Any:
     expect(trace, TraceData, "a Trace")
-    if not isinstance(name, str) or name not in OPTIONS:
-        raise unknown("setting", name, OPTIONS)
+    if not isinstance(name, str) or name not in (*OPTIONS, *trace.settings.own_numbers):
+        raise unknown("setting", name, (*OPTIONS, *trace.settings.own_numbers))
     if name == "max_input_length":
         raise ValueError("max_input_length changes the prompt, so it cannot be replayed.")
     steps = wanted_steps(trace.settings, len(trace.prompt.ids))

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypedDict, TypeVar
 from decodekit.checks import limits, values
 from decodekit.checks.values import COUNT, FRACTION, SEED, Number, check_ids, flag, token_ids
 from decodekit.config.template_kwargs import template_kwargs
+from decodekit.stages.own.custom import Custom, own_stages
 
 T = TypeVar("T")
 Ids = tuple[int, ...]
@@ -167,7 +168,7 @@ class Options:
     regex = Option[str | None](None, values.pattern, "The whole text must match this pattern.")
 
     # The pipeline and the trace
-    stages = Option[tuple[Callable[..., Any], ...]]((), values.callables,
+    stages = Option[tuple[Custom, ...]]((), own_stages,
         "Your own stages, which run just before temperature.")
     order = Option[tuple[str, ...]]((), values.strings,
         "Stage names. Those stages swap places to run in this order.")

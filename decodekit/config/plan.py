@@ -1,7 +1,7 @@
 """Fit settings to a model and a prompt, and compile them to an ordered tuple of stages."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from decodekit.config.options import OPTIONS, check_setting_ids
 from decodekit.config.settings import IMPORTED, MODEL_CONFIG, RANDOM, UNKNOWN, Settings
 from decodekit.draw.noise import new_seed
 from decodekit.stages import STAGES
-from decodekit.stages.base import Custom, History, Stage
+from decodekit.stages.base import History, Stage
 from decodekit.stages.temperature import Greedy
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
@@ -157,7 +157,7 @@ def _stages(settings: Settings, vocabulary: Vocabulary, last_step: int) -> tuple
     first = order[:1] == ("log_softmax",)
     for name in dict.fromkeys((*order[:first], "json_schema", "regex", *order[first:])):
         if name == "stages":
-            stages += map(Custom.wrap, settings.stages)
+            stages += map(replace, settings.stages)  # a copy has none of another run's states
             continue
         if name == "min_length" and settings.min_new_tokens:
             continue  # as in transformers, the count of new tokens wins

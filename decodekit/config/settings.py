@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from decodekit.checks.values import listed, unknown
 from decodekit.config.options import OPTIONS, Keywords, OptionKeywords, Options
 from decodekit.config.presets import PRESETS, Preset
+from decodekit.stages.own.custom import number_names, with_numbers
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,7 +67,14 @@ class Settings(Options):
         if not isinstance(preset, str | None) or preset not in PRESETS:
             raise unknown("preset", preset, filter(None, PRESETS))
         vars(self).update(preset=preset, inherited={})
-        given = {name: self._checked(name, value) for name, value in values.items()}
+        numbers = {name: value for name, value in values.items() if "." in name}
+        given = {n: self._checked(n, value) for n, value in values.items() if n not in numbers}
+        if numbers:  # of the user's own stages, which are where they are kept
+            known = number_names(given.get("stages", ()))
+            for name in numbers.keys() - known.keys():
+                hint = "" if known else " It would be a number of one of your stages=[...]."
+                raise ValueError(f"{unknown('setting', name, known or OPTIONS)}{hint}")
+            given["stages"] = with_numbers(given["stages"], numbers)
         vars(self)["given"] = MappingProxyType(given)
 
     @classmethod
@@ -128,7 +136,15 @@ class Settings(Options):
             return not self.ranks_beams
         return self.do_sample
 
+    @property
+    def own_numbers(self) -> dict[str, float]:
+        """Those of your stages, by names such as "Recency.alpha"."""
+        places = number_names(self.stages).items()
+        return {name: dict(self.stages[at].numbers)[attribute] for name, (at, attribute) in places}
+
     def origin(self, name: str) -> str:
+        if name in self.own_numbers:
+            return ARGUMENT
         if name not in OPTIONS:
             raise _unknown_setting(name)
         return self._lookup(name)[1]
@@ -141,7 +157,8 @@ class Settings(Options):
     def to_frame(self) -> pd.DataFrame:
         import pandas as pd
 
-        rows = [(name, value, self.origin(name)) for name, value in self.effective().items()]
+        values = self.effective() | self.own_numbers
+        rows = [(name, value, self.origin(name)) for name, value in values.items()]
         frame = pd.DataFrame(rows, columns=["setting", "value", "origin"], dtype=object)
         return frame.set_index("setting")
 
@@ -169,6 +186,13 @@ class Settings(Options):
         if not self.engine.allows(name, value):
             raise ValueError(f"The {self.preset} preset has no {name}. Drop one or the other.")
         return value
+
+    if not TYPE_CHECKING:  # which would then take any name for a setting
+
+        def __getattr__(self, name: str) -> float:
+            if "." not in name or name not in self.own_numbers:
+                raise AttributeError(f"There is no setting called {name!r}.")
+            return self.own_numbers[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Settings are frozen. Use settings.replace(...).")

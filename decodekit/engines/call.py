@@ -2,6 +2,7 @@
 
 import json
 import math
+from ast import literal_eval
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from decodekit.engines.weights import Location, ModelFiles
+from decodekit.stages.own.custom import Custom
+from decodekit.stages.own.frozen import Frozen
+from decodekit.stages.own.numbers import arguments_of, parameters_of
 from decodekit.trace import Trace
 
 
@@ -27,10 +31,31 @@ def literal(value: Any) -> str:
     return "-1e999" if value == -math.inf else repr(value)
 
 
+def stage_code(stage: Custom) -> Expression | None:
+    """The function's name, or the constructor's call, if that gives the same stage."""
+    function = stage.function
+    if not isinstance(function, Frozen):
+        name = getattr(function, "__qualname__", "")
+        return Expression(name) if name.isidentifier() else None
+    arguments = arguments_of(function)
+    if arguments is None or not stage.class_name.isidentifier():
+        return None
+    usual = parameters_of(function.kind)
+    try:
+        given = {n: v for n, v in arguments.items() if n != "from_step" or v != usual[n].default}
+        written = {name: literal(value) for name, value in given.items()}
+        list(map(literal_eval, written.values()))
+    except (ValueError, SyntaxError):  # such as a tensor or a tokenizer
+        return None
+    return Expression(f"{stage.class_name}({', '.join(f'{n}={v}' for n, v in written.items())})")
+
+
 def as_written(name: str, value: Any) -> Any:
     """A stored setting, in the form in which users pass it."""
     if name == "json_schema" and value:
         return json.loads(value)
+    if name == "stages":
+        return list(filter(None, map(stage_code, value)))
     return dict(value) if name == "logit_bias" else value
 
 

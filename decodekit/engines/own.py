@@ -62,4 +62,6 @@ def _values(settings: Settings) -> dict[str, Any]:
         )
         if (chosen or overrides or name == "seed") and name != "stages":
             values[name] = as_written(name, value)
+    if stages := as_written("stages", settings.stages):
+        values["stages"] = stages
     return values

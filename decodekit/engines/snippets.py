@@ -10,7 +10,7 @@ from decodekit.config.presets import PRESETS
 from decodekit.config.settings import ARGUMENT, IMPORTED, Settings
 from decodekit.engines import own
 from decodekit.engines.base import Engine
-from decodekit.engines.call import CodeCall, as_written, literal
+from decodekit.engines.call import CodeCall, as_written, literal, stage_code
 from decodekit.engines.ctranslate2 import CTRANSLATE2
 from decodekit.engines.differences import order_differences, prompt_differences
 from decodekit.engines.internlm import INTERNLM
@@ -21,6 +21,7 @@ from decodekit.engines.vllm import VLLM
 from decodekit.engines.weights import locate
 from decodekit.stages import STAGES
 from decodekit.stages.bans import BadWords
+from decodekit.stages.own.custom import Custom
 from decodekit.trace import Trace
 
 _WRITTEN = {
@@ -43,8 +44,7 @@ def snippet(trace: Trace, engine: str = "decodekit", *, ending: str | None = Non
     if engine not in ENGINES:
         raise unknown("engine", engine, ENGINES)
     files = locate(trace)
-    custom = [stage.name for stage in trace.stages if "function" in stage.parameters]
-    caveats = [f"your own stage {name!r} is left out." for name in custom] + list(files.notes)
+    caveats = [*_own_stages(trace, engine), *files.notes]
     if engine == "decodekit":
         code = own.write(trace, files, ending)
     else:
@@ -65,6 +65,15 @@ def snippet(trace: Trace, engine: str = "decodekit", *, ending: str | None = Non
     if trace.settings.sampling and (engine != "decodekit" or trace.engine != "decodekit"):
         caveats.append("the random numbers differ: expect the same distribution, not this text.")
     return "".join(f"{CAVEAT}{caveat}\n" for caveat in caveats) + code
+
+
+def _own_stages(trace: Trace, engine: str) -> Iterator[str]:
+    for stage in (stage for stage in trace.stages if isinstance(stage, Custom)):
+        code = stage_code(stage)
+        if code and (engine == "decodekit" or (engine == "transformers" and stage.takes_ids_first)):
+            yield f"define your own {code.partition('(')[0]} first."
+        else:
+            yield f"your own stage {stage.name!r} is left out."
 
 
 def _written(call: CodeCall, engine: Engine) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from decodekit.checks import limits
 from decodekit.config.no_effect import NOT_MODELLED
 from decodekit.engines.base import Engine, EngineKey, Unmodelled, names, off_when_empty, same
-from decodekit.engines.call import CodeCall, Expression, inline, lines
+from decodekit.engines.call import CodeCall, Expression, inline, lines, stage_code
 
 
 def _read_bias(value: Any) -> dict[Any, Any]:
@@ -39,6 +39,9 @@ def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
     device = ", device=model.device" * bool(files.placement)
     if "stop_strings" in arguments:
         arguments["tokenizer"] = Expression("tokenizer")
+    coded = (stage for stage in call.trace.settings.stages if stage_code(stage))
+    if processors := [stage_code(stage) for stage in coded if stage.takes_ids_first]:
+        arguments["logits_processor"] = processors
     if prompt.source and fork:
         start = [*prompt.ids, *fork]
         arguments["decoder_input_ids"] = Expression(f"torch.tensor([{start}]{device})")

@@ -20,9 +20,10 @@ from torch import Tensor
 from decodekit.config.options import setting_ids
 from decodekit.results.partial_row import TOLERANCE, PartialRow
 from decodekit.results.row import Row
-from decodekit.stages.base import REMOVED, Custom, History, Stage
+from decodekit.stages.base import REMOVED, History, Stage
 from decodekit.stages.filters import Epsilon, Filter, MinP, Mirostat, TopK, TopP, Xtc
 from decodekit.stages.internlm import LengthScaling
+from decodekit.stages.own.custom import Custom
 from decodekit.stages.penalties import RepetitionPenalty
 from decodekit.stages.temperature import Greedy, LogSoftmax, Temperature
 

@@ -14,8 +14,8 @@ from decodekit.config.plan import Plan
 from decodekit.results.bounds import run_partial
 from decodekit.results.distributions import Distribution, run_stages
 from decodekit.results.row import Row, WholeRow
-from decodekit.stages.base import Custom
 from decodekit.stages.filters import Mirostat, Xtc
+from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prefix
 
 Fate = Literal["kept", "pruned", "finished"]

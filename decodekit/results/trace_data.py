@@ -10,6 +10,7 @@ from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.models.identity import UNKNOWN_IDENTITY, Identity
+from decodekit.results.drafts import DraftRound
 from decodekit.results.step import Sequence, Step, TokenSummary
 from decodekit.stages.base import Stage
 from decodekit.tokens.conventions import Conventions
@@ -51,6 +52,7 @@ class TraceData:
     # For a recorded call: why its input cannot be given again, and which scores made it raise.
     unrepeatable: str | None = None
     failure: str | None = None
+    draft_rounds: tuple[DraftRound, ...] = ()  # if it decoded speculatively
     model: Model | None = None  # not saved
 
     @property
@@ -144,6 +146,20 @@ class TraceData:
                     more = {"logprob": c.prefix.raw_logprob, "approximate": step.approximate}
                     rows.append(row | token | more | summary)
         return pd.DataFrame(rows)
+
+    def drafts(self) -> pd.DataFrame:
+        """A row per token that a recorded call drafted. `step` is the place it was meant for."""
+        import pandas as pd
+
+        rows = [
+            (number, r.step + i, token_id, self.vocabulary.label(token_id), i < r.accepted, *probs)
+            for number, r in enumerate(self.draft_rounds)
+            for i, (token_id, *probs) in enumerate(
+                zip(r.token_ids, r.target_probs, r.draft_probs, strict=True)
+            )
+        ]
+        columns = ["round", "step", "token_id", "token", "accepted", "target_prob", "draft_prob"]
+        return pd.DataFrame(rows, columns=columns).astype({"accepted": bool})
 
     def __repr__(self) -> str:
         extra = f", dropped_prompt_tokens={self.prompt.dropped}" if self.prompt.dropped else ""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -109,64 +107,3 @@ class Stage:
     @property
     def parameters(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
-
-
-@dataclass(frozen=True)
-class Custom(Stage):
-    """A user's function as a stage. It works on copies, so it cannot corrupt the run.
-
-    It takes `(scores, history)`, just `(scores)`, or transformers' `(input_ids, scores)`.
-    """
-
-    keeps_effect = True
-    name: str = field()  # type: ignore[misc]  # field() hides any inherited default
-    function: Callable[..., Tensor] | None = None  # None once loaded from a file
-
-    @classmethod
-    def wrap(cls, function: Any) -> Custom:
-        if isinstance(function, Custom):
-            return function
-        if isinstance(function, type):
-            raise ValueError(f"The stage {function.__name__} is a class. Pass an instance of it.")
-        name = getattr(function, "name", None) or getattr(function, "__name__", None)
-        from_step = function.from_step if isinstance(function, Stage) else 0
-        return cls(str(name or type(function).__name__).strip("<>"), function, from_step=from_step)
-
-    def __call__(self, scores: Tensor, history: History) -> Tensor:
-        if self.function is None:
-            raise ValueError(
-                f"The stage {self.name!r} is known only by its recorded effect, so it cannot run "
-                "on other input. Pass it again in stages=[...], or drop it with stages=None."
-            )
-        result = self.function(*self._arguments(scores.clone(), replace(history)))
-        if not isinstance(result, Tensor) or result.shape != scores.shape:
-            got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-            raise ValueError(
-                f"The stage {self.name!r} must return scores shaped {list(scores.shape)}, "
-                f"not {got}."
-            )
-        if not result.is_floating_point():
-            raise ValueError(
-                f"The stage {self.name!r} must return scores, not {result.dtype}. To remove a "
-                "token, set its score to -inf."
-            )
-        return result.detach().to(scores.device, torch.float32, copy=True)
-
-    def _arguments(self, scores: Tensor, history: History) -> tuple[Any, ...]:
-        first, second, *_ = *self._takes, None, None
-        if first == "input_ids" or second in ("scores", "logits"):
-            return history.ids, scores
-        return (scores, history) if second or first == "*" else (scores,)
-
-    @cached_property
-    def _takes(self) -> list[str]:
-        """The names of the arguments that the function must be given; "*" stands for *args."""
-        function: Any = self.function
-        if inspect.isbuiltin(function):  # such as torch.tanh, which has no signature
-            return []
-        call = function.forward if isinstance(function, torch.nn.Module) else function
-        return [
-            "*" if p.kind is p.VAR_POSITIONAL else p.name
-            for p in inspect.signature(call).parameters.values()
-            if p.kind < p.KEYWORD_ONLY and (p.default is p.empty or p.name == "history")
-        ]

@@ -46,6 +46,7 @@ def _from_version_2(document: Any, tensors: Mapping[str, Tensor]) -> dict[str, A
         "logits_from": source,
         "served_name": name.removesuffix(suffix) if suffix else None,
         "tokens_from": "engine",
+        "draft_rounds": [],
         "model_facts": asdict(ModelFacts()),
         "has_settings": "The settings are unknown without request=" not in notes,
         "has_vocabulary": not (source == "reply" and is_assumed),

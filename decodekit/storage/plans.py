@@ -14,8 +14,9 @@ from decodekit.config.plan import Plan
 from decodekit.config.presets import PRESETS, BeamRules, Preset, SavedPreset
 from decodekit.config.settings import ARGUMENT, DEFAULT, PRESET, Settings
 from decodekit.stages import STAGES
-from decodekit.stages.base import Custom, Stage
+from decodekit.stages.base import Stage
 from decodekit.stages.constraints import Constraint
+from decodekit.stages.own.custom import Custom
 from decodekit.storage.schema import CHAT_FORMAT, SETTING, STAGE, TWINS, check_shape, require
 from decodekit.tokens.conventions import ChatFormat, Conventions, Twins
 from decodekit.tokens.prefix import Prompt
@@ -144,7 +145,12 @@ def _settings(preset: str | None, values: dict[str, tuple[Any, str]]) -> Setting
 
 def _custom(stored: Mapping[str, Any]) -> Custom:
     from_step = COUNT("from_step", stored["parameters"].get("from_step"))
-    return Custom(stored["name"], from_step=from_step)
+    class_name, pairs = (stored["parameters"].get(key, "") for key in ("class_name", "numbers"))
+    check_shape([class_name], [str], "a stage's class")
+    check_shape(pairs or [], [list], "a stage's numbers")
+    is_sound = all(len(p) == 2 and type(p[0]) is str and type(p[1]) in (int, float) for p in pairs)
+    require(is_sound, "a stage's numbers are unsound")
+    return Custom(stored["name"], None, class_name, tuple(map(tuple, pairs)), from_step=from_step)
 
 
 def _stage(stored: Mapping[str, Any], vocabulary: Vocabulary) -> Stage:

@@ -13,6 +13,7 @@ from decodekit.checks import limits
 from decodekit.checks.values import check_ids
 from decodekit.config.plan import Plan
 from decodekit.models.identity import Identity, ModelFacts
+from decodekit.results.drafts import DraftRound
 from decodekit.results.partial_row import PartialRow
 from decodekit.results.row import Row, whole_rows
 from decodekit.results.step import Candidate, Sequence, Step, TokenSummary
@@ -56,7 +57,18 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
     check_shape(list(facts.config.values()), [str], "trace.model_facts.config")
     more["identity"] = Identity(document["fingerprint"], document["dtype"], None, facts)
     more["conventions"] = read_conventions(document["conventions"])
+    more["draft_rounds"] = tuple(
+        _round(each, plan, len(steps)) for each in document["draft_rounds"]
+    )
     return TraceData(plan, prompt, steps, sequences, name, engine, notes, **more)
+
+
+def _round(stored: Mapping[str, Any], plan: Plan, steps: int) -> DraftRound:
+    ids, target, draft = (tuple(stored[k]) for k in ("token_ids", "target_probs", "draft_probs"))
+    check_ids("a draft", ids, plan.vocabulary.size)
+    is_sound = stored["accepted"] <= len(ids) == len(target) == len(draft)
+    require(is_sound and stored["step"] < steps, "a round of drafts is unsound")
+    return DraftRound(stored["step"], ids, stored["accepted"], target, draft)
 
 
 class _Tree:

@@ -61,6 +61,13 @@ MODEL_FACTS = {
     "weights": ("published", "folder", "trained"),
 }
 STAGE = {"name": str, "custom": bool, "parameters": dict}
+DRAFT_ROUND = {
+    "step": int,
+    "token_ids": [int],
+    "accepted": int,
+    "target_probs": [float],
+    "draft_probs": [float],
+}
 SETTING = {"value": object, "origin": str}
 # The fields of a trace that a document holds as they are.
 FACTS = (
@@ -78,6 +85,7 @@ DOCUMENT = {
     "has_vocabulary": bool,
     "prompt_count": int | None,
     "model_facts": MODEL_FACTS,
+    "draft_rounds": [DRAFT_ROUND],
     "conventions": _CONVENTIONS,
     "unrepeatable": str | None,
     "failure": str | None,

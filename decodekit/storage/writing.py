@@ -15,7 +15,8 @@ from decodekit.results.partial_row import PartialRow
 from decodekit.results.row import Row
 from decodekit.results.step import Sequence, Step
 from decodekit.results.trace_data import TraceData
-from decodekit.stages.base import Custom, Stage
+from decodekit.stages.base import Stage
+from decodekit.stages.own.custom import Custom
 from decodekit.storage.container import Parts, byte_tensor
 from decodekit.storage.schema import FACTS
 from decodekit.tokens.prefix import Prefix
@@ -33,6 +34,7 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
         "model_facts": asdict(trace.identity.facts),
         "conventions": asdict(trace.conventions),
         **{name: getattr(trace, name) for name in FACTS},
+        "draft_rounds": [each._asdict() for each in trace.draft_rounds],
         "engine": trace.engine,
         "notes": trace.notes,
         "prompt": {f.name: getattr(prompt, f.name) for f in fields(prompt)},
@@ -96,13 +98,17 @@ def _facts(row: PartialRow) -> dict[str, Any]:
 def _settings(settings: Settings) -> dict[str, Any]:
     """Every setting, neutral ones too, because a later release may have other defaults."""
     values = {name: getattr(settings, name) for name in OPTIONS}
-    values["stages"] = [_stage(Custom.wrap(stage)) for stage in settings.stages]
+    values["stages"] = [_stage(stage) for stage in settings.stages]
     return {name: {"value": v, "origin": settings.origin(name)} for name, v in values.items()}
 
 
 def _stage(stage: Stage) -> dict[str, Any]:
     custom = isinstance(stage, Custom)
-    names = ["from_step"] if custom else [f.name for f in fields(stage) if f.compare]
+    names = (
+        ["from_step", "class_name", "numbers"]
+        if custom
+        else [f.name for f in fields(stage) if f.compare]
+    )
     values = {name: getattr(stage, name) for name in names}
     parameters = {name: sorted(v) if isinstance(v, frozenset) else v for name, v in values.items()}
     return {"name": stage.name, "custom": custom, "parameters": parameters}

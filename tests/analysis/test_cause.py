@@ -207,7 +207,8 @@ def test_a_users_stage_with_another_number_is_blamed(is_one_object):
     if is_one_object:
         boost.amount = 5.5
     comparison = dk.compare(a, run(stages=[boost if is_one_object else Boost(5.5)]))
-    assert comparison.cause == "settings" and "the stage Boost" in comparison.evidence[0]
+    assert comparison.cause == "settings"
+    assert "Boost.amount is 0.5 in a and 5.5 in b" in comparison.evidence[0]
 
 
 def test_a_reply_that_ended_on_a_stop_string_has_not_parted():

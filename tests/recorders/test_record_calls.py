@@ -266,18 +266,21 @@ def test_a_failing_recorder_does_not_touch_the_call(hf_model, monkeypatch, beams
     assert state(hf_model) == before
 
 
+def mixed():
+    return {"assistant_model": tiny("gpt2", seed=1), "assistant_ensemble_weight": 0.5}
+
+
 def test_a_warning_that_is_made_an_error_waits_for_the_end_of_the_block(hf_model):
     with warnings.catch_warnings(action="error", category=UserWarning):  # noqa: SIM117
-        with pytest.raises(UserWarning, match="assisted"), dk.record(hf_model):
-            output = hf_model.generate(IDS, prompt_lookup_num_tokens=2, max_new_tokens=3)
-    assert torch.equal(output, hf_model.generate(IDS, max_new_tokens=3))
+        with pytest.raises(UserWarning, match="ensemble"), dk.record(hf_model):
+            output = hf_model.generate(IDS, max_new_tokens=3, **mixed())
+    assert torch.equal(output, hf_model.generate(IDS, max_new_tokens=3, **mixed()))
 
 
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (lambda: {"assistant_model": tiny("gpt2", seed=1)}, "assisted decoding"),
-        (lambda: {"prompt_lookup_num_tokens": 2}, "assisted decoding"),
+        (mixed, "assistant_ensemble_weight"),
         (lambda: {"custom_generate": lambda model, ids, **more: ids + 1}, "custom_generate"),
     ],
 )

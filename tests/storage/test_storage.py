@@ -24,7 +24,7 @@ import decodekit as dk
 from decodekit.checks import limits
 from decodekit.config import presets
 from decodekit.config.options import OPTIONS
-from decodekit.stages.base import Custom
+from decodekit.stages.own.custom import Custom
 from decodekit.storage import container, pack
 
 pytestmark = pytest.mark.filterwarnings("ignore::decodekit.InertSettingWarning")

@@ -40,7 +40,7 @@ def test_the_copies_are_trusted_and_a_file_that_was_there_is_not(tmp_path, jupyt
 def test_the_command_copies_the_notebooks_and_overwrites_nothing(tmp_path, capsys):
     folder = tmp_path / "new folder"
     main([str(folder), "--copy-only"])
-    assert len(list(folder.glob("*.ipynb"))) == 12
+    assert len(list(folder.glob("*.ipynb"))) == 13
     (folder / "01-explore.ipynb").write_text("mine")
     (folder / "02-sampling.ipynb").unlink()
     main([str(folder), "--copy-only"])

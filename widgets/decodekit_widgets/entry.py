@@ -24,6 +24,7 @@ from decodekit_widgets.explorer import Explorer, checked_look_ahead
 from decodekit_widgets.report_viewer import ReportViewer
 from decodekit_widgets.session.results import Result
 from decodekit_widgets.session.session import Session
+from decodekit_widgets.state.own_stages import own_sliders
 from decodekit_widgets.state.saving import from_data, opening_state
 from decodekit_widgets.state.source import ModelSource
 from decodekit_widgets.state.state import State
@@ -87,6 +88,7 @@ def _explorer(
         )
     first = opening_state(base, prompt, settings, values or {}, has_length=bool(recorded))
     first = first if state is None else from_data(state, first)
+    own_sliders(first.choices)  # an unsound range is an error of this call
     threads = _has_threads() if threads is None else threads
     session = Session(first, own, recorded, threads, checked_look_ahead(look_ahead, threads))
     for note in session.check_recorded():

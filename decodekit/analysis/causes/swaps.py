@@ -13,7 +13,8 @@ from decodekit.results.distributions import Distribution
 from decodekit.results.row import Row
 from decodekit.results.stage_result import total_variation
 from decodekit.results.step import evaluate
-from decodekit.stages.base import Custom, Stage
+from decodekit.stages.base import Stage
+from decodekit.stages.own.custom import Custom, number_names
 from decodekit.tokens.prefix import Prefix
 
 Stages = tuple[Stage, ...]
@@ -84,7 +85,7 @@ class Swaps:
         )
 
     def _recorded(self) -> Iterator[str]:
-        """A user's object can have changed between the runs, which only their records show."""
+        """A user's function can have changed between the runs, which only their records show."""
         a, b = self._sides
         inputs = [
             dict(zip((r.name for r in d.stages), (d.raw, *d.stages), strict=False)) for d in (a, b)
@@ -92,7 +93,8 @@ class Swaps:
         for own in (result for result in a.stages if isinstance(result.stage, Custom)):
             for other in (result for result in b.stages if result.name == own.name):
                 before = total_variation(inputs[0][own.name], inputs[1][own.name])
-                if before <= SAME and total_variation(own, other) > 10 * SAME:
+                is_explained = self._own_numbers(own.name)
+                if not is_explained and before <= SAME and total_variation(own, other) > 10 * SAME:
                     yield f"the stage {own.name} gave other scores in a than in b for one input"
 
     def _phrase(self, name: str) -> str:
@@ -102,7 +104,9 @@ class Swaps:
         own, other = (next((s for s in plan.stages if s.name == name), None) for plan in (a, b))
         if isinstance(own or other, Custom) or name not in OPTIONS:
             if own and other:
-                return next(self._recorded(), f"the stage {name} differs")
+                return self._own_numbers(name) or next(
+                    self._recorded(), f"the stage {name} differs"
+                )
             return f"only {'a' if own else 'b'} has the stage {name}"
         values = {**(own.parameters if own else {}), **(other.parameters if other else {})}
         tuning = [key for key in values if key in OPTIONS and key != name] if own and other else []
@@ -113,6 +117,13 @@ class Swaps:
             f"the {s.preset} preset" if s.preset else "no preset" for s in settings
         )
         return ", ".join(stated) or f"{name} acts otherwise under {rules}"
+
+    def _own_numbers(self, stage: str) -> str:
+        a, b = (plan.settings for plan in self._plans)
+        names = [n for n, (at, _) in number_names(a.stages).items() if a.stages[at].name == stage]
+        own, other = a.own_numbers, b.own_numbers
+        differing = (name for name in names if other.get(name, own[name]) != own[name])
+        return ", ".join(f"{n} is {own[n]:g} in a and {other[n]:g} in b" for n in differing)
 
     def _orders(self) -> Iterator[str]:
         own, other = (plan.stages for plan in self._plans)

@@ -20,7 +20,8 @@ from decodekit.results.distributions import Distribution
 from decodekit.results.stage_result import StageResult
 from decodekit.results.step import TokenSummary
 from decodekit.results.trace_data import TraceData
-from decodekit.stages.base import Custom, Stage
+from decodekit.stages.base import Stage
+from decodekit.stages.own.custom import Custom
 from decodekit.trace import Trace
 
 Changes = dict[str, Any]
@@ -184,7 +185,7 @@ def probability(result: StageResult, token_id: int) -> float:
 
 def _switched_off(plan: Plan, stage: Stage) -> Iterator[Changes]:
     if isinstance(stage, Custom):
-        yield {"stages": [s for s in plan.settings.stages if Custom.wrap(s) != stage]}
+        yield {"stages": [s for s in plan.settings.stages if s != stage]}
     elif stage.name in OPTIONS:
         yield {stage.name: OPTIONS[stage.name].default}
     elif stage.name != "greedy":

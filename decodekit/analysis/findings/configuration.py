@@ -14,7 +14,8 @@ from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT, MODEL_CONFIG, PRESET
 from decodekit.results.stage_result import total_variation
 from decodekit.stages import STAGES
-from decodekit.stages.base import Custom, Stage
+from decodekit.stages.base import Stage
+from decodekit.stages.own.custom import Custom
 
 _CERTAIN = 0.99  # the share of seeds that give one text, from which it "never varies"
 _VARIED = 0.5  # the share that a suggestion aims to get below

@@ -13,8 +13,9 @@ from decodekit.results.distributions import Distribution, check_scores, run_stag
 from decodekit.results.row import Row, whole_rows
 from decodekit.results.step import evaluate
 from decodekit.search.scores import token_weight
-from decodekit.stages.base import REMOVED, Custom
+from decodekit.stages.base import REMOVED
 from decodekit.stages.filters import TopK, TopP, Typical
+from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prefix
 
 _BATCH_LOGITS = 2**19  # in one stage's scores: 2 MiB of float32
@@ -68,8 +69,8 @@ def _distributions(
         for stage, first, second in zip(plan.stages, scores[1:], again[1:], strict=True):
             if not first.equal(second):
                 raise ValueError(
-                    f"The stage {stage.name!r} cannot be enumerated: it is random or keeps a "
-                    "state, and gave other scores for the same input."
+                    f"The stage {stage.name!r} cannot be enumerated: it is random, or keeps a "
+                    "state outside its own attributes, and gave other scores for the same input."
                 )
     return [
         Distribution(plan.stages, row, plan.vocabulary)

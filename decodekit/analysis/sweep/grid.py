@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from decodekit.checks import limits
-from decodekit.checks.values import plain
+from decodekit.checks.values import plain, several
 from decodekit.checks.wording import warn
 from decodekit.config.no_effect import InertSettingWarning, inert_settings, warn_unmodelled
 from decodekit.config.options import OPTIONS
@@ -21,7 +21,7 @@ from decodekit.config.settings import ARGUMENT, IMPORTED, Settings
 from decodekit.loop import Run
 from decodekit.models.base import Model
 from decodekit.models.prompts import encode_prompt
-from decodekit.stages.base import Custom
+from decodekit.stages.own.custom import Custom, number_names
 from decodekit.tokens.prefix import Prompt
 
 _ROWS = "Prompts × settings × samples"
@@ -114,7 +114,15 @@ def settings_table(cells: list[Cell]) -> pd.DataFrame:
         ]
         # None is a value ("off"), which a float column would turn into NaN.
         table[name] = pd.Series(values, dtype=object if None in values else None)
-    return pd.DataFrame(table)
+    return pd.DataFrame(table).join(pd.DataFrame([cell.settings.own_numbers for cell in cells]))
+
+
+def setting_columns(rows: pd.DataFrame) -> list[str]:
+    """Those of a sweep's rows that hold settings."""
+    held = rows.get("stages", ())
+    unlike = {id(stages): stages for stages in held if isinstance(stages, tuple)}
+    own = (name for stages in unlike.values() for name in number_names(stages))
+    return [name for name in dict.fromkeys(("preset", *OPTIONS, *own)) if name in rows]
 
 
 def _is_models_eos(settings: Settings, name: str) -> bool:
@@ -184,8 +192,8 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 def _short(name: str, value: Any) -> str:
     value = plain(value)
-    if name == "stages" and isinstance(value, list | tuple):
-        return "+".join(Custom.wrap(stage).name for stage in value) or "none"
+    if name == "stages" and all(map(callable, stages := several(name, value or ()))):
+        return "+".join(repr(Custom.wrap(stage)) for stage in stages) or "none"
     if isinstance(value, float):
         return f"{value:.6g}"
     text = value if name == "preset" and value else repr(value)

@@ -9,11 +9,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api.types import infer_dtype, is_numeric_dtype
 
-from decodekit.config.options import OPTIONS
+from decodekit.analysis.sweep.grid import setting_columns
 
 REFERENCES = 31  # self-BLEU compares a sample with at most this many others
 DERIVED = ("logprob_per_token", "distinct_1", "distinct_2", "distinct_3", "self_bleu")
-_NOT_MEASURES = {*OPTIONS, "preset", "cell", "prompt", "sample", "text", "logprob"}
+_NOT_MEASURES = {"cell", "prompt", "sample", "text", "logprob"}
 
 Floats = NDArray[np.float64]
 
@@ -29,7 +29,8 @@ def measures_in(rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
     numeric = [
         n for n in rows.columns if is_numeric_dtype(rows[n]) or infer_dtype(rows[n]) == "boolean"
     ]
-    return [*DERIVED, *(name for name in numeric if name not in (*_NOT_MEASURES, *keys))]
+    others = {*_NOT_MEASURES, *keys, *setting_columns(rows)}
+    return [*DERIVED, *(name for name in numeric if name not in others)]
 
 
 def fractions(

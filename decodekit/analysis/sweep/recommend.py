@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from decodekit.analysis.sweep.grid import settings_in
+from decodekit.analysis.sweep.grid import setting_columns, settings_in
 from decodekit.analysis.sweep.measures import Floats, fractions, measures_in
 from decodekit.analysis.sweep.summary import summarize
 from decodekit.checks.values import Number, expect, flag, unknown
 from decodekit.checks.wording import listing, number, plural
-from decodekit.config.options import OPTIONS
 from decodekit.config.settings import Settings
 
 _LOWER_IS_BETTER = ("repetition", "ends_in_loop", "self_bleu")
@@ -241,8 +240,7 @@ def _ruled_out(
 def _check_cells(rows: pd.DataFrame) -> None:
     if "seed" not in rows.columns:
         raise ValueError("The table has no 'seed' column to pair by. Pass rows from dk.sweep.")
-    names = [name for name in rows.columns if name in ("preset", *OPTIONS) and name != "seed"]
-    for name in names:
+    for name in (name for name in setting_columns(rows) if name != "seed"):
         counts = rows[name].map(repr).groupby(rows["cell"], observed=True).nunique()
         if (counts > 1).any():
             raise ValueError(

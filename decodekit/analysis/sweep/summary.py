@@ -8,9 +8,9 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from decodekit.analysis.intervals import independent_trials, wilson
+from decodekit.analysis.sweep.grid import is_nan, setting_columns
 from decodekit.analysis.sweep.measures import Floats, fractions, measures_in
 from decodekit.checks.values import SEED, Number, expect, one_of, plain, strings, unknown
-from decodekit.config.options import OPTIONS
 from decodekit.config.presets import PRESETS
 
 _BLOCK = 2**16  # resampled rows held at a time
@@ -125,10 +125,13 @@ def _first_less_second(ratios: Floats) -> Floats:
 
 def _settings(rows: pd.DataFrame) -> dict[str, Any]:
     """Those that all the rows share, by which a plot joins cells into curves."""
-    names = (name for name in ("preset", *OPTIONS) if name in rows.columns and name != "seed")
+    names = (name for name in setting_columns(rows) if name != "seed")
     shared = {
         name: plain(rows[name].iloc[0]) for name in names if rows[name].map(repr).nunique() == 1
     }
+    if isinstance(stages := shared.get("stages"), list | tuple):  # their numbers have columns
+        shared["stages"] = [stage.name for stage in stages]
+    shared = {name: v for name, v in shared.items() if not is_nan(v)}
     return {name: v if isinstance(v, int | float) else repr(v) for name, v in shared.items()}
 
 

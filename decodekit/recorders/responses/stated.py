@@ -12,8 +12,8 @@ from decodekit.recorders.given import Reading
 from decodekit.recorders.responses.exchanges import Exchange
 from decodekit.results.partial_row import PartialRow
 from decodekit.results.row import Row
-from decodekit.stages.base import Custom
 from decodekit.stages.filters import Filter, Xtc
+from decodekit.stages.own.custom import Custom
 from decodekit.stages.temperature import Greedy, Temperature
 
 _UNKNOWN = (

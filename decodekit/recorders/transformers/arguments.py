@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from decodekit.models.base import Model
+from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prompt
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -39,6 +40,7 @@ class CallArguments:
         self.config = built_from["generation_config"]  # with everything filled in
         # The user's processors, and any that a model's own `generate` adds, as Whisper's does.
         self.own: list[Any] = list(built_from.get("logits_processor") or ())
+        self.as_they_were: list[Custom] = []  # the processors, before any call changed them
         self.encoder_ids: Tensor = built_from["encoder_input_ids"]
         # [rows, width]; the encoder's, in an encoder-decoder model
         self.mask: Tensor | None = built_from["model_kwargs"].get("attention_mask")
@@ -66,8 +68,10 @@ class CallArguments:
         mode = self.config.get_generation_mode(self.arguments.get("assistant_model")).value
         if self.arguments.get("custom_generate") is not None:
             return "custom_generate is not supported"
-        if mode == "assisted_generation" or self.config.is_assistant:
-            return "assisted decoding is not supported"
+        if self.config.is_assistant:
+            return "it drafts for another call. Record the target model"
+        if mode == "assisted_generation":
+            return _unsupported_drafts(self.config, self.arguments)
         return None if mode in _MODES else f"{mode.replace('_', ' ')} is not supported"
 
     def slots(self, input_ids: Tensor, model: Model) -> list[BatchSlot]:
@@ -151,6 +155,16 @@ class CallArguments:
             and name not in _UNDERSTOOD
             and (value.any() or not name.endswith("token_type_ids"))
         ]
+
+
+def _unsupported_drafts(config: Any, arguments: Any) -> str | None:
+    if arguments.get("assistant_tokenizer") is not None:
+        return "a draft model with another tokenizer is not supported"
+    if getattr(config, "assistant_ensemble_weight", None) is not None:
+        return "assistant_ensemble_weight mixes the two models, which is not supported"
+    if getattr(config, "use_mtp", None) or getattr(config, "speculation_type", None):
+        return "drafts from the target's hidden states are not supported"
+    return None
 
 
 def _unmasked_padding(rows: list[list[int]], model: Model) -> list[tuple[int, ...]]:

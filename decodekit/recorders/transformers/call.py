@@ -12,6 +12,8 @@ from torch import Tensor
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
 from decodekit.recorders.transformers.arguments import CallArguments
+from decodekit.recorders.transformers.drafting import OpenRound
+from decodekit.recorders.transformers.processors import as_it_is
 from decodekit.recorders.transformers.replay import Observed, Replay, described
 from decodekit.recorders.transformers.settings import plan_for
 from decodekit.trace import Trace
@@ -38,6 +40,8 @@ class RunningCall:
         self.scores: list[Tensor] = []  # before any processor, and then after each
         self.pending: Observed | None = None
         self.output: Any = None
+        self.round: OpenRound | None = None  # in speculative decoding
+        self.verified: list[Observed] = []  # its steps, until it is known whether the last stops
 
     def begin(self, processors: list[Any], built_from: dict[str, Any]) -> str | None:
         if self.replays and self.call.reads_text:
@@ -46,6 +50,7 @@ class RunningCall:
             self.finish(None, None)
             self.earlier, self.replays = self.traces, []
         self.call = CallArguments(self.hf_model, self.arguments, processors, built_from)
+        self.call.as_they_were = list(map(as_it_is, processors))
         self.model = self.model_now()  # before the first pass, which must see edited weights
         if self.call.beams:
             # Beam search shows its processors log-probabilities, and not the logits.
@@ -61,16 +66,24 @@ class RunningCall:
     def watch(self, criteria: Any) -> None:
         self.criteria = criteria
 
+    def open_round(self, before: Tensor, candidates: Tensor, draft_scores: Tensor | None) -> None:
+        self._start(before)
+        self.round = OpenRound(before, candidates, draft_scores)
+
+    def close_round(self, after: Tensor, final: Tensor) -> None:
+        assert self.round
+        replay = self.replays[0]  # transformers drafts for only one prompt
+        settled, self.verified = self.round.settle(after, final, replay.slot.width)
+        replay.rounds += [settled] * bool(replay.prefixes)
+
     def open_step(self, input_ids: Tensor, scores: Tensor) -> None:
-        if not self.replays:
-            model = self.model
-            if scores.shape[-1] != model.vocab_size:
-                raise ValueError(f"{scores.shape[-1]} scores for {model.vocab_size} tokens")
-            slots = self.call.slots(input_ids, model)
-            self.replays = [
-                Replay(slot, *plan_for(self.call, self.criteria, slot, model, self.base))
-                for slot in slots
-            ]
+        if scores.shape[-1] != self.model.vocab_size:
+            raise ValueError(f"{scores.shape[-1]} scores for {self.model.vocab_size} tokens")
+        if self.round:
+            self.scores = [_copy(scores)]
+            self.round.scores.append(self.scores)
+            return
+        self._start(input_ids)
         self.rows = input_ids[:, self.replays[0].slot.width :].tolist()
         self._advance(self.rows)
         self.scores = [_copy(scores)]
@@ -85,6 +98,12 @@ class RunningCall:
         self.scores.append(_copy(scores) if overwritten else scores.detach().float())
 
     def close_step(self, input_ids: Tensor, stops: Tensor) -> None:
+        if self.round:
+            *earlier, last = self.verified
+            for observed in (*earlier, replace(last, stops=stops.tolist())):
+                self.pending = observed
+                self._advance(None)
+            return
         assert self.logits is not None
         grown = input_ids[:, self.replays[0].slot.width :].tolist()
         self.pending = Observed(self.rows, self.logits, self.scores, grown, stops.tolist())
@@ -111,6 +130,12 @@ class RunningCall:
             self.notes += self._foreign_ids()
         return None
 
+    def _start(self, input_ids: Tensor) -> None:
+        self.replays = self.replays or [
+            Replay(slot, *plan_for(self.call, self.criteria, slot, self.model, self.base))
+            for slot in self.call.slots(input_ids, self.model)
+        ]
+
     def _foreign_ids(self) -> list[str]:
         ids: Any = self.arguments.get("input_ids", self.arguments.get("inputs"))
         size = self.model_now().vocab_size
@@ -134,7 +159,9 @@ class RunningCall:
 class CallRecorder:
     """Passes events to a `RunningCall` until one of them fails, and holds its traces."""
 
-    def __init__(self, running: RunningCall) -> None:
+    def __init__(self, running: RunningCall, warn: Callable[[str], None]) -> None:
+        self.is_drafting = False  # what is scored or generated meanwhile is not the target's
+        self._warn = warn
         self.traces: list[Trace] = []  # replaced whole, so that any thread may read it
         self.notes = running.notes
         self._failures: list[str] = []
@@ -155,6 +182,13 @@ class CallRecorder:
                 self._running, self._failures = None, [note]
                 self.traces = [replace(t.cancelled(), notes=(*t.notes, note)) for t in self.traces]
         return self._running is not None
+
+    def begin(self, processors: list[Any], built_from: dict[str, Any]) -> bool:
+        """A call that cannot be recorded is named now, and not once it has run."""
+        is_recorded = self.tell(RunningCall.begin, processors, built_from)
+        while self._failures:
+            self._warn(self._failures.pop())
+        return is_recorded
 
     def end(self, result: Any, failure: BaseException | None) -> list[str]:
         """Finish the traces, let go of the call's tensors, and return what deserves a warning."""

@@ -38,7 +38,8 @@ class Listener:
         self.unraised: list[str] = []
 
     def begin(self, arguments: dict[str, Any]) -> CallRecorder:
-        call = CallRecorder(RunningCall(self.hf_model, arguments, self._model_now, self._settings))
+        running = RunningCall(self.hf_model, arguments, self._model_now, self._settings)
+        call = CallRecorder(running, self.warn)
         self.calls.append(call)
         return call
 

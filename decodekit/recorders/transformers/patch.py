@@ -1,7 +1,7 @@
-"""Stand in for three methods of one model while it is recorded, and put them back.
+"""Stand in for four methods of one model while it is recorded, and put them back.
 
 No public hook shows the processors that transformers builds itself, or the scores that it draws
-from. So the two private methods that build its lists are wrapped, as well as `generate`.
+from. So the private methods that build its lists and its drafts are wrapped, with `generate`.
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ class Patch:
             "generate": self._generate,
             "_get_logits_processor": self._processors,
             "_get_stopping_criteria": self._criteria,
+            "_get_candidate_generator": self._drafter,
         }
         self._methods = {name: self._method(name, f) for name, f in stand_ins.items()}
         self._own = {name: vars(hf_model)[name] for name in stand_ins if name in vars(hf_model)}
@@ -88,6 +89,8 @@ class Patch:
         return MethodType(method, self.hf_model)
 
     def _generate(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_drafting():  # a model can be its own draft, as with an early exit
+            return original(*args, **kwargs)
         with _lock:
             listeners = list(dict.fromkeys(self.listeners))
             self._running += bool(listeners)
@@ -114,19 +117,62 @@ class Patch:
 
     def _processors(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         processors, calls = original(*args, **kwargs), self._calls.get()
+        if self._is_drafting():
+            return processors
         if calls is None:
             for listener in list(self.listeners):
                 listener.warn(
                     "A call was not recorded, because its `generate` was looked up before the "
                     "recording began. Call model.generate inside the `with` block."
                 )
-        watching = [c for c in calls or () if c.tell(RunningCall.begin, list(processors), kwargs)]
+        watching = [c for c in calls or () if c.begin(list(processors), kwargs)]
         return _Processors(processors, watching) if watching else processors
 
     def _criteria(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         criteria = original(*args, **kwargs)
+        if self._is_drafting():
+            return criteria
         watching = [c for c in self._calls.get() or () if c.tell(RunningCall.watch, criteria)]
         return _Criteria(criteria, watching) if watching else criteria
+
+    def _drafter(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The generator is made for this call alone."""
+        generator, calls = original(*args, **kwargs), self._calls.get()
+        return _Drafter(generator, calls) if calls else generator
+
+    def _is_drafting(self) -> bool:
+        return any(call.is_drafting for call in self._calls.get() or ())
+
+
+class _Drafter:
+    """Stands in for a candidate generator, and passes for one."""
+
+    def __init__(self, generator: Any, calls: list[CallRecorder]) -> None:
+        self._generator, self._calls = generator, calls
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._generator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._generator, name)
+
+    def get_candidates(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        for call in self._calls:
+            call.is_drafting = True
+        try:
+            drafted = self._generator.get_candidates(input_ids, *args, **kwargs)
+        finally:
+            for call in self._calls:
+                call.is_drafting = False
+        for call in self._calls:
+            call.tell(RunningCall.open_round, input_ids, *drafted)
+        return drafted
+
+    def update_candidate_strategy(self, input_ids: Tensor, scores: Tensor, matches: Any) -> Any:
+        for call in self._calls:
+            call.tell(RunningCall.close_round, input_ids, scores)
+        return self._generator.update_candidate_strategy(input_ids, scores, matches)
 
 
 class _Watched(list[Any]):
@@ -137,6 +183,8 @@ class _Watched(list[Any]):
 
 class _Processors(_Watched, LogitsProcessorList):
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        if any(call.is_drafting for call in self.calls):  # prompt lookup asks what is banned
+            return super().__call__(input_ids, scores, **kwargs)
         for call in self.calls:
             call.tell(RunningCall.open_step, input_ids, scores)
         for processor, following in zip_longest(self, self[1:]):

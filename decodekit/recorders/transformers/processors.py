@@ -1,7 +1,8 @@
 """transformers' logits processors as stages."""
 
+import warnings
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from decodekit.recorders.transformers.arguments import BatchSlot
 from decodekit.stages import STAGES
-from decodekit.stages.base import Custom, History
+from decodekit.stages.base import History
+from decodekit.stages.own.custom import Custom, name_of
 
 # The setting from which transformers builds each processor.
 _SETTINGS = {
@@ -42,7 +44,7 @@ _SETTINGS = {
     "SynthIDTextWatermarkLogitsProcessor": "watermarking_config",
     "LogitNormalization": "renormalize_logits",
 }
-# These remember the steps that they have seen, so they cannot serve a second run.
+# These hold a KV cache or a history of the whole batch, which is too much to copy at each step.
 _STATEFUL = (
     "UnbatchedClassifierFreeGuidanceLogitsProcessor",
     "SynthIDTextWatermarkLogitsProcessor",
@@ -55,29 +57,33 @@ def setting_of(processor: Any) -> str | None:
     return _SETTINGS.get(type(processor).__name__)
 
 
-def as_stage(processor: Any, name: str | None, slot: BatchSlot, taken: Collection[str]) -> Custom:
+def as_stage(stage: Custom, name: str | None, slot: BatchSlot, taken: Collection[str]) -> Custom:
     """Stages are ordered by name, so each gets one of its own."""
-    stem = name or Custom.wrap(processor).name
+    stem = name or stage.name
     names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
     unique = next(name for name in names if name not in taken and name not in STAGES)
+    layout = BatchLayout(slot.index, slot.batch, slot.rows, slot.padding)
+    return replace(stage, name=unique, layout=layout if stage.function else None)
+
+
+def as_it_is(processor: Any) -> Custom:
+    """Taken before the first step, so that a later run starts from the same state."""
     if type(processor).__name__ in _STATEFUL:
-        return Custom(unique)
-    return Custom(
-        unique, ProcessorStage(processor, slot.index, slot.batch, slot.rows, slot.padding)
-    )
+        return Custom(name_of(processor))
+    with warnings.catch_warnings(action="ignore"):  # they would reach the user's own call
+        return Custom.wrap(processor)
 
 
-@dataclass(frozen=True, eq=False)
-class ProcessorStage:
+@dataclass(frozen=True)
+class BatchLayout:
     """Calls a processor in a later run, on a batch laid out like the one that it was made for."""
 
-    processor: Any
     index: int
     batch: int
     rows: int
     padding: tuple[int, ...]
 
-    def __call__(self, scores: Tensor, history: History) -> Tensor:
+    def __call__(self, processor: Any, scores: Tensor, history: History) -> Tensor:
         results = []
         padding = history.ids.new_tensor(self.padding).expand(len(scores), -1)
         ids = torch.cat([padding, history.ids], -1)
@@ -85,8 +91,5 @@ class ProcessorStage:
             # The last row fills any spare place, and copies stand in for the other prompts.
             rows = torch.arange(start, start + self.rows).clamp(max=len(scores) - 1)
             rows = rows.repeat(self.batch)
-            results.append(self.processor(ids[rows], scores[rows]).split(self.rows)[self.index])
+            results.append(processor(ids[rows], scores[rows]).split(self.rows)[self.index])
         return torch.cat(results)[: len(scores)]
-
-    def __repr__(self) -> str:
-        return Custom.wrap(self.processor).name

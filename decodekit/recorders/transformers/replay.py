@@ -14,10 +14,12 @@ from decodekit.loop import Run
 from decodekit.recorders.transformers.arguments import BatchSlot
 from decodekit.recorders.transformers.beams import RecordedBeams
 from decodekit.results.distributions import check_scores
+from decodekit.results.drafts import DraftRound
 from decodekit.results.row import whole_rows
 from decodekit.results.step import Sequence
 from decodekit.search.base import Pick
-from decodekit.stages.base import REMOVED, Custom
+from decodekit.stages.base import REMOVED
+from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prefix
 from decodekit.trace import Trace
 
@@ -45,6 +47,7 @@ class Replay(Run):
         self.alarms = list(slot.alarms)  # the notes that also draw a warning
         self._final: tuple[Sequence, ...] | None = None
         self.failure: str | None = None
+        self.rounds: list[DraftRound] = []
         self._differing: set[int] = set()
 
     def follow(self, observed: Observed, following: list[list[int]] | None) -> None:
@@ -88,6 +91,8 @@ class Replay(Run):
         else:
             same = all(map(_spells, ours, rows))
             cause = "With no EOS id, a row that has stopped is still extended."
+            if self.rounds:
+                cause = "A stop string lay among accepted drafts, where transformers does not look."
         if not same:
             self.alarms.append(
                 f"generate returned tokens that this trace lacks. A likely cause: {cause}"
@@ -124,6 +129,7 @@ class Replay(Run):
             notes=tuple(dict.fromkeys(self.alarms + self.notes)),
             unrepeatable=self.slot.unrepeatable,
             failure=self.failure,
+            draft_rounds=tuple(self.rounds),
             model=None if self.slot.unrepeatable else trace.model,
         )
 

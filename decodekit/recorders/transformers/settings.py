@@ -12,7 +12,7 @@ from decodekit.config.settings import ARGUMENT, MODEL_CONFIG, PRESET, Settings
 from decodekit.models.base import Model
 from decodekit.recorders.transformers.arguments import BatchSlot, CallArguments
 from decodekit.recorders.transformers.processors import MODELLED, as_stage, setting_of
-from decodekit.stages.base import Custom
+from decodekit.stages.own.custom import Custom, name_of
 
 _SEARCH = (
     *("do_sample", "num_beams", "num_return_sequences", "length_penalty", "early_stopping"),
@@ -46,7 +46,7 @@ def plan_for(
             if name in planned or name in values:  # the latter: it has a value that does nothing
                 continue
             name = None
-        custom.append(as_stage(processor, name, slot, outputs))
+        custom.append(as_stage(call.as_they_were[after - 1], name, slot, outputs))
         outputs[custom[-1].name] = after
         if name and name not in call.explicit:
             notes.append(f"The stage {name} comes from the model's config.")
@@ -83,7 +83,7 @@ def _values(
         if type(criterion) is StopStringCriteria and not values["stop_strings"]:
             values["stop_strings"] = criterion.stop_strings
         elif type(criterion) not in _UNDERSTOOD:
-            name = Custom.wrap(criterion).name
+            name = name_of(criterion)
             notes.append(f"The stopping criterion {name} does not apply if this is run again.")
 
     wanted = (criteria.max_length or config.max_length) - slot.width

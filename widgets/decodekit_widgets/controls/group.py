@@ -1,5 +1,6 @@
 """What every group of controls shares."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
@@ -10,6 +11,11 @@ import ipywidgets as w
 from decodekit_widgets.session.session import Session
 
 _UNDRAWN = object()
+
+
+def css_name(name: str) -> str:
+    """A control as the page knows it. That of a user's stage has a dot in its name."""
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
 class Group:
@@ -34,7 +40,7 @@ class Group:
             widget.on_click(lambda _: changed(None))
         else:
             widget.observe(lambda change: changed(change.new), "value")
-        self.widgets[name] = widget.add_class(f"dk-c-{name}")
+        self.widgets[name] = widget.add_class(f"dk-c-{css_name(name)}")
         return widget
 
     def button(self, name: str, label: str, tip: str, handler: Callable[[], Any]) -> w.Button:

@@ -10,7 +10,7 @@ import ipywidgets as w
 from decodekit.analysis.stable import Span
 from decodekit.config.options import OPTIONS
 from decodekit.stages import stage_label
-from decodekit_widgets.controls.group import Group
+from decodekit_widgets.controls.group import Group, css_name
 from decodekit_widgets.controls.header import MODELS, preset_options
 from decodekit_widgets.controls.sliders import Sliders
 from decodekit_widgets.panel import Board, Panel, hint, set_class, styled
@@ -33,7 +33,7 @@ class Sidebar(Group):
         self.add("more", styled(more, "dk-more"), lambda on: session.rearrange(unfolded=on))
         self._b = self._side_b()
         extras = styled(w.Box([self.legend, self._order()]), "dk-group")
-        parts = [self._b, self.sliders.beam, self.sliders.main, extras]
+        parts = [self._b, self.sliders.beam, self.sliders.own, self.sliders.main, extras]
         rules = Panel(board, "help")
         rules.html = render("help", names=CONTROLS)
         self.box = styled(w.VBox([*parts, more, self.sliders.more, rules]), "dk-side")
@@ -48,6 +48,9 @@ class Sidebar(Group):
             "Fewer settings ▴" if form.unfolded else "More settings ▾"
         )
         self.put("look_ahead", self.session.looks_ahead)
+        has_stages, box = bool(form.settings.stages), self.widgets["look_ahead"]
+        box.description = "look ahead" + " (not with your own stage)" * has_stages
+        box.disabled = has_stages or not self.session.worker.threads
         self.put("follow", state.follow)
         self.put("follow_ends", state.follow_ends)
         named = (name for name, source in form.models.items() if source == ModelSource.named(name))
@@ -61,12 +64,17 @@ class Sidebar(Group):
 
     def draw_bands(self, spans: Mapping[str, Span]) -> None:
         bands = []
-        for name, (low, high) in spans.items():
-            track = SLIDERS[name]
+        tracks = SLIDERS | self.sliders.own_tracks
+        for name, (low, high) in ((name, span) for name, span in spans.items() if name in tracks):
+            track = tracks[name]
             size = (track.high - track.low) / 100
             if low <= track.high and high >= track.low:  # a typed value can lie beyond the track
                 bands.append(
-                    (name, max(low - track.low, 0) / size, max(track.high - high, 0) / size)
+                    (
+                        css_name(name),
+                        max(low - track.low, 0) / size,
+                        max(track.high - high, 0) / size,
+                    )
                 )
         helps = {name: OPTIONS[name].help for name in CONTROLS}
         self.legend.html = render("legend", tag=self._tag, bands=bands, spans=spans, helps=helps)
@@ -98,7 +106,6 @@ class Sidebar(Group):
         box = w.Checkbox(
             description="look ahead",
             indent=False,
-            disabled=not self.session.worker.threads,
             **hint("While idle, work out the sliders' next notches. It needs threads."),
         )
         return self.add("look_ahead", box, lambda on: self.session.rearrange(look_ahead=on))

@@ -87,8 +87,13 @@ def reopening_call(state: State, trace: Trace | None, is_own_model: bool) -> str
     values: dict[str, Any] = {"preset": settings.preset} if settings.preset else {}
     values |= {n: as_written(n, v) for n, v in settings.given.items() if n != "stages"}
     values["seed"] = settings.seed
-    plain = as_data(opening_state(State(source), prompt, None, values))
+    own_stages: dict[str, Any] = {"stages": settings.stages} if settings.stages else {}
+    plain = as_data(opening_state(State(source), prompt, None, values | own_stages))
     if rest := {key: value for key, value in as_data(state).items() if value != plain[key]}:
         values["state"] = rest
     stages = "# Add your own stages to this call.\n" * bool(settings.stages)
+    if settings.stages and len(written := as_written("stages", settings.stages)) == len(
+        settings.stages
+    ):
+        stages, values["stages"] = "# Define your own stages first.\n", written
     return f"{start}{stages}explore(\n    {model},\n    {literal(prompt)},\n{lines(values)})\n"

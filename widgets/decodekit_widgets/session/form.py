@@ -11,13 +11,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from decodekit.config.options import OPTIONS
+from decodekit.config.options import OPTIONS, Slider
 from decodekit.config.plan import Plan, inherit
 from decodekit.config.settings import Settings
 from decodekit.engines.reading import ImportedSettings
 from decodekit.models.base import Model, ModelUnavailable
 from decodekit_widgets.session import knobs as k
 from decodekit_widgets.state.keywords import write_keywords
+from decodekit_widgets.state.own_stages import own_sliders
 from decodekit_widgets.state.source import ModelSource
 from decodekit_widgets.state.state import BEAMS, SAMPLING, State
 
@@ -47,6 +48,11 @@ class Form:
     def knobs(self) -> dict[str, k.Knob]:
         return k.knobs_of(self.settings, self.plan)
 
+    @cached_property
+    def sliders(self) -> dict[str, Slider]:
+        """The usual ones, and those of the user's own stages."""
+        return k.SLIDERS | own_sliders(self.settings)
+
     @property
     def tab(self) -> str:
         return self.state.view or (BEAMS if self.settings.has_beams else SAMPLING)
@@ -54,6 +60,8 @@ class Form:
     @property
     def looks_ahead(self) -> bool:
         """A server's time may be paid for, or shared with others."""
+        if self.settings.stages:  # one may print or draw at random, so it is not run on a guess
+            return False
         is_local = self.state.source.backend != "server"
         return is_local if self.look_ahead is None else self.look_ahead
 
@@ -103,4 +111,4 @@ class Form:
             return write_keywords(k.others(self.settings))
         if box == k.SEED:
             return str(self.settings.seed)
-        return k.write_number(k.SLIDERS[box], self.knobs[box].value)
+        return k.write_number(self.sliders[box], self.knobs[box].value) if box in self.knobs else ""

@@ -11,6 +11,7 @@ from decodekit.config.options import OPTIONS, Slider
 from decodekit.config.plan import Plan, switched_on
 from decodekit.config.settings import Settings
 from decodekit.stages import STAGES
+from decodekit_widgets.state.own_stages import own_sliders
 from decodekit_widgets.state.rules import RULES
 from decodekit_widgets.state.state import FORK, NEW_TOKENS
 from decodekit_widgets.views.labels import CONTROLS, Menu
@@ -53,12 +54,14 @@ def knobs_of(settings: Settings, plan: Plan | None) -> dict[str, Knob]:
         lacking = not settings.engine.has(name) and name != "stochastic_beams"
         hidden = name in (_SAMPLING_ONLY if settings.has_beams else BEAM)
         knobs[name] = Knob(value, name in idle or lacking, lacking, hidden)
-    return knobs
+    own = settings.own_numbers
+    return knobs | {name: Knob(own[name], False, False, False) for name in own_sliders(settings)}
 
 
 def movable(knobs: Mapping[str, Knob], unfolded: bool) -> list[str]:
     """The sliders that are on show and have an effect."""
-    shown = SLIDERS if unfolded else (name for name in SLIDERS if name not in MORE)
+    sliders = (name for name in knobs if name in SLIDERS or name not in CONTROLS)
+    shown = (name for name in sliders if unfolded or name not in MORE)
     return [name for name in shown if not (knobs[name].idle or knobs[name].hidden)]
 
 
@@ -83,7 +86,7 @@ def others(settings: Settings) -> dict[str, Any]:
 
 def slid(name: str, value: float) -> dict[str, Any]:
     """The change that a slider's number stands for. A track that starts at 0 has None there."""
-    is_off = OPTIONS[name].default is None and value == SLIDERS[name].low == 0
+    is_off = name in SLIDERS and OPTIONS[name].default is None and value == SLIDERS[name].low == 0
     return {name: None if is_off else value}
 
 
@@ -91,7 +94,10 @@ def typed(box: str, text: str) -> dict[str, Any]:
     """The change that the text in a number's box stands for."""
     if box == SEED:
         return {SEED: _read_number(SEED, text, whole=True)}
-    return slid(box, _read_number(label_of(box), text, isinstance(SLIDERS[box].step, int)))
+    return slid(
+        box,
+        _read_number(label_of(box), text, box in SLIDERS and isinstance(SLIDERS[box].step, int)),
+    )
 
 
 def label_of(box: str) -> str:

@@ -1,10 +1,12 @@
 """Turn a state into results. Every function here yields often, so that it can be dropped."""
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from time import perf_counter
 
 from decodekit.analysis.stable import Span, searching
+from decodekit.analysis.stage_check import check_stage
 from decodekit.checks.wording import plural
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
@@ -12,6 +14,7 @@ from decodekit.loop import Run, drive
 from decodekit.models.base import Model, ModelUnavailable
 from decodekit.recorders.given import with_unknown
 from decodekit.recorders.text.reading import from_text
+from decodekit.stages.own.frozen import Frozen
 from decodekit.trace import Trace
 from decodekit_widgets.session.comparing import compared
 from decodekit_widgets.session.cores import one_core
@@ -68,6 +71,11 @@ def explain_run(result: Result, supplier: Supplier, ready: Ready) -> Generator[N
     if state.view == COMPARE:
         return (yield from compared(result, supplier))
     trace = scene.trace
+    # Only objects are checked, since their copies can be called without anybody noticing.
+    for stage in (s for s in trace.settings.stages if isinstance(s.function, Frozen)):
+        with suppress(Exception):  # it may count on tokens that the check does not have
+            faults = check_stage(stage, trace)
+            scene = replace(scene, notices=tuple(dict.fromkeys([*scene.notices, *faults])))
     if scene.beams and trace.model and not scene.greedy and not trace.model_mismatch():
         greedy = greedy_beside(state, trace.plan).start(trace.model)
         scene = replace(scene, greedy=(yield from _stream(trace.model, greedy, ready)))

@@ -65,9 +65,8 @@ def _needs_side_b(state: State, present: State) -> bool:
 
 def _differences(state: State, opening: State) -> dict[str, Any]:
     own, other = state.choices, opening.choices
-    return {
-        name: v for name, v in own.given.items() if v != getattr(other, name) and name != "stages"
-    }
+    values = {**own.given, **own.own_numbers}
+    return {n: v for n, v in values.items() if v != getattr(other, n, None) and n != "stages"}
 
 
 def entry_of(state: State) -> dict[str, str]:

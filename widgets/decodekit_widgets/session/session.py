@@ -21,6 +21,7 @@ from decodekit_widgets.session.supplier import Supplier
 from decodekit_widgets.session.worker import Job, Worker
 from decodekit_widgets.state.conversation import Conversation
 from decodekit_widgets.state.history import UndoHistory
+from decodekit_widgets.state.own_stages import own_sliders, with_latest_classes
 from decodekit_widgets.state.source import ModelSource
 from decodekit_widgets.state.state import FUTURES, State
 from decodekit_widgets.views.scene import Scene, Status
@@ -105,6 +106,12 @@ class Session:
         """
         with self.lock:
             self._require_open()
+            try:
+                state = replace(state, choices=with_latest_classes(state.choices))
+                own_sliders(state.choices)
+            except Exception as error:  # the user's constructor has failed, or a range is unsound
+                self.refuse(explain(error))
+                return
             self.history.record(state, gesture)
             self._answer_present(resume, mark)
 
@@ -115,7 +122,7 @@ class Session:
         with self.lock:
             try:
                 state = change(self.state)
-            except ValueError as error:
+            except Exception as error:  # a user's stage may refuse a number in any way
                 self.refuse(explain(error))
             else:
                 self.apply(state, gesture, **options)
@@ -247,8 +254,7 @@ class Session:
         """The model is spare from this call on, until anything else asks for it."""
         form, scene, shown = self.form, result.scene, self.shown
         model, bands = self.supplier.models.ready(form.state.source), self._find_bands(result, job)
-        # A user's stage may print, count or draw random numbers, so it is not run on a guess.
-        suited = form.tab != FUTURES and not form.settings.stages
+        suited = form.tab != FUTURES
         if scene.shows_parts(shown.focus) and scene.effects(shown.focus) is None:
             return self._attribute(result, job)
         if not result.whole or shown.status.stale:
@@ -274,7 +280,7 @@ class Session:
         # While the text is the same, an old band stays until its successor is known.
         bands = {name: span for name, span in self.bands.items() if name in names}
         for name in names:
-            values = knobs.notches(knobs.SLIDERS[name])
+            values = knobs.notches(self.form.sliders[name])
             span = yield from runner.band(result.scene.trace, name, values)
             bands = {n: known for n, known in (bands | {name: span}).items() if known}
             with self.lock:

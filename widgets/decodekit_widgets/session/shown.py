@@ -15,7 +15,8 @@ from decodekit_widgets.views.scene import Focus, Scene, Selection, Status
 def explain(error: Exception) -> str:
     """The library's own errors are sentences. Anything else also needs its type."""
     is_sentence = isinstance(error, ValueError | ModelUnavailable)
-    return str(error) if is_sentence else f"{type(error).__name__}: {error}"
+    message = str(error) if is_sentence else f"{type(error).__name__}: {error}"
+    return " · ".join([message, *getattr(error, "__notes__", ())])
 
 
 class Shown:

@@ -34,7 +34,7 @@ def opening_state(
 
 
 def as_data(state: State) -> Data:
-    """A user's own stages are code, and are left out."""
+    """A user's own stages are code, so only their numbers are kept."""
     conversation, side_b, prompt = state.conversation, state.side_b, state.prompt
     ids = (prompt.source or prompt.ids) if isinstance(prompt, Prompt) else prompt
     return {
@@ -143,7 +143,8 @@ def _values_data(values: Mapping[str, Any]) -> Data:
 
 
 def _settings_data(settings: Settings) -> Data:
-    given, inherited = _values_data(settings.given), _values_data(settings.inherited)
+    given = _values_data(settings.given) | settings.own_numbers
+    inherited = _values_data(settings.inherited)
     return {"preset": settings.preset, "given": given, "inherited": inherited}
 
 
@@ -151,5 +152,6 @@ def _settings(data: Data, base: State) -> Settings:
     own = base.choices
     preset = own.preset if data["preset"] == own.preset else data["preset"]  # a saved trace's own
     given: Data = _values_data(data["given"]) | ({"stages": own.stages} if own.stages else {})
+    given = {n: v for n, v in given.items() if "." not in n or n in own.own_numbers}
     inherited = {n: (v, text("an origin", origin)) for n, (v, origin) in data["inherited"].items()}
     return Settings(preset, **given).inherit(inherited)

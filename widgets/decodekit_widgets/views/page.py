@@ -8,6 +8,7 @@ from markupsafe import Markup
 from decodekit.trace import Trace
 from decodekit_widgets.views.beams import beams
 from decodekit_widgets.views.cuts import cuts
+from decodekit_widgets.views.drafts import drafts
 from decodekit_widgets.views.effects import prompt_effects
 from decodekit_widgets.views.futures import futures
 from decodekit_widgets.views.markup import render
@@ -54,7 +55,8 @@ def overview(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
         i: _findings(scene, replace(focus, sample=i)) + openness(scene, i)
         for i in (range(len(scene.trace.sequences)) if whole else [shown])
     }
-    return ribbon(scene, focus, whole) + render("samples", samples=samples, shown=shown)
+    text = ribbon(scene, focus, whole) + drafts(scene.trace)
+    return text + render("samples", samples=samples, shown=shown)
 
 
 def detail(scene: Scene, focus: Focus, selection: Selection | None) -> Markup:
@@ -90,7 +92,8 @@ def origins(trace: Trace) -> Markup:
     settings = trace.settings
     values = settings.effective() | ({"preset": settings.preset} if settings.preset else {})
     if settings.stages:
-        values["stages"] = [s.name for s in trace.stages if "function" in s.parameters]
+        values["stages"] = [stage.name for stage in settings.stages]
+        values |= settings.own_numbers
     rows = [
         (name, value, "argument" if name == "preset" else settings.origin(name))
         for name, value in values.items()

@@ -1,0 +1,1 @@
+"""A user's own function or object as a stage."""
