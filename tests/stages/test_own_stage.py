@@ -3,7 +3,9 @@
 import math
 import pickle
 import random
+import re
 import threading
+import warnings
 from dataclasses import dataclass
 
 import pytest
@@ -165,18 +167,35 @@ def test_random_generators_start_afresh_and_a_model_inside_is_shared():
     class Noisy:
         def __init__(self):
             self.rng, self.other = torch.Generator().manual_seed(1), random.Random(1)
-            self.helper = torch.nn.Linear(2, 2)
+            self.helper, self.pattern = torch.nn.Linear(2, 2), re.compile("a")
 
         def __call__(self, scores):
             return scores + 5 * self.other.random() * torch.rand(12, generator=self.rng)
 
     stage = Noisy()
-    trace = dk.generate(toy(eos=None), [1], stages=[stage], **RUN)
+    with warnings.catch_warnings(action="error"):
+        trace = dk.generate(toy(eos=None), [1], stages=[stage], **RUN)
     assert trace.rerun().text == trace.text
     assert trace.settings.stages[0].fresh().helper is stage.helper
     stage.lock = threading.Lock()
     with pytest.warns(UserWarning, match="holds a lock, which cannot be copied"):
         assert dk.generate(toy(eos=None), [1], stages=[stage], **RUN).text == trace.text
+
+
+def test_an_object_that_refuses_to_be_copied_is_called_as_it_is_with_a_warning():
+    class Stubborn:
+        factor = 2
+
+        def __reduce_ex__(self, protocol):
+            raise RuntimeError
+
+        def __call__(self, scores):
+            return scores * self.factor
+
+    with pytest.warns(UserWarning, match="'Stubborn' cannot be copied"):
+        settings = dk.Settings(stages=[Stubborn()])
+    assert settings.own_numbers == {}
+    assert dk.distribution([1.0], settings=settings).final.scores.tolist() == [2]
 
 
 def test_a_class_that_is_defined_again_is_another_stage():

@@ -52,6 +52,23 @@ def test_each_number_of_the_constructor_has_a_slider_a_band_and_an_undo():
         each.close()
 
 
+def test_a_stage_that_removes_tokens_has_a_cut_chart():
+    def halve(scores):
+        return scores.masked_fill(scores <= scores.median(-1, True).values, -float("inf"))
+
+    explorer = opened(stages=[halve], top_k=0, top_p=1)
+    assert "halve 12 → 6" in text_of(explorer, "detail")
+    explorer.close()
+
+
+def test_side_b_can_change_a_number():
+    explorer = opened(stages=[Lift()])
+    move(explorer, tab="Compare", changes_b='Lift.by=30, stop_strings=[", a.b=1"]')
+    b = explorer._shown.scene.comparison.b
+    assert (b.token_ids, b.settings.stop_strings) == ([5] * 12, (", a.b=1",))
+    explorer.close()
+
+
 def test_an_exception_shows_the_users_line_and_the_last_text_stays():
     explorer = opened(stages=[Lift()])
     first = explorer.trace.text

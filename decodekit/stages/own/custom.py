@@ -21,6 +21,7 @@ from decodekit.stages.own.numbers import Numbers, numbers_of, rebuilt, settled
 from decodekit.stages.own.states import PrefixStates
 
 _PACKAGE = Path(__file__).parents[2]
+_SHARED = "Any state in it is shared by all runs, forks and beams."
 # Calls a processor `(input_ids, scores)` on other rows than those that it is given.
 Layout = Callable[[Callable[..., Tensor], Tensor, History], Tensor]
 
@@ -49,15 +50,17 @@ class Custom(Stage):
         name = name_of(function)
         if inspect.isroutine(function) or isinstance(function, partial):
             return cls(name, function)
-        frozen, from_step = settled(function), 0
-        if frozen.uncopied:
-            parts = listing(sorted(set(frozen.uncopied)))
-            warn(
-                f"The stage {name!r} holds a {parts}, which cannot be copied. Any state in that is "
-                "shared by all runs, forks and beams."
-            )
-        if isinstance(function, Stage):
-            from_step = function.from_step
+        from_step = function.from_step if isinstance(function, Stage) else 0
+        try:
+            frozen = settled(function)
+            is_copy = frozen.thaw() is not function
+        except Exception:  # it has its own rules for being copied, and they fail
+            is_copy = False
+        if not is_copy:
+            warn(f"The stage {name!r} cannot be copied. {_SHARED}")
+            return cls(name, function, from_step=from_step)
+        if parts := listing(sorted(set(frozen.uncopied))):
+            warn(f"The stage {name!r} holds a {parts}, which cannot be copied. {_SHARED}")
         return cls(name, frozen, type(function).__name__, numbers_of(function), from_step=from_step)
 
     def changed(self, numbers: Mapping[str, Any], kind: type | None = None) -> Custom:

@@ -6,6 +6,7 @@ class that is local, or has been redefined since, works too. These bytes never g
 
 from __future__ import annotations
 
+import copyreg
 import pickle
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -60,7 +61,7 @@ class _Freezer(pickle.Pickler):
         self.dump(root)
 
     def reducer_override(self, value: Any) -> Any:
-        if value is _refer:
+        if value is _refer or type(value) in copyreg.dispatch_table:
             return NotImplemented
         if isinstance(value, torch.Generator):
             return _generator, (value.device, value.get_state())
@@ -73,7 +74,7 @@ class _Freezer(pickle.Pickler):
             return self._held(value.detach().clone(), True, mark)
         try:
             return value.__reduce_ex__(2)
-        except TypeError:  # such as a lock, a file or an object of an extension
+        except Exception:  # such as a lock, a file or an object of an extension
             self.uncopied.append(type(value).__name__)
             return self._held(value, False, id(value))
 

@@ -97,7 +97,7 @@ def type_into(session: Session, box: str, text: str) -> None:
                 state = form.state.with_settings(read_keywords(text), knobs.others(form.settings))
             else:
                 state = form.state.with_settings(knobs.typed(box, text))
-        except ValueError as error:
+        except Exception as error:  # a user's stage may refuse a number in any way
             problem = explain(error).replace(box, knobs.label_of(box), 1)
             session.form = form.with_draft(box, Draft(text, problem))
             session.refuse("")

@@ -10,6 +10,9 @@ from decodekit.checks import limits
 from decodekit.engines.call import as_written, literal
 
 _JSON_NAMES = {"true": True, "false": False, "null": None}
+# A number of a user's stage, such as Recency.alpha=, is no Python keyword. Strings are passed over.
+_DOTTED = re.compile(r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|\b([^\W\d]\w*+)\.(\w++)(?=\s*=)""")
+_DOT = "__dot__"
 
 
 def write_keywords(values: Mapping[str, Any]) -> str:
@@ -19,17 +22,24 @@ def write_keywords(values: Mapping[str, Any]) -> str:
 def read_keywords(text: str) -> dict[str, Any]:
     """The values are Python's literals, or JSON. A regex keeps its backslashes."""
     limits.check("The length of the settings", len(text), limits.SETTINGS_BYTES)
-    source = f"f({text}\n)"
+    source = f"f({_DOTTED.sub(_joined, text)}\n)"
     try:
         with warnings.catch_warnings(action="ignore"):  # of an escape such as \d
             call = _JsonNames().visit(ast.parse(source, mode="eval")).body
         if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):
             raise SyntaxError
-        return {str(keyword.arg): _value(keyword, source) for keyword in call.keywords}
+        return {
+            str(keyword.arg).replace(_DOT, "."): _value(keyword, source)
+            for keyword in call.keywords
+        }
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise ValueError(
             f'Could not read {text[:60]!r}. Write settings like top_k=5, stop_strings=["."].'
         ) from None
+
+
+def _joined(match: re.Match[str]) -> str:
+    return f"{match[1]}{_DOT}{match[2]}" if match[1] else match[0]
 
 
 def read_value(text: str) -> Any:

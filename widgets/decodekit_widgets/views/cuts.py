@@ -14,6 +14,7 @@ from decodekit.results.distributions import Distribution
 from decodekit.results.stage_result import StageResult
 from decodekit.stages import stage_label
 from decodekit.stages.filters import Filter
+from decodekit.stages.own.custom import Custom
 from decodekit.stages.ranking import top
 from decodekit_widgets.views.markup import percent, render
 
@@ -42,7 +43,7 @@ class CutChart:
 
 
 def cuts(d: Distribution) -> Markup:
-    pairs = [p for p in pairwise((d.raw, *d.stages)) if isinstance(p[1].stage, Filter)]
+    pairs = [p for p in pairwise((d.raw, *d.stages)) if _is_cut(*p)]
     pairs = pairs or [(d.raw if d.final.name == "greedy" else d.final, d.final)]
     widest = max(after.survivors or 0 for _, after in pairs)
     # One rank axis for all, in powers of ten, so that it seldom moves with a slider.
@@ -56,6 +57,13 @@ def cuts(d: Distribution) -> Markup:
             for t in ticks
         ],
     )
+
+
+def _is_cut(before: StageResult, after: StageResult) -> bool:
+    """A user's stage counts as a filter where it has removed tokens."""
+    if isinstance(after.stage, Custom) and after.row.is_whole:
+        return after.survivors != before.survivors
+    return isinstance(after.stage, Filter)
 
 
 def _x(rank: float, ranks: int) -> float:
