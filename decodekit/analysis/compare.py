@@ -89,6 +89,11 @@ class Comparison:
         rows, ids = (own.stored[row], other.stored[0]), [step.pick_a or 0, step.pick_b or 0]
         a, b = (row.scores().cpu() for row in rows)
         noise = rounding(float(torch.stack([a, b])[:, ids].abs().max()), self.a.dtype, self.dtype_b)
+        for place, stage in enumerate(own.plan.stages):  # a user's may have answered otherwise
+            if isinstance(stage, Custom):
+                x, y = (d.stages[place].scores.cpu()[ids] for d in self.distributions(step.index))
+                if not torch.allclose(x, y, atol=10 * noise):
+                    return False
         if any(row.is_logprobs for row in rows):
             a, b = a - a[ids[0]], b - b[ids[0]]
         return (

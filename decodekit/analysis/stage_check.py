@@ -1,6 +1,7 @@
 """`check_stage`: the mistakes that a new stage most often has."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,21 +32,23 @@ def check_stage(stage: Any, trace: Trace | None = None) -> list[str]:
 
 
 def _faults(stage: Custom, scores: Tensor, history: History) -> Iterator[str]:
-    result = stage.call(stage.fresh(), scores, history)
+    result = stage.call(copy := stage.fresh(), scores, history)
+    longer = tuple(prefix.extend(prefix.token_id) for prefix in history.prefixes)
+    both = torch.cat([result, stage.call(copy, scores, replace(history, prefixes=longer))])
     given = scores.clone()
     stage.bare_call(stage.fresh(), given, history)
     if not _same(given, scores):
         yield "writes to its input. That is a copy here, but transformers' own raw logits"
-    if not (result < torch.inf).all():
+    if not (both < torch.inf).all():
         yield "returns NaN or +inf"
-    elif not (result > REMOVED).any(-1).all():
+    elif not (both > REMOVED).any(-1).all():
         yield "removes every token"
     if not _same(result, stage.call(stage.fresh(), scores, history)):
         yield "gives two answers for one input, so its runs cannot be repeated"
         return
     for row, prefix in enumerate(history.prefixes):
-        one = History((prefix,), (row,), history.seed, history.device)
-        if not _same(result[row], stage.call(stage.fresh(), scores[row : row + 1], one)[0]):
+        alike = scores[row].expand_as(scores), replace(history, prefixes=(prefix,) * _ROWS)
+        if not _same(result[row], stage.call(stage.fresh(), *alike)[row]):
             yield "mixes the rows of a batch: a row's result depends on the others"
 
 

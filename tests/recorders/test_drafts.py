@@ -104,6 +104,24 @@ def test_an_accepted_eos_ends_the_trace_and_an_early_exit_drafts_too():
 
 
 @pytest.mark.slow
+def test_a_processor_whose_state_the_drafts_advance_is_named_and_not_taken_for_rounding():
+    class Counter:
+        calls = 0
+
+        def __call__(self, input_ids, scores):
+            self.calls += 1
+            return scores + 0.6 * self.calls * (torch.arange(40) == 9)
+
+    hf, arguments = tiny("llama"), {"logits_processor": [Counter()], "max_new_tokens": 8}
+    with dk.record(hf) as recording:
+        hf.generate(IDS, assistant_model=draft_of(tiny("llama", seed=1), 8), **arguments)
+    [trace] = recording.traces
+    assert "Counter keeps state" in trace.notes[0]
+    comparison = dk.compare(trace, trace.rerun())
+    assert (comparison.cause, comparison.rounding_tie) == ("settings", False)
+
+
+@pytest.mark.slow
 def test_a_mode_that_cannot_be_recorded_is_named_before_the_model_runs(recwarn):
     hf, seen = tiny("llama"), []
     arguments = {"assistant_model": draft_of(hf), "assistant_ensemble_weight": 0.5}

@@ -198,6 +198,56 @@ def test_an_object_that_refuses_to_be_copied_is_called_as_it_is_with_a_warning()
     assert dk.distribution([1.0], settings=settings).final.scores.tolist() == [2]
 
 
+class Derived(tf.LogitsProcessor):
+    floor = 0.0
+
+    def __init__(self, tokens, bias, lift=0.0):
+        self.bias, self.lift, self.table = bias, lift, torch.zeros(1, 3)
+        self.row = self.table[0]
+        self.row[tokens] = bias
+        self.lifted = lambda x: x + torch.tensor([self.floor, self.lift, 0])
+
+    def __call__(self, ids, x):
+        self.row[ids[0, -1]] -= 1
+        return self.lifted(x) + self.table
+
+
+def test_views_lambdas_class_numbers_and_methods_are_copied_with_the_object(monkeypatch):
+    model, stage, run = constant([2.1, 1.0, 0.0]), Derived([2], 0.0), {"top_k": 1, **RUN}
+    trace = dk.generate(model, [2], stages=[stage], **run)
+    assert trace.token_ids[:3] == [0, 0, 1]  # the view's counts reach the table
+    stage.lift = 50.0
+    monkeypatch.setattr(Derived, "floor", -50.0)
+    assert trace.rerun().text == trace.text
+    assert trace.rerun(**{"Derived.lift": 40}).token_ids == [1] * 8
+    with pytest.raises(ValueError, match="Only the constructor of Derived reads bias"):
+        trace.rerun(**{"Derived.bias": 9})
+    owner = Remembering()
+    method = dk.generate(toy(eos=None), [1], stages=[owner.__call__], **RUN)
+    assert (method.rerun().text, owner.calls) == (method.text, 0)
+    eta = dk.Settings(stages=[tf.EtaLogitsWarper(0.25)]).replace(**{"EtaLogitsWarper.epsilon": 0.5})
+    assert eta.own_numbers["EtaLogitsWarper.epsilon"] == 0.5
+
+
+def test_check_stage_looks_at_a_second_step_and_allows_a_generator():
+    class Change:
+        last = 0
+
+        def __call__(self, scores):
+            result, self.last = scores - self.last, scores
+            return result
+
+    class Noise:
+        def __init__(self):
+            self.rng = torch.Generator().manual_seed(0)
+
+        def __call__(self, scores):
+            return scores + torch.randn(scores.shape, generator=self.rng)
+
+    assert dk.check_stage(Change()) == ["The stage Change returns NaN or +inf."]
+    assert dk.check_stage(Noise()) == []
+
+
 def test_a_class_that_is_defined_again_is_another_stage():
     def defined(token_id):
         class Only:

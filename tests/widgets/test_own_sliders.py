@@ -96,6 +96,25 @@ def test_a_class_that_is_defined_again_acts_from_the_next_change(monkeypatch):
     explorer.close()
 
 
+def test_a_new_constructor_that_cannot_be_called_asks_for_a_new_object(monkeypatch):
+    def define(source):
+        names = {"__name__": __name__}
+        exec(
+            f"class Own:\n def __call__(self, scores): return scores\n def __init__{source}", names
+        )
+        monkeypatch.setattr(sys.modules[__name__], "Own", names["Own"], raising=False)
+        return names["Own"]
+
+    explorer = opened(stages=[define("(self, ids): self.k = 0")([1])])
+    new = define("(self, ids): self.k = 5")
+    move(explorer, temperature=0.9)
+    assert "Pass a new one" in explorer.error
+    explorer.set(stages=[new([1])])
+    assert explorer.wait(60)
+    assert (explorer.error, explorer.trace.settings.own_numbers) == (None, {"Own.k": 5})
+    explorer.close()
+
+
 def test_a_faulty_stage_is_pointed_out_and_a_bad_range_is_refused():
     class InPlace:
         def __call__(self, scores):

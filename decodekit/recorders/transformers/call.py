@@ -118,6 +118,7 @@ class RunningCall:
         self.hooks.close()
         self._advance(None)
         for replay in self.replays:
+            replay.notes += self._stateful_in_drafts() if self.round else []
             if failure:
                 replay.interrupt(failure, self.logits, self.scores)
             elif not self.call.reads_text:
@@ -129,6 +130,15 @@ class RunningCall:
             self.notes.append(f"A call has no trace, because it raised {described(failure)}")
             self.notes += self._foreign_ids()
         return None
+
+    def _stateful_in_drafts(self) -> list[str]:
+        pairs = zip(self.call.processors, self.call.as_they_were, strict=True)
+        return [
+            f"{before.name} keeps state, and transformers calls it on the drafts too. A call "
+            "without drafts, or a rerun, may give another text."
+            for processor, before in pairs
+            if any(processor is own for own in self.call.own) and as_it_is(processor) != before
+        ]
 
     def _start(self, input_ids: Tensor) -> None:
         self.replays = self.replays or [

@@ -48,7 +48,11 @@ class Custom(Stage):
         if isinstance(function, type):
             raise ValueError(f"The stage {function.__name__} is a class. Pass an instance of it.")
         name = name_of(function)
-        if inspect.isroutine(function) or isinstance(function, partial):
+        if (
+            inspect.isfunction(function)
+            or inspect.isbuiltin(function)
+            or isinstance(function, partial)
+        ):
             return cls(name, function)
         from_step = function.from_step if isinstance(function, Stage) else 0
         try:
@@ -110,6 +114,9 @@ class Custom(Stage):
 
     @property
     def takes_ids_first(self) -> bool:
+        kinds = self.function.kind.__mro__ if isinstance(self.function, Frozen) else ()
+        if any(kind.__name__ == "LogitsProcessor" for kind in kinds) and self._takes[1:]:
+            return True
         return self._takes[:1] == ["input_ids"] or self._takes[1:2] in (["scores"], ["logits"])
 
     def __getstate__(self) -> dict[str, Any]:

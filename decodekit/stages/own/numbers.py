@@ -2,9 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
+from types import CodeType
 from typing import Any
+
+from torch import Tensor
 
 from decodekit.stages.own.frozen import Frozen
 
@@ -19,6 +22,7 @@ def numbers_of(stage: Any) -> Numbers:
     for name in (n for n in names if not n.startswith("_") and n != "from_step"):
         value = inspect.getattr_static(stage, name)
         value = getattr(stage, name, None) if inspect.ismemberdescriptor(value) else value
+        value = value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
         if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value):
             found.append((name, value if isinstance(value, int) else float(value)))
     return tuple(found)
@@ -49,6 +53,11 @@ def rebuilt(frozen: Frozen, changes: Mapping[str, Any], kind: type | None = None
     """
     arguments, taken = arguments_of(frozen), parameters_of(kind or frozen.kind)
     if arguments is None:
+        if kind and _constructor(kind) != _constructor(frozen.kind):
+            raise ValueError(
+                f"{kind.__name__} has a new constructor, and the old object did not keep its "
+                f"arguments. Pass a new one, as stages=[{kind.__name__}(...)]."
+            )
         stage, rest = frozen.thaw(kind), changes
     else:
         stage = (kind or frozen.kind)(
@@ -56,10 +65,48 @@ def rebuilt(frozen: Frozen, changes: Mapping[str, Any], kind: type | None = None
         )
         rest = {name: value for name, value in changes.items() if name not in taken}
     for name, value in rest.items():
+        if not _is_read(type(stage), name):
+            raise ValueError(
+                f"Only the constructor of {type(stage).__name__} reads {name}, and the object does "
+                "not keep the arguments to call that with. Keep each under its own name, or pass "
+                "a new object."
+            )
+        old = getattr(stage, name)
+        value = old.new_tensor(value) if isinstance(old, Tensor) else value
         object.__setattr__(stage, name, value)  # a dataclass may be frozen
     return settled(stage)
 
 
 def settled(stage: Any) -> Frozen:
     """Frozen as a copy would be. The original may share strings that a copy has twice."""
-    return Frozen.of(Frozen.of(stage).thaw())
+    copy = Frozen.of(stage).thaw()
+    if copy is not stage and hasattr(copy, "__dict__"):
+        for name, _ in numbers_of(copy):
+            if name not in vars(copy):  # the class may be given another value later
+                object.__setattr__(copy, name, getattr(copy, name))
+    return Frozen.of(Frozen.of(copy).thaw())
+
+
+def _constructor(kind: type) -> tuple[Any, ...]:
+    code = getattr(kind.__init__, "__code__", None)  # type: ignore[misc]
+    plain = [c for c in code.co_consts if not isinstance(c, CodeType)] if code else []
+    return (code.co_code, code.co_names, plain) if code else ()
+
+
+def _is_read(kind: type, name: str) -> bool:
+    """Whether any code of the class that runs after its constructor names this attribute."""
+
+    def inside(code: CodeType) -> Iterator[CodeType]:
+        for inner in (c for c in code.co_consts if isinstance(c, CodeType)):
+            yield from (inner, *inside(inner))
+
+    for owner in kind.__mro__:
+        for method, member in vars(owner).items():
+            wrapped = (getattr(member, part, None) for part in ("fget", "func", "__func__"))
+            function = next(filter(None, wrapped), member)
+            if isinstance(code := getattr(inspect.unwrap(function), "__code__", None), CodeType):
+                is_later = method == "__call__" or not method.startswith("__")
+                codes = [*inside(code), *[code] * is_later]
+                if any(name in (*each.co_names, *each.co_consts) for each in codes):
+                    return True
+    return False
