@@ -143,11 +143,11 @@ class Settings(Options):
         return {name: dict(self.stages[at].numbers)[attribute] for name, (at, attribute) in places}
 
     def origin(self, name: str) -> str:
-        if name in self.own_numbers:
-            return ARGUMENT
-        if name not in OPTIONS:
+        if name in OPTIONS:
+            return self._lookup(name)[1]
+        if name not in self.own_numbers:
             raise _unknown_setting(name)
-        return self._lookup(name)[1]
+        return ARGUMENT
 
     def effective(self) -> dict[str, Any]:
         """Every value that is known, and does not come from the neutral defaults."""

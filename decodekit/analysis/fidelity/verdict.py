@@ -9,8 +9,8 @@ from decodekit.analysis.divergence import size_in_words
 from decodekit.checks.wording import listing, number, plural, shortened
 from decodekit.models.identity import Identity
 
-# A float32 model's own rounding is far lower, but this is what another engine's 16-bit KV cache
-# adds to it. The benchmark's `fidelity` section measures that.
+# A float32 model's own rounding is far lower, but another engine's 16-bit KV cache adds to it.
+# This is about ten times what the benchmark's `fidelity` section measures for that.
 _LEAST_ROUNDING = 2e-5
 _MEAN, _WORST = 3, 50  # how many times the mean rounding a mean, and a single step, may be
 _EARLY_STEPS = 3  # that must agree before a difference is said to start late

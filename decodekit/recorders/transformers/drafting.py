@@ -1,7 +1,7 @@
 """Speculative decoding, as steps of the target. Each round scores several positions at once."""
 
 import math
-from collections.abc import Iterator
+from os.path import commonprefix
 
 from torch import Tensor
 
@@ -24,7 +24,7 @@ class OpenRound:
         """`after` has the tokens that were kept, and `final` the target's scores by position."""
         output, step = after[0, width:].tolist(), self.before.shape[1] - width
         kept = output[step:]
-        accepted = sum(1 for _ in _agreeing(self.drafts, kept))
+        accepted = len(commonprefix([self.drafts, kept]))  # noqa: RUF071
         steps = []
         for i in range(len(kept)):
             # A call with no processor shows only the final scores, which are then the logits.
@@ -33,13 +33,6 @@ class OpenRound:
             steps.append(Observed(rows, scores[0], scores, grown, [False]))
         probs = _probs(final, self.drafts), self.draft_probs
         return DraftRound(step, tuple(self.drafts), accepted, *probs), steps
-
-
-def _agreeing(drafts: list[int], kept: list[int]) -> Iterator[int]:
-    for drafted, token_id in zip(drafts, kept, strict=False):
-        if drafted != token_id:
-            return
-        yield drafted
 
 
 def _probs(scores: Tensor, ids: list[int]) -> tuple[float, ...]:
