@@ -13,8 +13,8 @@ BROWSER_TESTS = Path(__file__).parent / "tests" / "browser"
 HUB_MODELS = {"DISTILGPT2", "GPT2", "SMOL", "NEO", "FLAN"}  # the constants of tests/helpers.py
 HUB_FIXTURES = {"real", "llama_server", "ollama"}
 NOTEBOOK_NEEDS = {
-    "08-backends.ipynb": ["onnxscript", "ctranslate2"],
-    "10-what-could-it-have-said.ipynb": ["llguidance"],
+    "11-backends.ipynb": ["onnxscript", "ctranslate2"],
+    "04-what-could-it-have-said.ipynb": ["llguidance"],
 }
 LONG_TIMEOUT = 1800  # seconds; below faulthandler_timeout in pyproject.toml
 EXIT_TIMEOUT = 60
