@@ -5,13 +5,16 @@ NOTEBOOKS ?= notebooks/*.ipynb
 LAB := .venv/.onnx,ctranslate2,constraints,server
 READY := .venv/.dev
 
-.PHONY: lab quick test lint bench constraints notebooks screenshots
+.PHONY: lab lesson quick test lint bench constraints notebooks screenshots
 .PHONY: install-check wheel wheel-check git-check colab-check floor-check firefox-check
 
 # JupyterLab shows no widget in a notebook that it does not trust. Only the project's own are signed.
 lab: $(LAB)
 	git ls-files 'notebooks/*.ipynb' | xargs -r $(BIN)/jupyter trust
 	$(BIN)/jupyter lab --notebook-dir=notebooks --LabApp.default_url=/lab/tree/01-explore.ipynb $(ARGS)
+
+lesson: $(LAB)
+	$(BIN)/python examples/lesson.py lesson.html
 
 # The model cache is empty, so that a test that lacks its `download` marker fails on every machine.
 # The tiny ONNX exports are kept until the exporter or its libraries change; `test` makes its own.

@@ -33,6 +33,7 @@ SECTIONS = (
     "drafts",
     "server",
     "latency",
+    "lesson",
     "kernel",
     "peer",
 )

@@ -40,7 +40,7 @@ def test_the_table_of_extras_gives_each_ones_packages():
 
 @pytest.mark.parametrize(
     ("number", "extras"),
-    [("08", ["onnx", "ctranslate2"]), ("09", ["server"]), ("10", ["constraints"])],
+    [("11", ["onnx", "ctranslate2"]), ("08", ["server"]), ("04", ["constraints"])],
 )
 def test_a_notebook_names_the_packages_of_its_extras(number, extras):
     (path,) = ROOT.glob(f"notebooks/{number}-*.ipynb")

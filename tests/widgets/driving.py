@@ -1,6 +1,9 @@
 """Drives an explorer through its widgets, and reads its pages, with no browser."""
 
+import base64
+import gzip
 import html
+import json
 import random
 import re
 import threading
@@ -29,6 +32,29 @@ def in_cell(monkeypatch, run, saved_work=None, cell="cell"):
     request = {"header": {"msg_id": run}, "metadata": {"cellId": cell, "decodekit": saved_work}}
     shell = SimpleNamespace(kernel=SimpleNamespace(get_parent=lambda: request))
     monkeypatch.setattr(display, "get_ipython", lambda: shell)
+
+
+def exported_views(path):
+    """An exported page's views by key. Each has its parts as HTML, and `details` by step:sample."""
+    packed = re.search(r'"([\w+/=]+)"\);\n</script>', path.read_text("utf-8"))[1]
+    data = json.loads(gzip.decompress(base64.b64decode(packed)))
+
+    def text(number):
+        return "\n".join(data["lines"][line] for line in data["fragments"][number])
+
+    return {
+        key: {part: text(number) for part, number in view.items() if part != "details"}
+        | {"details": {at: text(number) for at, number in view["details"].items()}}
+        for key, view in data["views"].items()
+    }
+
+
+def exported_html(path):
+    """All that an exported page can show."""
+    parts = [re.sub(r'"[\w+/=]+"\);\n</script>', "</script>", path.read_text("utf-8"))]
+    for view in exported_views(path).values():
+        parts += [view["summary"], view["overview"], view["origins"], *view["details"].values()]
+    return "\n".join(parts)
 
 
 def move(explorer, **values):

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from driving import Gated, click, move, opened, send, text_of, words
+from driving import Gated, click, exported_html, exported_views, move, opened, send, text_of, words
 from helpers import toy, tree
 
 import decodekit as dk
@@ -80,11 +80,9 @@ def test_a_tree_is_shown_and_exported_with_its_text_as_text(tmp_path):
     viewer = show(found)
     send(viewer, "overview", act="zoom:1")
     assert set(widths(viewer)) == {"1,0", "1,1", "1,2"}
-    page = export_html(found, tmp_path / "tree.html").read_text()
-    assert "<code><b>" not in page
-    assert "Step 1" in words(
-        page.partition('<template id="zoom:1,0">')[2].partition("</template>")[0]
-    )
+    path = export_html(found, tmp_path / "tree.html")
+    assert "<code><b>" not in exported_html(path)
+    assert "Step 1" in words(exported_views(path)["zoom:1,0"]["details"][""])
 
 
 def test_pivots_shade_the_ribbon():

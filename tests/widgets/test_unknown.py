@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from driving import Page, long_tailed, move, opened, rows, text_of, words
+from driving import Page, exported_html, long_tailed, move, opened, rows, text_of, words
 
 import decodekit as dk
 from decodekit_widgets import export_html, show
@@ -51,7 +51,7 @@ def test_a_partial_table_agrees_with_the_full_one_or_shows_a_question_mark(
         for known, shown in zip(whole[token], partial[token], strict=True):
             assert shown in (known, "?"), token
     assert "?" in str(partial)
-    assert invents_nothing(export_html(part, tmp_path / "run.html").read_text("utf-8"))
+    assert invents_nothing(exported_html(export_html(part, tmp_path / "run.html")))
 
 
 def test_every_view_of_the_explorer_takes_partial_steps():
@@ -87,4 +87,4 @@ def test_a_comparison_whose_picks_are_unknown_does_not_claim_that_they_agree(tmp
     viewer = show(comparison)
     assert "From there on it is unknown" in text_of(viewer, "overview")
     assert not Page(viewer._inspector.overview.html).having("dk-flip")
-    assert invents_nothing(export_html(comparison, tmp_path / "run.html").read_text("utf-8"))
+    assert invents_nothing(exported_html(export_html(comparison, tmp_path / "run.html")))

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from driving import Page, rows, text_of, words
+from driving import Page, exported_html, rows, text_of, words
 from helpers import constant, tiny, toy, tree
 
 import decodekit as dk
@@ -145,7 +145,7 @@ def test_text_from_models_users_and_files_stays_text(search, tmp_path):
     subject = (
         dk.compare(trace, {"top_k": 2}) if search == "compare" else dk.Trace.load(tmp_path / "run")
     )
-    exported = export_html(subject, tmp_path / "run.html").read_text("utf-8")
+    exported = exported_html(export_html(subject, tmp_path / "run.html"))
     snapshot = page.snapshot(scene_of(subject), Focus(find=HOSTILE[2]), "0", Status())
     for html, scripts in ((exported, 1), (snapshot, 0)):
         parsed = Page(html)
@@ -225,7 +225,7 @@ def test_an_export_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_an_export_past_the_limit_is_refused(tmp_path):
-    trace = dk.generate(constant([0.0, 0.0]), [0], num_return_sequences=5001, max_new_tokens=2)
-    with pytest.raises(ValueError, match="limit is 10,000"):
+    trace = dk.generate(constant([0.0, 0.0]), [0], num_return_sequences=10_001, max_new_tokens=2)
+    with pytest.raises(ValueError, match="limit is 20,000"):
         export_html(trace, tmp_path / "run.html")
     assert not (tmp_path / "run.html").exists()

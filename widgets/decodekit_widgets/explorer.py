@@ -16,6 +16,7 @@ from decodekit_widgets.controls.header import Header
 from decodekit_widgets.controls.importer import Importer
 from decodekit_widgets.controls.offers import Offers
 from decodekit_widgets.controls.own_text import OwnText
+from decodekit_widgets.controls.share import Share
 from decodekit_widgets.controls.sidebar import Sidebar
 from decodekit_widgets.controls.turns import TurnRows
 from decodekit_widgets.display import NotebookCell, current_cell
@@ -24,9 +25,11 @@ from decodekit_widgets.panel import Board, part, styled
 from decodekit_widgets.session import gestures
 from decodekit_widgets.session.code import reopening_call, repeating_call
 from decodekit_widgets.session.session import Session
+from decodekit_widgets.session.sharing import scene_to_share, usual_sliders
 from decodekit_widgets.viewer import Viewer
 from decodekit_widgets.views.chips import BY_PART, SHADES
 from decodekit_widgets.views.forks import forks
+from decodekit_widgets.views.scene import Focus, Scene
 
 _FIRST_RUN_SECONDS = 30  # from being displayed; how long code may wait for the first result
 
@@ -126,6 +129,7 @@ class Explorer(Viewer):
 
     def close(self) -> None:
         with self._session.lock:
+            self._share.cancel()
             super().close()
             self._session.close()
 
@@ -141,14 +145,21 @@ class Explorer(Viewer):
         inspector.tools.children = (own.words, *inspector.tools.children)
         self._sidebar = Sidebar(session, margins, self._tag, live)
         self._code = CodeBar(session, inspector.board)
-        inspector.box.children += (self._code.box,)
+        self._share = Share(session, inspector.board)
+        inspector.box.children += (self._code.box, self._share.box)
         groups = (self._header, self._importer, self._sidebar, self._sidebar.sliders, self._code)
-        others = (self._code.file, own, self._turns)
+        others = (self._code.file, self._share, own, self._turns)
         # A view of the groups' own, because a turn's controls come and go with it.
         self.controls = ChainMap(self.controls, *(g.widgets for g in (*groups, *others)))
         body = styled(w.Box([self._sidebar.box, inspector.box]), "dk-body")
         top = [self._offers.panel, self._header.top, self._importer.box, self._turns.box]
         return [*top, own.box, self._header.tabs, body]
+
+    def _on_show(self) -> tuple[Scene, Focus, list[str]]:
+        self.wait()
+        with self._session.lock:
+            self._session.require_open()
+            return scene_to_share(self._session), self._shown.focus, usual_sliders(self._session)
 
     def _saved_work(self) -> dict[str, Any]:
         """An earlier run that is still open knows its work better than the notebook does."""
@@ -207,6 +218,7 @@ class Explorer(Viewer):
         inspector.paint(inspector.forks, (*inputs, pasted), lambda: forks(*inputs, pasted))
         self._offers.draw()
         self._code.draw()
+        self._share.draw()
         self.controls["stop"].disabled = not self._shown.status.busy
         self.controls["keep_reply"].disabled = self._shown.status.busy
 

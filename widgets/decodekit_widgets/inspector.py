@@ -23,7 +23,7 @@ _SPECIAL = (PIVOT, *BY_PART)  # shades that not every page can offer
 class Views(Board):
     status, overview, detail, origins, tokens, selected = (part() for _ in range(6))
     # Only an explorer draws these.
-    forks, effects, offers, code, written, saved_work = (part() for _ in range(6))
+    forks, effects, offers, code, written, shared, saved_work = (part() for _ in range(7))
 
 
 class Inspector:

@@ -1,6 +1,5 @@
 """The custom widgets: panels that show HTML, and the host whose script fills them."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +7,7 @@ import anywidget
 import ipywidgets as w
 import traitlets
 
-from decodekit_widgets.views.page import asset
-
-_MODULES = ("panel.js", "gestures.js", "notebook.js", "host.js")
+from decodekit_widgets.views.page import asset, script
 
 
 class Board(w.Widget):
@@ -45,8 +42,7 @@ class Panel(w.Box):
 class Host(anywidget.AnyWidget):
     """One per viewer. Make it last: its two seconds then start after the other widgets' work."""
 
-    # anywidget takes one module, so ours are joined, without their imports of each other.
-    _esm = re.sub(r"(?m)^import [^;]*;", "", "\n".join(map(asset, _MODULES)))
+    _esm = str(script("panel.js", "gestures.js", "notebook.js", "host.js"))
     _css = str(asset("views.css") + asset("controls.css"))
     tag = traitlets.Unicode().tag(sync=True)
     cell = traitlets.Unicode().tag(sync=True)  # the id of the notebook cell that made it

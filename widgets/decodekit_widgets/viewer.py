@@ -12,7 +12,7 @@ from decodekit_widgets.display import Displayed, NotebookCell, kernel
 from decodekit_widgets.inspector import Inspector
 from decodekit_widgets.session.shown import Shown
 from decodekit_widgets.snapshots import Snapshots
-from decodekit_widgets.views.scene import Focus, Status, scene_of
+from decodekit_widgets.views.scene import Focus, Scene, Status, scene_of
 
 
 class Viewer(Displayed):
@@ -53,6 +53,12 @@ class Viewer(Displayed):
             self._shown.forget()
             self._inspector.forget()
             super().close()
+
+    def _on_show(self) -> tuple[Scene, Focus, list[str]]:
+        """What `export_html` writes, and the sliders that it gets by default."""
+        if not (scene := self._shown.scene):
+            raise ValueError(f"This {self._noun} is closed. Export its trace instead.")
+        return scene, self._shown.focus, []
 
     def _parts(self) -> Sequence[w.DOMWidget]:
         return [self._inspector.tokens, self._inspector.box]

@@ -105,7 +105,7 @@ class Session:
         is not taken for the answer. `mark` points out the controls that this changes.
         """
         with self.lock:
-            self._require_open()
+            self.require_open()
             try:
                 state = replace(state, choices=with_latest_classes(state.choices))
                 own_sliders(state.choices)
@@ -138,7 +138,7 @@ class Session:
     def move(self, steps: int) -> bool:
         """Undo (-1) or redo (1). False if there is nothing to."""
         with self.lock:
-            self._require_open()
+            self.require_open()
             if moved := self.history.move(steps):
                 self.form = replace(self.form, drafts={}, imported=None)
                 self._answer_present(mark=True)
@@ -191,7 +191,7 @@ class Session:
             self.supplier = Supplier(LoadedModels(), None, self._progress)
             self._settle()
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         if self._closed:
             raise ValueError("This explorer is closed. Call explore again.")
 

@@ -7,13 +7,13 @@
 //   data-lane   a row of picks                        data-copy  copies the nearby <pre>
 //   data-page   which part of a long view this is     data-turn  goes to the next or last part
 //   data-hold   does not shrink while it is filled    data-streaming  text is being added
-//   data-sample belongs to one sample, in an exported page
 //   data-tiles  a chart of buttons, among which arrow keys move the focus
 
 /** @typedef {{ pick: (key: string) => void, act: (action: string) => void }} Listener */
 
 /** @type {(root: ParentNode, selector: string) => HTMLElement[]} */
-const all = (root, selector) => /** @type {HTMLElement[]} */ ([...root.querySelectorAll(selector)]);
+export const all = (root, selector) =>
+  /** @type {HTMLElement[]} */ ([...root.querySelectorAll(selector)]);
 
 /** @type {(event: Event, selector: string) => HTMLElement | null} */
 const hit = (event, selector) => /** @type {Element} */ (event.target).closest(selector);
@@ -239,24 +239,4 @@ export function mount(root, listener) {
     if (way && box.dataset.page) having(root, "turn", way)[0]?.click();
   });
   return { paint, select };
-}
-
-/**
- * An exported page: each step's detail waits in a <template>.
- * @type {(page: Document, first: string) => void}
- */
-export function browse(page, first) {
-  const [overview, detail] = all(page, "#overview, #detail");
-  /** @type {(key: string) => void} */
-  const pick = (key) => {
-    const [step, sample] = key.split(":");
-    detail.innerHTML = page.getElementById(`${step}:${sample}`)?.innerHTML ?? "";
-    for (const part of all(overview, "[data-sample]")) part.hidden = part.dataset.sample !== sample;
-  };
-  /** @type {(action: string) => void} */
-  const act = (action) => {
-    detail.innerHTML = page.getElementById(action)?.innerHTML ?? detail.innerHTML;
-  };
-  mount(overview, { pick, act }).select(first);
-  pick(first);
 }

@@ -20,7 +20,7 @@ def beams(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
     listed = ranked if whole else ranked[:_OUTCOMES]
     return render(
         "outcomes",
-        prompt=prompt_tail(trace),
+        prompt=prompt_tail(trace.prompt, trace.vocabulary),
         outcomes=[(s, _chips(trace, s, True), arithmetic(trace, s, places)) for s in listed],
         unlisted=len(ranked) - len(listed),
         greedy=scene.greedy and _greedy(ranked, scene.greedy),
@@ -28,6 +28,7 @@ def beams(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
         unfollowed=scene.unfollowed,
         drawn=trace.settings.stochastic_beams,
         editable=scene.editable,
+        has_sliders=scene.has_sliders,
     ) + draw_lattice(scene, range(len(trace.steps)) if whole else page_of(trace, focus))
 
 

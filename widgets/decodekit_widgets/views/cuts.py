@@ -49,9 +49,11 @@ def cuts(d: Distribution) -> Markup:
     # One rank axis for all, in powers of ten, so that it seldom moves with a slider.
     ranks = min(10 ** math.ceil(math.log10(max(widest * 1.25, 100))), d.vocabulary.size)
     ticks = [10**power for power in range(int(math.log10(ranks)) + 1)]
+    charts = [_cut(before, after, ranks) for before, after in pairs if before.survivors != 0]
     return render(
         "cuts",
-        cuts=[_cut(before, after, ranks) for before, after in pairs if before.survivors != 0],
+        cuts=charts,
+        has_rule=any(chart.rule for chart in charts),
         ticks=[
             (f"{t // 1000}k" if t > 999 else t, (_x(t - 1, ranks) + _x(t, ranks)) / 2)
             for t in ticks
@@ -82,14 +84,17 @@ def _cut(before: StageResult, after: StageResult, ranks: int) -> CutChart:
     # Far ranks share a bar, but no bar straddles a cut.
     flips = np.flatnonzero(keep[1:] != keep[:-1])[:_BARS] + 1
     edges = np.unique([0, *np.geomspace(1, len(probs), _BARS).round().astype(int), *flips])
-    bars, zone, curve, mass = {True: "", False: ""}, "", "M0 100", probs.cumsum()
+    bars, curve, mass = {True: "", False: ""}, "M0 100", probs.cumsum()
     for start, end in pairwise(edges.tolist()):
         left, right = _x(start, ranks), _x(end, ranks)
         gap = 0.5 if right - left > 2 else 0
-        height = 100 - 100 * probs[start] / probs[0]
-        bars[bool(keep[start])] += f"M{left:.1f} 100V{height:.0f}H{right - gap:.1f}V100"
-        zone += f"M{left:.1f} 0H{right:.1f}V100H{left:.1f}" if keep[start] else ""
+        if (top_edge := round(100 - 100 * probs[start] / probs[0])) < 100:
+            bars[bool(keep[start])] += f"M{left:.1f} 100V{top_edge}H{right - gap:.1f}V100"
         curve += f"L{right:.1f} {100 - 100 * mass[end - 1]:.1f}"
+    turns = [edge for last, edge in pairwise(edges[:-1]) if keep[edge] != keep[last]]
+    spans = (span for span in pairwise([0, *turns, len(probs)]) if keep[span[0]])
+    kept = [(_x(start, ranks), _x(end, ranks)) for start, end in spans]
+    zone = "".join(f"M{left:.1f} 0H{right:.1f}V100H{left:.1f}" for left, right in kept)
     rule = _rule(before, after, float(probs[0]), ranks)
     return CutChart(name, caption, len(ids) < count, bars[True], bars[False], zone, curve, rule)
 

@@ -37,9 +37,10 @@ def futures(scene: Scene, focus: Focus) -> Markup:
     masses: dict[tuple[str, bool], float] = defaultdict(float)  # by text, and whether it was cut
     for row in (r for r in tree.rows if r.branch.prefix.output()[: len(start)] == start):
         masses[text_of(row), _is_cut(row)] += row.prob
+    prompt = prompt_tail(scene.trace.prompt, tree.plan.vocabulary)
     return render(
         "futures",
-        prompt=text if len(text := prompt_tail(scene.trace)) <= _PROMPT else f"…{text[-_PROMPT:]}",
+        prompt=prompt if len(prompt) <= _PROMPT else f"…{prompt[-_PROMPT:]}",
         crumbs=[(text, key_of(node)) for (text, _), node in zip(words, path, strict=True)],
         root=root,
         ending=_ending(root),

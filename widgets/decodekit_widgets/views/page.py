@@ -1,5 +1,6 @@
 """The views put together: the live panels, and the snapshot that a saved notebook keeps."""
 
+import re
 from dataclasses import replace
 from importlib.resources import files
 
@@ -23,6 +24,11 @@ _CONTEXT = 8  # tokens shown before the selected step
 
 def asset(name: str) -> Markup:
     return Markup((files("decodekit_widgets") / "static" / name).read_text("utf-8"))
+
+
+def script(*modules: str) -> Markup:
+    """A page or a widget takes one module, so ours are joined, without their imports."""
+    return Markup(re.sub(r"(?m)^import [^;]*;", "", "\n".join(map(asset, modules))))
 
 
 def status_line(scene: Scene | None, focus: Focus, status: Status) -> Markup:

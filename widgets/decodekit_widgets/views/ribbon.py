@@ -10,6 +10,7 @@ from decodekit.analysis.attribute import Effects
 from decodekit.analysis.replay import is_foreign_draw
 from decodekit.checks.wording import figure
 from decodekit.results.step import TokenSummary
+from decodekit.tokens.prefix import Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 from decodekit.trace import Trace
 from decodekit_widgets.views.chips import (
@@ -55,7 +56,7 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
     before_from = max(shared - _BEFORE_CHANGE, 0)
     return render(
         "ribbon",
-        prompt=prompt_tail(trace),
+        prompt=prompt_tail(trace.prompt, trace.vocabulary),
         lines=lines,
         unlisted=len(trace.sequences) - len(lines),
         shading=SHADES[focus.shade][1],
@@ -63,6 +64,8 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
         before_from=before_from,
         same=old == trace.sequences[sample].token_ids,
         editable=scene.editable,
+        is_forked=bool(trace.settings.forced_token_ids),
+        has_sliders=scene.has_sliders,
         drawn_by=is_foreign_draw(trace) and trace.engine,
         running=not scene.ended,
     )
@@ -72,15 +75,16 @@ def prompt_text(trace: Trace) -> str:
     return trace.vocabulary.spell(trace.prompt_ids).decode(errors="replace")
 
 
-def prompt_tail(trace: Trace) -> str:
+def prompt_tail(prompt: Prompt, vocabulary: Vocabulary) -> str:
     """The words that lead into the output, on one line. An arrow follows what is answered."""
-    prompt, tail = trace.prompt, trace.prompt_ids[-_PROMPT_TAIL:]
+    ids = prompt.source or prompt.ids
+    tail = ids[-_PROMPT_TAIL:]
     last = prompt.given[-1] if prompt.given else None
     if isinstance(last, Mapping) and isinstance(last.get("content"), str):
         text, is_answered = last["content"], last["role"] != "assistant"
     else:
-        text, is_answered = trace.vocabulary.spell(tail).decode(errors="replace"), prompt.source
-        text = "…" * (len(tail) < len(trace.prompt_ids)) + text
+        text, is_answered = vocabulary.spell(tail).decode(errors="replace"), prompt.source
+        text = "…" * (len(tail) < len(ids)) + text
     text = "…" * (len(text) > _PROMPT_TAIL) + readable(text[-_PROMPT_TAIL:])
     return text.replace("\n", "↵") + " ⇒ " * bool(is_answered)
 

@@ -40,6 +40,7 @@ class Scene:
     unfollowed: str = ""  # why the wanted text could not be followed
     comparison: Comparison | None = None
     editable: bool = False  # whether forks and suggestions can be acted on
+    has_sliders: bool = False  # in an exported page, whose script fills in the previous text
     tree: Futures | None = None
     # For a sequence's ids, how much each token changed the probability of an outcome.
     pivots: Mapping[tuple[int, ...], list[float]] = field(default_factory=dict)

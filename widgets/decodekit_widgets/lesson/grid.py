@@ -1,0 +1,192 @@
+"""A page's sliders, and the run behind each of their positions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from decodekit.checks import limits
+from decodekit.checks.values import expect, plain, several
+from decodekit.checks.wording import shortened
+from decodekit.config.no_effect import inert_settings
+from decodekit.config.options import OPTIONS
+from decodekit.config.plan import Plan, switched_on
+from decodekit.loop import Run
+from decodekit.trace import Trace
+from decodekit_widgets.lesson.notches import thinned, usual_values
+from decodekit_widgets.views.labels import label_of
+from decodekit_widgets.views.ribbon import prompt_tail
+
+POSITIONS, TABLES = 2_000, 20_000  # the limits of one page
+# Where the notches are ours to choose, they stay within a minute or two on a small model.
+_USUAL_POSITIONS, _USUAL_TABLES = 250, 7_000
+_MOST_NOTCHES, _FEWEST_NOTCHES = 21, 3
+
+Position = tuple[int, ...]  # a notch of each slider
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One slider or menu. Its name and its values are those of `trace.rerun`."""
+
+    name: str
+    values: list[Any]
+    texts: list[str]  # the values as the page writes them
+    start: int
+
+    @property
+    def label(self) -> str:
+        return label_of(self.name)
+
+    @property
+    def help(self) -> str:
+        if self.name == "seed":
+            return "The random numbers. They stay the same while the other sliders move."
+        return OPTIONS[self.name].help if self.name in OPTIONS else ""
+
+    @property
+    def is_menu(self) -> bool:
+        return not all(_is_number(value) or value is None for value in self.values)
+
+
+class Grid:
+    def __init__(self, trace: Trace, values: Mapping[str, list[Any]]) -> None:
+        """Every position is checked here, so that a bad one fails before any is computed."""
+        self.trace, self._values = trace, values
+        shape = " × ".join(f"{len(notches):,}" for notches in values.values())
+        limits.check(f"The number of positions ({shape})", _size(values), POSITIONS)
+        self.positions = list(product(*(range(len(notches)) for notches in values.values())))
+        self._plans = [self.start(position).plan for position in self.positions]
+        self.axes = [_axis(trace, name, notches) for name, notches in values.items()]
+
+    @property
+    def tables(self) -> int:
+        """At most: a text may end before its limit."""
+        return sum(plan.max_steps * plan.settings.max_rows for plan in self._plans)
+
+    @property
+    def opening(self) -> Position:
+        return tuple(axis.start for axis in self.axes)
+
+    def start(self, position: Position) -> Run:
+        changes = {
+            name: v[at] for (name, v), at in zip(self._values.items(), position, strict=True)
+        }
+        try:
+            return self.trace.start(**changes)
+        except ValueError as error:
+            where = ", ".join(f"{name}={value!r:.40}" for name, value in changes.items())
+            raise ValueError(f"At {where}: {error}") from None
+
+    def check_size(self) -> None:
+        if self.tables > TABLES:
+            raise ValueError(
+                f"These {len(self.positions):,} positions need {self.tables:,} tables, one for "
+                f"each step of each sample or beam; the limit is {TABLES:,}. Use fewer notches, "
+                "or a lower max_new_tokens."
+            )
+
+    def without_effect(self) -> list[str]:
+        """A sentence for each slider that does nothing at any position."""
+        reasons = {
+            name: _always_inert(name, self._plans) for name in self._values if name in OPTIONS
+        }
+        return [f"The slider {name} has no effect: {why}." for name, why in reasons.items() if why]
+
+
+def make_grid(trace: Trace, sliders: Any) -> Grid:
+    """`sliders` is a list of names, or a mapping from each name to its values or to None."""
+    trace.require_model("A page with sliders")
+    names = list(sliders if isinstance(sliders, Mapping) else several("sliders", sliders))
+    for name in names:
+        expect(name, str, "the name of a setting in sliders")
+    given = sliders if isinstance(sliders, Mapping) else dict.fromkeys(names)
+    values = {n: _usual(trace, n) if v is None else _listed(n, v) for n, v in given.items()}
+    grid = next(_candidates(trace, values, [name for name in given if given[name] is None]))
+    grid.check_size()
+    return grid
+
+
+def _candidates(trace: Trace, values: dict[str, list[Any]], ours: list[str]) -> Iterator[Grid]:
+    """The grids of a usual size, finest first, and then the coarsest whatever its size."""
+    for count in range(_MOST_NOTCHES if ours else _FEWEST_NOTCHES, _FEWEST_NOTCHES - 1, -1):
+        fewer = values | {n: thinned(n, values[n], count, _own(trace, n)) for n in ours}
+        if count == _FEWEST_NOTCHES:
+            yield Grid(trace, fewer)
+        elif (
+            _size(fewer) <= _USUAL_POSITIONS
+            and (grid := Grid(trace, fewer)).tables <= _USUAL_TABLES
+        ):
+            yield grid
+
+
+def _size(values: Mapping[str, list[Any]]) -> int:
+    return math.prod(map(len, values.values()))
+
+
+def _listed(name: str, given: Any) -> list[Any]:
+    values = [plain(value) for value in several(f"The slider {name}", given)]
+    limits.check(f"The number of values of {name}", len(values), POSITIONS)
+    if not values:
+        raise ValueError(f"The slider {name} has no values.")
+    if name == "seed" and None in values:
+        raise ValueError("The slider seed needs numbers. None would pick a new one each time.")
+    return [value for i, value in enumerate(values) if value not in values[:i]]
+
+
+def _usual(trace: Trace, name: str) -> list[Any]:
+    """Without those that clash with the other settings, such as fewer beams than results."""
+    if name not in ("prompt", "preset"):
+        trace.settings.origin(name)  # refuses an unknown name, with a suggestion
+    values, errors = [], []
+    for value in usual_values(name, trace.settings):
+        try:
+            trace.start(**{name: value})
+        except ValueError as error:
+            errors.append(error)
+        else:
+            values.append(value)
+    if errors and len(values) < 2:
+        raise errors[0]
+    return values
+
+
+def _own(trace: Trace, name: str) -> Any:
+    if name == "max_new_tokens":
+        return trace.plan.max_steps
+    return trace.prompt if name == "prompt" else getattr(trace.settings, name)
+
+
+def _axis(trace: Trace, name: str, values: list[Any]) -> Axis:
+    """It starts at the trace's own value, or else at the nearest."""
+    runs = [trace.start(prompt=value) for value in values] if name == "prompt" else []
+    own, checked = _own(trace, name), [run.prompt for run in runs] or values
+    texts = [prompt_tail(run.prompt, run.plan.vocabulary) for run in runs]
+
+    def distance(place: int) -> float:
+        value = checked[place]
+        if _is_number(value) and _is_number(own):
+            return abs(value - own)
+        return 0 if value == own else math.inf
+
+    start = min(range(len(values)), key=distance)
+    return Axis(name, values, texts or [_written(name, value) for value in values], start)
+
+
+def _written(name: str, value: Any) -> str:
+    if value is None or (name in ("top_k", "no_repeat_ngram_size") and value == 0):
+        return "none" if name == "preset" else "off"
+    return shortened(f"{value:.10g}" if isinstance(value, float) else str(value), 60)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _always_inert(name: str, plans: list[Plan]) -> str | None:
+    """Why a setting does nothing at any position. At a temperature of 0 it may still act."""
+    reasons = [inert_settings(plan).get(name) for plan in plans if switched_on(plan.settings, name)]
+    return reasons[0] if reasons and all(reasons) else None
