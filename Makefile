@@ -68,6 +68,7 @@ notebooks: $(READY)
 	$(BIN)/jupyter nbconvert --to notebook --inplace --coalesce-streams $(NOTEBOOKS)
 
 screenshots: $(READY)
+	$(BIN)/python examples/lesson.py lesson.html
 	$(BIN)/python tests/browser/screenshots.py docs/images
 
 # Pin what is installed now, but for what differs between torch's CPU and CUDA builds.

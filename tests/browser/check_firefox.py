@@ -6,8 +6,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from gestures import CELL, GESTURES, Visitor
+from helpers import toy
 from lab import Notebook, serve
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+
+import decodekit as dk
+from decodekit_widgets import export_html
+
+
+def move_an_exported_slider(browser, folder):
+    trace = dk.generate(toy(eos=None), [1], temperature=0.2, max_new_tokens=6, seed=0)
+    page = browser.new_page()
+    page.goto(export_html(trace, folder / "lesson.html", {"temperature": [0.2, 5]}).as_uri())
+    page.locator("[name=temperature]:enabled").press("ArrowRight")
+    expect(page.locator("#announcement")).to_contain_text(trace.rerun(temperature=5).text)
 
 
 def main(picture=None):
@@ -19,6 +31,7 @@ def main(picture=None):
         visitor.visit(2 * len(GESTURES), GESTURES)
         if picture:
             lab.view.screenshot(path=picture)
+        move_an_exported_slider(browser, Path(home))
         print(f"Firefox {browser.version} passed {len(visitor.log)} gestures.")
         browser.close()
 

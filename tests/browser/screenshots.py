@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from lab import Notebook, chromium, serve
 from playwright.sync_api import expect
 
+LESSON = Path(__file__).parents[2] / "lesson.html"  # from `make lesson`
 CHAT = """
 from decodekit_widgets import explore
 
@@ -88,6 +89,14 @@ def main(folder, width="1400"):
         lab.view.locator(".dk-ribbon .dk-chip", has_text="blue").click()
         expect(lab.view.locator(".dk-effects th code")).to_contain_text("blue")
         capture(lab, folder / "attribution.png")
+
+        page = browser.new_page(viewport={"width": 1280, "height": 900}, device_scale_factor=1.25)
+        page.goto(LESSON.as_uri())
+        page.locator("[name=temperature]:enabled").press("ArrowRight")
+        page.locator(".dk-ribbon .dk-change").click()
+        page.mouse.move(0, 0)
+        page.evaluate("document.activeElement.blur()")
+        page.screenshot(path=folder / "lesson.png", full_page=True)
 
 
 if __name__ == "__main__":

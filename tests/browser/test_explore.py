@@ -38,7 +38,9 @@ def chips(lab):
 
 def test_the_first_screen_holds_the_whole_text_its_key_and_the_tools(running):
     running.page.set_viewport_size({"width": 1440, "height": 1000})
-    running.page.get_by_role("heading", name="Why did the model write this token?").scroll_into_view_if_needed()
+    running.page.get_by_role(
+        "heading", name="Why did the model write this token?"
+    ).scroll_into_view_if_needed()
     for part in (".dk-ribbon", ".dk-text-key", ".dk-c-find", ".dk-c-shade", "tr.dk-chosen"):
         expect(running.view.locator(part)).to_be_in_viewport(ratio=0.99)
     assert running.view.locator(".dk-ribbon").evaluate("e => e.scrollHeight <= e.clientHeight")

@@ -10,7 +10,7 @@ from typing import Any
 
 from decodekit.checks import limits
 from decodekit.checks.values import expect, plain, several
-from decodekit.checks.wording import shortened
+from decodekit.checks.wording import number, shortened
 from decodekit.config.no_effect import inert_settings
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, switched_on
@@ -179,7 +179,7 @@ def _axis(trace: Trace, name: str, values: list[Any]) -> Axis:
 def _written(name: str, value: Any) -> str:
     if value is None or (name in ("top_k", "no_repeat_ngram_size") and value == 0):
         return "none" if name == "preset" else "off"
-    return shortened(f"{value:.10g}" if isinstance(value, float) else str(value), 60)
+    return number(value, ".7g") if isinstance(value, float) else shortened(str(value), 60)
 
 
 def _is_number(value: Any) -> bool:

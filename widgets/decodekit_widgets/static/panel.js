@@ -143,6 +143,7 @@ function morph(old, fresh) {
     const was = olds[i];
     if (!was) old.append(node);
     else if (was.isEqualNode(node)) continue;
+    else if (was instanceof Text && node instanceof Text) was.data = node.data;
     else if (was instanceof Element && node instanceof Element && kind(was) === kind(node)) {
       for (const name of was.getAttributeNames()) {
         if (!node.hasAttribute(name)) was.removeAttribute(name);
