@@ -6,9 +6,10 @@ rows, the search picks tokens and extends its branches, and the step is recorded
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -142,7 +143,7 @@ def drive(model: Model, runs: Sequence[Run]) -> Iterator[tuple[Run, Step]]:
     identity = model.cache.refresh()
     for run in runs:
         run.identity = identity
-    for batch in _batches(model, runs):
+    for batch in batched(runs, partial(_can_share_passes, model)):
         history = BatchHistory()
         while live := [(run, prefixes) for run in batch if (prefixes := run.prefixes)]:
             wanted, run = [prefix for _, prefixes in live for prefix in prefixes], live[0][0]
@@ -173,18 +174,29 @@ def _as_whole(rows: Sequence[Row]) -> list[Row]:
     return [WholeRow(row.scores()) for row in rows]
 
 
-def _batches(model: Model, runs: Sequence[Run]) -> Iterator[list[Run]]:
-    """A model that is not precise would round otherwise in a shared pass, so its runs go alone."""
+def batched(runs: Iterable[Run], fits: Callable[[list[Run]], bool]) -> Iterator[list[Run]]:
+    """The runs in order, in the longest batches that `fits` accepts. One run alone always does."""
     batch: list[Run] = []
     for run in runs:
-        rows = sum(other.plan.settings.max_rows for other in (*batch, run))
-        if batch and not (
-            model.precise
-            and rows <= BATCH_ROWS
-            and (model.batches_prompts or run.prompt == batch[0].prompt)
-            and run.prompt.zero_token_types == batch[0].prompt.zero_token_types
-        ):
+        if batch and not fits([*batch, run]):
             yield batch
             batch = []
         batch.append(run)
-    yield batch
+    if batch:
+        yield batch
+
+
+def rows_of(runs: Iterable[Run]) -> int:
+    """The most rows that one step of these runs can have."""
+    return sum(run.plan.settings.max_rows for run in runs)
+
+
+def _can_share_passes(model: Model, runs: list[Run]) -> bool:
+    """A model that is not precise would round otherwise in a shared pass, so its runs go alone."""
+    first, last = runs[0].prompt, runs[-1].prompt
+    return (
+        model.precise
+        and rows_of(runs) <= BATCH_ROWS
+        and (model.batches_prompts or last == first)
+        and last.zero_token_types == first.zero_token_types
+    )

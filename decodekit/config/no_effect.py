@@ -8,6 +8,7 @@ from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, switched_on
 from decodekit.config.settings import ARGUMENT, IMPORTED, PRESET, Settings
 from decodekit.stages import STAGES
+from decodekit.stages.bans import BadWords
 from decodekit.stages.filters import TopK
 
 # Keys of generation_config.json that change transformers' output and have no stage here.
@@ -73,6 +74,9 @@ def _reason(plan: Plan, name: str) -> str | None:
         return "repeat_last_n is 0"
     if name == "dry_multiplier" and settings.dry_penalty_last_n == 0:
         return "dry_penalty_last_n is 0"
+    for ban in (stage for stage in plan.stages if isinstance(stage, BadWords)):
+        if name == ban.name and set(ban.bad_words_ids) <= {(i,) for i in ban.eos_token_id}:
+            return "as in transformers, it cannot ban EOS. Use suppress_tokens or min_new_tokens"
     if name not in STAGES:
         return None
     if name not in names:

@@ -179,8 +179,10 @@ class Settings(Options):
         option = OPTIONS[name]
         if name == "dry_sequence_breakers":
             value = listed(name, value)
-        if value is not None:
-            value = self.engine.checks.get(name, option.check)(name, value)
+        if value is not None and name in self.engine.checks:
+            value = self.engine.checks[name](f"Under the {self.preset} preset, {name}", value)
+        elif value is not None:
+            value = option.check(name, value)
         if value is None or value == option.default:
             return option.default
         if not self.engine.allows(name, value):

@@ -21,7 +21,7 @@ def encode_prompt(
     """A `Prompt` passes through, so that a trace can be run again on the very same tokens."""
     dropped = 0
     if isinstance(prompt, Prompt):
-        given, ids, dropped = prompt.given, list(prompt.source or prompt.ids), prompt.dropped
+        given, ids, dropped = prompt.given, list(prompt.input_ids), prompt.dropped
     else:
         given = normalise_prompt(prompt)
         ids = _tokens(model.vocabulary, given, template_kwargs)

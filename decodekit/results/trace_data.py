@@ -79,7 +79,7 @@ class TraceData:
 
     @property
     def prompt_ids(self) -> list[int]:
-        return list(self.prompt.source or self.prompt.ids)
+        return list(self.prompt.input_ids)
 
     @property
     def settings(self) -> Settings:

@@ -24,6 +24,11 @@ class Prompt:
     zero_token_types: bool = False
 
     @property
+    def input_ids(self) -> tuple[int, ...]:
+        """The user's prompt as tokens, whether the encoder or the decoder reads it."""
+        return self.source or self.ids
+
+    @property
     def other_inputs(self) -> tuple[Any, ...]:
         """What decides the logits, besides the decoder's tokens."""
         return self.source, self.zero_token_types
@@ -34,7 +39,7 @@ class Prompt:
 
     def padded(self) -> list[int]:
         """The prompt's tokens with the masked ones back in their places."""
-        tokens = list(self.source or self.ids)
+        tokens = list(self.input_ids)
         for position, token_id in self.masked:
             tokens.insert(position, token_id)
         return tokens

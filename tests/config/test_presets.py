@@ -172,6 +172,13 @@ def test_mirostat_replaces_the_llama_cpp_chain():
     assert [stage.name for stage in d.stages] == ["temperature", "mirostat"]
 
 
+def test_a_ban_of_eos_as_a_bad_word_is_warned_of_and_a_presets_own_limit_is_named():
+    with pytest.warns(dk.InertSettingWarning, match="bad_words_ids.*cannot ban EOS"):
+        assert kept(dk.distribution([0, 0, 0], bad_words_ids=[[2]], eos_token_id=2)) == [0, 1, 2]
+    with pytest.raises(ValueError, match=r"Under the vllm preset, temperature must be.*at most 2"):
+        dk.Settings("vllm", temperature=3)
+
+
 def test_vllm_matches_bad_words_in_the_output_only_and_may_ban_eos():
     settings = dk.Settings("vllm", bad_words_ids=[[0, 1], [2]], eos_token_id=2)
     assert kept(dk.distribution([0, 0, 0], settings, prompt=[0])) == [0, 1]

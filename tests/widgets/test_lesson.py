@@ -142,6 +142,10 @@ def test_a_menu_of_chats_starts_at_the_traces_own(path):
     export_html(dk.generate(chatty(), chats[1], **SETTINGS), path, {"prompt": chats})
     options = re.findall(r'<option value="\d"( selected)?>(.*?)</option>', path.read_text("utf-8"))
     assert options == [("", "w4 w5 ⇒ "), (" selected", "w6 ⇒ ")]
+    export_html(
+        dk.generate(chatty(), chats[1], **SETTINGS), path, {"prompt": [chat("w4", "w6"), chats[1]]}
+    )
+    assert '<option value="1" selected>2. w6 ⇒ </option>' in path.read_text("utf-8")
 
 
 @pytest.mark.parametrize(

@@ -263,11 +263,12 @@ def test_follow_reads_the_record_when_a_saved_traces_model_cannot_be_loaded(tmp_
     assert "no such folder" in text_of(explorer, "overview")
 
 
-def test_follow_points_out_a_missing_leading_space():
+def test_follow_adds_the_space_that_a_word_starts_with():
     model = constant([1.0, 0.0, -1.0], tokens=[" a", " b", "b"])
     explorer = explore(model, [0], num_beams=2, max_new_tokens=2)
     move(explorer, follow="b")
-    assert "leading space" in text_of(explorer, "overview")
+    assert "The text was read as ·b;" in text_of(explorer, "overview")
+    assert "lacks the leading space" in explorer.trace.follow("b").message
 
 
 @pytest.mark.filterwarnings("error")

@@ -12,7 +12,7 @@ from helpers import DATA, DISTILGPT2, constant, toy
 import decodekit as dk
 from decodekit.config.options import OPTIONS
 from decodekit_widgets import display, show
-from decodekit_widgets.views.find import find_tokens
+from decodekit_widgets.views.find import matching_tokens
 from decodekit_widgets.views.labels import changes_in_words, in_words
 
 VOCABULARY = toy(4, tokens=["a", " b", "\n", "c"]).vocabulary
@@ -110,8 +110,8 @@ def test_a_logged_reply_shows_no_count_or_id_that_was_made_up():
 
 def test_find_lists_a_word_that_is_one_token_without_calling_it_split(real):
     vocabulary = real(DISTILGPT2).vocabulary
-    assert find_tokens(vocabulary, "whale") == (vocabulary.encode(" whale"), [])
-    assert "is spelled" in find_tokens(vocabulary, "narwhal").remarks[0]
+    assert matching_tokens(vocabulary, "whale") == (vocabulary.encode(" whale"), [])
+    assert "is spelled" in matching_tokens(vocabulary, "narwhal").remarks[0]
 
 
 def test_the_display_carries_the_metadata_with_which_colab_loads_the_widget(monkeypatch):

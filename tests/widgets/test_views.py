@@ -12,7 +12,7 @@ import decodekit as dk
 from decodekit_widgets import explore, export_html, show
 from decodekit_widgets.views import page
 from decodekit_widgets.views.chips import spell
-from decodekit_widgets.views.find import find_tokens
+from decodekit_widgets.views.find import matching_tokens
 from decodekit_widgets.views.markup import percent
 from decodekit_widgets.views.scene import Focus, Scene, Status, locate, scene_of
 
@@ -79,20 +79,20 @@ def test_split_characters_are_grouped_and_whitespace_is_visible(distil):
 
 def test_find_takes_words_ids_and_the_start_of_a_longer_word(distil):
     def found(query):
-        return [distil.vocabulary.label(i) for i in find_tokens(distil.vocabulary, query).ids]
+        return [distil.vocabulary.label(i) for i in matching_tokens(distil.vocabulary, query).ids]
 
     assert found("dog, #13") == ["·dog", "dog", "."]
     assert found(",") == ["·,", ","]
     assert found("#99999999") == []
     for word in ("kangaroo", "lighthouses"):
         firsts = [distil.tokenizer.encode(text)[0] for text in (f" {word}", word)]
-        assert find_tokens(distil.vocabulary, word).ids == firsts
-    assert "·k|ang|aroo" in find_tokens(distil.vocabulary, "kangaroo").remarks[0]
+        assert matching_tokens(distil.vocabulary, word).ids == firsts
+    assert "·k|ang|aroo" in matching_tokens(distil.vocabulary, "kangaroo").remarks[0]
 
 
 def test_find_says_when_it_has_no_tokenizer_and_when_an_item_matches_nothing():
     vocabulary = constant(HALVES, tokens=["k", "kan", " a", "b", "c"]).vocabulary
-    ids, remarks = find_tokens(vocabulary, "kangaroo, a, zebra")
+    ids, remarks = matching_tokens(vocabulary, "kangaroo, a, zebra")
     assert ids == [1, 2]
     assert "No tokenizer" in remarks[0]
     assert remarks[1:] == ["No token matches “zebra”."]

@@ -38,10 +38,13 @@ def export_html(
         scene, focus, usual = trace._on_show()
     else:
         scene, focus, usual = scene_of(trace), Focus(getattr(trace, "focus", None) or 0), []
-    lesson = Lesson(scene, focus, usual if sliders is None else sliders, title, text)
+    sliders = usual if sliders is None else sliders
+    lesson = Lesson(scene, focus, sliders, title, text)
     with (
         closing(lesson.write(path)) as work,
-        tqdm(total=lesson.total, unit="position", delay=1, disable=quiet) as bar,
+        tqdm(
+            total=lesson.total, unit="position", delay=0 if lesson.has_sliders else 1, disable=quiet
+        ) as bar,
     ):
         for done in work:
             bar.update(done - bar.n)

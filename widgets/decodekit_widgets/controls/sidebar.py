@@ -91,7 +91,7 @@ class Sidebar(Group):
         text = w.Text(
             description="follow",
             placeholder="a continuation",
-            **hint("Where did the search lose this text? Mind its leading space. Press Enter."),
+            **hint("Where did the search lose this text? Press Enter."),
             continuous_update=False,
         )
         ends = w.Checkbox(

@@ -30,12 +30,12 @@ Position = tuple[int, ...]  # a notch of each slider
 
 @dataclass(frozen=True)
 class Axis:
-    """One slider or menu. Its name and its values are those of `trace.rerun`."""
+    """One slider or menu. Its name is a keyword of `trace.rerun`."""
 
     name: str
-    values: list[Any]
-    texts: list[str]  # the values as the page writes them
+    texts: list[str]  # its values, as the page writes them
     start: int
+    is_menu: bool
 
     @property
     def label(self) -> str:
@@ -46,10 +46,6 @@ class Axis:
         if self.name == "seed":
             return "The random numbers. They stay the same while the other sliders move."
         return OPTIONS[self.name].help if self.name in OPTIONS else ""
-
-    @property
-    def is_menu(self) -> bool:
-        return not all(_is_number(value) or value is None for value in self.values)
 
 
 class Grid:
@@ -162,18 +158,23 @@ def _own(trace: Trace, name: str) -> Any:
 
 def _axis(trace: Trace, name: str, values: list[Any]) -> Axis:
     """It starts at the trace's own value, or else at the nearest."""
-    runs = [trace.start(prompt=value) for value in values] if name == "prompt" else []
-    own, checked = _own(trace, name), [run.prompt for run in runs] or values
-    texts = [prompt_tail(run.prompt, run.plan.vocabulary) for run in runs]
+    own, comparable = _own(trace, name), values
+    if name == "prompt":
+        comparable = [trace.start(prompt=value).prompt for value in values]
+        texts = [prompt_tail(prompt, trace.vocabulary) for prompt in comparable]
+    else:
+        texts = [_written(name, value) for value in values]
+    if len(set(texts)) < len(texts):  # as with chats that differ only in their system message
+        texts = [f"{count}. {text}" for count, text in enumerate(texts, 1)]
 
-    def distance(place: int) -> float:
-        value = checked[place]
+    def distance(value: Any) -> float:
         if _is_number(value) and _is_number(own):
             return abs(value - own)
         return 0 if value == own else math.inf
 
-    start = min(range(len(values)), key=distance)
-    return Axis(name, values, texts or [_written(name, value) for value in values], start)
+    distances = list(map(distance, comparable))
+    is_menu = name == "preset" or not all(_is_number(value) or value is None for value in values)
+    return Axis(name, texts, distances.index(min(distances)), is_menu)
 
 
 def _written(name: str, value: Any) -> str:

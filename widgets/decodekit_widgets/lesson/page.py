@@ -12,7 +12,7 @@ from decodekit.analysis.futures.tree import Futures
 from decodekit.analysis.replay import is_foreign_draw
 from decodekit.checks import limits
 from decodekit.checks.values import expect
-from decodekit.loop import BATCH_ROWS, Run, drive
+from decodekit.loop import BATCH_ROWS, Run, batched, drive, rows_of
 from decodekit.results.step import Step
 from decodekit.storage.files import replacing
 from decodekit.trace import Trace
@@ -22,7 +22,7 @@ from decodekit_widgets.lesson.privacy import public
 from decodekit_widgets.session.cores import one_core
 from decodekit_widgets.views import page
 from decodekit_widgets.views.chips import BY_PART
-from decodekit_widgets.views.futures import key_of
+from decodekit_widgets.views.futures import zoom_key
 from decodekit_widgets.views.markup import render
 from decodekit_widgets.views.prompt import prompt_tokens
 from decodekit_widgets.views.scene import Focus, Scene, Selection, Status
@@ -58,6 +58,10 @@ class Lesson:
             limits.check("The number of tables (steps × samples or beams)", tables, TABLES)
 
     @property
+    def has_sliders(self) -> bool:
+        return self._grid is not None
+
+    @property
     def total(self) -> int:
         """How many views the page will hold."""
         return len(self._grid.positions) if self._grid else len(self._zooms) or 1
@@ -78,7 +82,7 @@ class Lesson:
         if self._grid:
             return _key(self._grid.opening)
         tree = self._scene.tree
-        return f"zoom:{key_of([tree.nodes[0], *tree.path(self._focus.zoom)][-1])}" if tree else ""
+        return f"zoom:{zoom_key([tree.nodes[0], *tree.path(self._focus.zoom)][-1])}" if tree else ""
 
     def _draw_positions(self, grid: Grid) -> Iterator[None]:
         model, mismatch = grid.trace.require_model("A page"), grid.trace.model_mismatch()
@@ -86,18 +90,19 @@ class Lesson:
         if is_foreign_draw(grid.trace):
             notices += (f"The random numbers here are decodekit's, not {grid.trace.engine}'s.",)
         self.warnings += notices
-        for batch in _batches(grid):
+        positions = iter(grid.positions)
+        for runs in batched(map(grid.start, grid.positions), _fits):
             greedy = {
-                position: Run.start(model, run.prompt, run.plan.settings.replace(**_GREEDY))
-                for position, run in batch.items()
+                run: Run.start(model, run.prompt, run.plan.settings.replace(**_GREEDY))
+                for run in runs
                 if run.plan.settings.has_beams
             }
-            yield from (None for _ in drive(model, [*batch.values(), *greedy.values()]))
-            for position, run in batch.items():
-                beside = Trace.of(greedy[position], model) if position in greedy else None
+            yield from (None for _ in drive(model, [*runs, *greedy.values()]))
+            for run in runs:
+                beside = Trace.of(greedy[run], model) if run in greedy else None
                 trace = Trace.of(run, model)
                 scene = Scene(trace, ended=True, notices=notices, greedy=beside, has_sliders=True)
-                yield from self._draw(_key(position), public(scene))
+                yield from self._draw(_key(next(positions)), public(scene))
 
     def _draw_zooms(self) -> Iterator[None]:
         scene = public(self._scene)
@@ -187,17 +192,10 @@ def _zooms(tree: Futures, focus: Focus) -> dict[str, tuple[int, ...]]:
     """The boxes that can fill the chart. Past the limit, the least likely open their parent."""
     likeliest = sorted(tree.nodes, key=lambda node: -node.logprob)[:POSITIONS]
     nodes = [*likeliest, *tree.path(focus.zoom)]
-    return {f"zoom:{key_of(node)}": tuple(node.branch.prefix.output()) for node in nodes}
+    return {f"zoom:{zoom_key(node)}": tuple(node.branch.prefix.output()) for node in nodes}
 
 
-def _batches(grid: Grid) -> Iterator[dict[Position, Run]]:
+def _fits(runs: list[Run]) -> bool:
     """Neighbours share most prefixes, and the model reads a batch's distinct ones in one pass."""
-    batch: dict[Position, Run] = {}
-    for position in grid.positions:
-        batch[position] = grid.start(position)
-        plans = [run.plan for run in batch.values()]
-        rows = sum(plan.settings.max_rows for plan in plans)
-        size = 4 * plans[0].vocabulary.size * rows * max(plan.max_steps for plan in plans)
-        if rows >= BATCH_ROWS or size >= _BATCH_BYTES or position == grid.positions[-1]:
-            yield batch
-            batch = {}
+    rows, steps = rows_of(runs), max(run.plan.max_steps for run in runs)
+    return rows <= BATCH_ROWS and 4 * rows * steps * runs[0].plan.vocabulary.size <= _BATCH_BYTES

@@ -1,16 +1,16 @@
 """Look ahead: work out the sliders' next notches, and try the cures, while the model is idle."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from decodekit.loop import Run
+from decodekit.loop import Run, batched, rows_of
 from decodekit.models.base import Model
 from decodekit.trace import Trace
 from decodekit_widgets.session import knobs, runner
 from decodekit_widgets.session.cores import one_core
 from decodekit_widgets.session.experiments import try_findings
 from decodekit_widgets.session.form import Form
-from decodekit_widgets.session.ready import Ready, key_of
+from decodekit_widgets.session.ready import Ready, run_key
 from decodekit_widgets.session.spare import SpareTime
 from decodekit_widgets.session.worker import SPARE, Job, Worker
 from decodekit_widgets.views import page
@@ -74,7 +74,7 @@ class LookAhead:
             for name in sliders:
                 runs += self._missing(name, shift, runs)
                 yield
-        for batch in _batches(runs):
+        for batch in batched(runs, _fits):
             yield from self._complete(batch)
 
     def _missing(self, name: str, shift: int, planned: list[Run]) -> list[Run]:
@@ -87,12 +87,12 @@ class LookAhead:
                 runs.append(state.start(self._model))
                 if runs[0].plan.settings.has_beams:
                     runs.append(runner.greedy_beside(state, runs[0].plan).start(self._model))
-        known = [key_of(run.plan, run.prompt) for run in planned]
+        known = [run_key(run.plan, run.prompt) for run in planned]
         with self._spare.holding():
             return [
                 run
                 for run in runs
-                if key_of(run.plan, run.prompt) not in known
+                if run_key(run.plan, run.prompt) not in known
                 and not self._ready.find(self._model, run)
             ]
 
@@ -114,13 +114,6 @@ class LookAhead:
                     yield from self._complete([Run(run.plan, run.prompt)])
 
 
-def _batches(runs: Iterable[Run]) -> list[list[Run]]:
-    batches: list[list[Run]] = []
-    rows = 0
-    for run in runs:
-        rows += run.plan.settings.max_rows
-        if not batches or rows > min(_ROWS, _TOKENS // (len(run.prompt.ids) + run.plan.max_steps)):
-            batches.append([])
-            rows = run.plan.settings.max_rows
-        batches[-1].append(run)
-    return batches
+def _fits(runs: list[Run]) -> bool:
+    length = len(runs[-1].prompt.ids) + runs[-1].plan.max_steps
+    return rows_of(runs) <= min(_ROWS, _TOKENS // length)

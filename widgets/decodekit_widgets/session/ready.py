@@ -33,7 +33,7 @@ class Ready:
         # A user's stage may answer otherwise next time, and a partial row is not the cache's own.
         if trace.approximate_steps or any(step.effects for step in trace.steps):
             return
-        key = key_of(trace.plan, trace.prompt)
+        key = run_key(trace.plan, trace.prompt)
         steps = tuple(replace(step, stored=()) for step in trace.steps)
         rows = [list(map(ref, step.stored)) for step in trace.steps]
         new = _Kept(key, replace(trace, steps=steps, model=None), rows, memo_of(trace))
@@ -48,7 +48,7 @@ class Ready:
 
     def find(self, model: Model, run: Run) -> Trace | None:
         """The trace that driving the run would give, if the model has been refreshed."""
-        key = key_of(run.plan, run.prompt)
+        key = run_key(run.plan, run.prompt)
         if not (kept := next((kept for kept in self._kept if kept.key == key), None)):
             return None
         history, steps = BatchHistory(), []
@@ -67,7 +67,7 @@ class Ready:
         return trace
 
 
-def key_of(plan: Plan, prompt: Prompt) -> tuple[Any, ...]:
+def run_key(plan: Plan, prompt: Prompt) -> tuple[Any, ...]:
     """Equal settings and prompts can still have been given in ways that a page tells apart."""
     settings = plan.settings
     return dict(settings.given), dict(settings.inherited), plan, prompt, prompt.given

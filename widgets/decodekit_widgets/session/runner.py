@@ -104,8 +104,11 @@ def _followed(scene: Scene, state: State, supplier: Supplier) -> Generator[None,
         trace, scene = replace(trace, model=None), replace(scene, notices=notices)
     elif not trace.model:
         trace = trace.with_model(model)
+    # People type a word without the space that it starts with.
+    lacks_space = trace.text[:1] == " " and state.follow[0].isalnum() and not trace.prompt.source
+    wanted = " " * lacks_space + state.follow
     try:
-        return replace(scene, followed=trace.follow(state.follow, ends=state.follow_ends))
+        return replace(scene, followed=trace.follow(wanted, ends=state.follow_ends))
     except ValueError as error:  # the search itself is sound, so it stays on show
         return replace(scene, unfollowed=str(error))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from time import monotonic
 
-from decodekit.loop import Run, drive
+from decodekit.loop import Run, drive, rows_of
 from decodekit.models.base import Model
 from decodekit.models.cache import BatchHistory
 from decodekit.models.identity import Identity
@@ -41,7 +41,7 @@ class SpareTime:
     def drive(self, runs: Sequence[Run]) -> Iterator[Run]:
         """Each run after each of its steps. Nothing is locked in between."""
         model, steps = self.model, drive(self.model, runs)
-        widest = sum(run.plan.settings.max_rows for run in runs)
+        widest = rows_of(runs)
         with self.holding():  # the rows on show become the cache's newest, and so the last to go
             history = BatchHistory()
             for step in self._shown.steps:

@@ -57,7 +57,7 @@ class Conversation:
         """The text, messages or ids that a call would pass."""
         prompt = self.exact.prompt if self.exact else self.written
         if isinstance(prompt, Prompt):
-            prompt = prompt.given or prompt.source or prompt.ids
+            prompt = prompt.given or prompt.input_ids
         return prompt if isinstance(prompt, str) else list(prompt)
 
     @cached_property
@@ -79,7 +79,7 @@ class Conversation:
         if self.written is not None or not (self.tokens and vocabulary):
             return self
         prompt = self.tokens.prompt
-        ids = (prompt.source or prompt.ids) if isinstance(prompt, Prompt) else prompt
+        ids = prompt.input_ids if isinstance(prompt, Prompt) else prompt
         text = vocabulary.decode([i for i in ids if 0 <= i < vocabulary.size])
         return replace(self.with_text(-1, text), tokens=self.tokens._replace(written=text))
 

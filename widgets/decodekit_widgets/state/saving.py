@@ -36,7 +36,7 @@ def opening_state(
 def as_data(state: State) -> Data:
     """A user's own stages are code, so only their numbers are kept."""
     conversation, side_b, prompt = state.conversation, state.side_b, state.prompt
-    ids = (prompt.source or prompt.ids) if isinstance(prompt, Prompt) else prompt
+    ids = prompt.input_ids if isinstance(prompt, Prompt) else prompt
     return {
         "model": state.source.name,
         "backend": state.source.backend,

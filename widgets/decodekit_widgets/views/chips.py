@@ -41,6 +41,10 @@ def readable(text: str) -> str:
     return "".join(c if c in " \n\t" or c.isprintable() else marked(c) for c in text)
 
 
+def one_line(text: str) -> str:
+    return readable(text).replace("\n", "↵")
+
+
 def spell(
     vocabulary: Vocabulary, ids: Sequence[int], write: Callable[[str], str] = marked
 ) -> list[tuple[str, bool]]:

@@ -16,7 +16,7 @@ class Matches(NamedTuple):
     remarks: list[str]  # wherever the tokens are not simply what was typed
 
 
-def find_tokens(vocabulary: Vocabulary, query: str) -> Matches:
+def matching_tokens(vocabulary: Vocabulary, query: str) -> Matches:
     """For each comma-separated item, the tokens that spell it, or else those that start it."""
     found, remarks = [], []
     for item in filter(None, (part.strip() for part in query.split(","))) if query != "," else ",":

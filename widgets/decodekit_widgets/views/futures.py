@@ -41,7 +41,7 @@ def futures(scene: Scene, focus: Focus) -> Markup:
     return render(
         "futures",
         prompt=prompt if len(prompt) <= _PROMPT else f"…{prompt[-_PROMPT:]}",
-        crumbs=[(text, key_of(node)) for (text, _), node in zip(words, path, strict=True)],
+        crumbs=[(text, zoom_key(node)) for (text, _), node in zip(words, path, strict=True)],
         root=root,
         ending=_ending(root),
         is_open=root.prob - sum(masses.values()) > 1e-6 * root.prob,
@@ -70,11 +70,11 @@ def tiles(tree: Futures, root: Future) -> list[Tile]:
         ids = last.branch.prefix.output()
         label = "".join(text for text, _ in spell(tree.plan.vocabulary, ids)[-len(slab.run) :])
         title = f"{percent(last.prob)} of outputs start “{text_of(last)}”{_ending(last)}"
-        found.append(Tile(slab, label, title, key_of(last), hue, _is_cut(last)))
+        found.append(Tile(slab, label, title, zoom_key(last), hue, _is_cut(last)))
     return found
 
 
-def key_of(node: Future) -> str:
+def zoom_key(node: Future) -> str:
     return ",".join(map(str, node.branch.prefix.output()))
 
 

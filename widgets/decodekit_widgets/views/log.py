@@ -8,9 +8,9 @@ from markupsafe import Markup
 
 from decodekit.recorders.logs.log import Log
 from decodekit.trace import Trace
-from decodekit_widgets.views.chips import readable
+from decodekit_widgets.views.chips import one_line
 from decodekit_widgets.views.markup import render
-from decodekit_widgets.views.page import asset
+from decodekit_widgets.views.page import static_copy
 
 PAGE = 6  # replies
 _HEAD, _TAIL = 60, 90  # characters of each
@@ -50,10 +50,10 @@ def opened(log: Log, index: int | None, trace: Trace | None) -> Markup:
 
 def snapshot(log: Log, summary: pd.DataFrame, tag: str) -> Markup:
     parts = [kinds(log, summary, None, is_live=False)]
-    return render("snapshot", tag=tag, css=asset("views.css"), parts=parts, call="")
+    return static_copy(parts, tag)
 
 
 def _excerpt(text: str) -> str:
     """Most faults show at the end."""
     text = text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]} … {text[-_TAIL:]}"
-    return readable(text).replace("\n", "↵")
+    return one_line(text)

@@ -114,7 +114,7 @@ def whole_prompt(trace: Trace, unfolded: bool = False) -> Markup:
 
 
 def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status, call: str = "") -> Markup:
-    """Static HTML, which hides itself while the widget with the same tag is alive on the page."""
+    """What a saved notebook keeps of a viewer. `call` is code that opens it again."""
     parts = [Markup("<p>{}</p>").format(status.error or "There was no result yet.")]
     if scene:
         scene = replace(scene, editable=False)
@@ -127,6 +127,11 @@ def snapshot(scene: Scene | None, focus: Focus, tag: str, status: Status, call: 
             whole_prompt(scene.trace),
             origins(scene.trace),
         ]
+    return static_copy(parts, tag, call)
+
+
+def static_copy(parts: list[Markup], tag: str, call: str = "") -> Markup:
+    """It hides itself while the widget with the same tag is alive on the page."""
     return render("snapshot", tag=tag, css=asset("views.css"), parts=parts, call=call)
 
 

@@ -7,9 +7,9 @@ from markupsafe import Markup
 
 from decodekit.analysis.fidelity.report import ModelReport
 from decodekit.analysis.fidelity.wording import prompt_text
-from decodekit_widgets.views.chips import readable
+from decodekit_widgets.views.chips import one_line
 from decodekit_widgets.views.markup import render
-from decodekit_widgets.views.page import asset
+from decodekit_widgets.views.page import static_copy
 
 _ROWS = 6  # of each table
 _MEANINGS = {
@@ -24,7 +24,7 @@ _MEANINGS = {
 def figures(report: ModelReport) -> Markup:
     spans, prompts = report.by_position(_ROWS), report.to_frame().nlargest(_ROWS, "kl")
     positions = [f"{a:,} to {b:,}" for a, b in zip(spans["first"], spans["last"], strict=True)]
-    texts = [_line(prompt_text(given)) for given in prompts.prompt]
+    texts = [one_line(prompt_text(given)) for given in prompts.prompt]
     top = max(filter(math.isfinite, [*spans.kl, *prompts.kl]), default=0.0)
     return render(
         "report_figures",
@@ -41,20 +41,16 @@ def worst(
     report: ModelReport, chosen: int | None = None, status: str = "", is_live: bool = True
 ) -> Markup:
     rows = report.worst(_ROWS).to_dict("records")
-    rows = [row | {"after": _line(row["after"])} for row in rows]
+    rows = [row | {"after": one_line(row["after"])} for row in rows]
     return render("report_worst", rows=rows, chosen=chosen, status=status, is_live=is_live)
 
 
 def snapshot(report: ModelReport, tag: str) -> Markup:
     parts = [figures(report), worst(report, is_live=False)]
-    return render("snapshot", tag=tag, css=asset("views.css"), parts=parts, call="")
+    return static_copy(parts, tag)
 
 
 def _bars(labels: list[str], kl: "pd.Series[float]", top: float) -> list[tuple[str, float, float]]:
     """Each with its width, in percent."""
     widths = (100 * min(value / top, 1) if top else 0.0 for value in kl)
     return list(zip(labels, kl, widths, strict=True))
-
-
-def _line(text: str) -> str:
-    return readable(text).replace("\n", "↵")

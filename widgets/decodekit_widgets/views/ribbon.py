@@ -20,6 +20,7 @@ from decodekit_widgets.views.chips import (
     Chip,
     effect_heat,
     heat,
+    one_line,
     readable,
     spell,
 )
@@ -41,8 +42,7 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
     trace = scene.trace
     sample = scene.sample(focus)
     old = list(scene.previous[sample].output()) if scene.previous[sample:] else []
-    pairs = zip(trace.sequences[sample].token_ids, old, strict=False)
-    change = next((t for t, (new, was) in enumerate(pairs) if new != was), None)
+    change = first_change(trace.sequences[sample].token_ids, old)
     listed = len(trace.sequences) if every_sample else _LISTED_SAMPLES
     lines = [
         {
@@ -77,7 +77,7 @@ def prompt_text(trace: Trace) -> str:
 
 def prompt_tail(prompt: Prompt, vocabulary: Vocabulary) -> str:
     """The words that lead into the output, on one line. An arrow follows what is answered."""
-    ids = prompt.source or prompt.ids
+    ids = prompt.input_ids
     tail = ids[-_PROMPT_TAIL:]
     last = prompt.given[-1] if prompt.given else None
     if isinstance(last, Mapping) and isinstance(last.get("content"), str):
@@ -85,8 +85,14 @@ def prompt_tail(prompt: Prompt, vocabulary: Vocabulary) -> str:
     else:
         text, is_answered = vocabulary.spell(tail).decode(errors="replace"), prompt.source
         text = "…" * (len(tail) < len(ids)) + text
-    text = "…" * (len(text) > _PROMPT_TAIL) + readable(text[-_PROMPT_TAIL:])
-    return text.replace("\n", "↵") + " ⇒ " * bool(is_answered)
+    text = "…" * (len(text) > _PROMPT_TAIL) + one_line(text[-_PROMPT_TAIL:])
+    return text + " ⇒ " * bool(is_answered)
+
+
+def first_change(ids: Sequence[int], other: Sequence[int]) -> int | None:
+    """None if one text only goes on where the other ends."""
+    pairs = enumerate(zip(ids, other, strict=False))
+    return next((step for step, (one, another) in pairs if one != another), None)
 
 
 def other_text(vocabulary: Vocabulary, ids: Sequence[int], change: int | None) -> list[Chip]:

@@ -15,7 +15,7 @@ from decodekit.search.sampling import draw
 from decodekit.stages import stage_label
 from decodekit.stages.base import REMOVED
 from decodekit.stages.constraints import Constraint
-from decodekit_widgets.views.find import find_tokens
+from decodekit_widgets.views.find import matching_tokens
 from decodekit_widgets.views.labels import in_words
 from decodekit_widgets.views.markup import digits, largest, number, percent, render
 from decodekit_widgets.views.scene import Focus, Scene, Selection
@@ -40,7 +40,7 @@ def table(scene: Scene, selection: Selection, d: Distribution, focus: Focus) -> 
     results, notes = _columns(d), _notes(selection, d)
     if scene.tree and not selection.plan:  # nothing is drawn in a tree
         notes = {selection.token_id: "this box" if focus.zoom else "likeliest"}
-    found, remarks = find_tokens(d.vocabulary, focus.find)
+    found, remarks = matching_tokens(d.vocabulary, focus.find)
     ids = _listed(d, [*notes, *found])
     probs = torch.stack([result.probs[ids] for result in results], 1)  # [tokens, columns]
     gone = torch.stack([~(r.keep[ids] | r.unknown[ids]) for r in results], 1).tolist()

@@ -12,9 +12,9 @@ from decodekit.config.settings import PRESET
 from decodekit.results.distributions import UNKNOWN, Distribution
 from decodekit.stages import STAGES, stage_label
 from decodekit_widgets.views.chips import Chip, readable, spell
-from decodekit_widgets.views.find import find_tokens
+from decodekit_widgets.views.find import matching_tokens
 from decodekit_widgets.views.markup import digits, largest, percent, render
-from decodekit_widgets.views.ribbon import other_text, prompt_tail
+from decodekit_widgets.views.ribbon import first_change, other_text, prompt_tail
 from decodekit_widgets.views.scene import Focus, key_of
 from decodekit_widgets.views.strip import Series, strip
 from decodekit_widgets.views.table import ROWS, cut_by
@@ -87,7 +87,7 @@ def versus(comparison: Comparison, editable: bool) -> Markup:
 def versus_step(comparison: Comparison, focus: Focus) -> Markup:
     step = comparison.steps[min(focus.step, len(comparison.steps) - 1)]
     a, b = sides = comparison.distributions(step.index)
-    vocabulary, found = a.vocabulary, find_tokens(a.vocabulary, focus.find)
+    vocabulary, found = a.vocabulary, matching_tokens(a.vocabulary, focus.find)
     required = [i for i in (step.token_id, step.pick_a, step.pick_b) if i is not None] + found.ids
     cells = {
         i: [SideFigures(float(d.raw.probs[i]), float(d.probs[i]), cut_by(d, i)) for d in sides]
@@ -119,10 +119,7 @@ def _text_b(comparison: Comparison) -> list[Chip]:
     """Without a run of its own, B's text is known as far as its first flip."""
     a, flip = comparison.a, comparison.first_flip
     if b := comparison.b:
-        pairs = enumerate(zip(a.token_ids, b.token_ids, strict=False))
-        return other_text(
-            b.vocabulary, b.token_ids, next((t for t, (x, y) in pairs if x != y), None)
-        )
+        return other_text(b.vocabulary, b.token_ids, first_change(a.token_ids, b.token_ids))
     if flip is None:
         return other_text(a.vocabulary, a.token_ids[: comparison.unknown_from], None)
     pick = comparison.steps[flip].pick_b
