@@ -11,6 +11,7 @@ from helpers import DISTILGPT2, tiny
 
 import decodekit as dk
 from decodekit.recorders.transformers.replay import Replay
+from decodekit.stages.own.custom import Custom
 
 pytestmark = pytest.mark.filterwarnings(
     "error::UserWarning:test_record_calls", "ignore:Using the model-agnostic default"
@@ -290,6 +291,33 @@ def test_an_unsupported_mode_runs_as_usual_and_says_that_it_has_no_trace(hf_mode
     assert torch.equal(output, hf_model.generate(IDS, max_new_tokens=4, **call()))
     assert recording.traces == []
     assert reason in recording.notes[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["generate", "generate_batch"])
+def test_continuous_batching_runs_as_usual_and_is_named(method):
+    hf_model, config = tiny("llama"), tf.GenerationConfig(max_new_tokens=3, eos_token_id=2)
+    small = tf.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
+    call = {"generation_config": config, "continuous_batching_config": small}
+    with pytest.warns(UserWarning, match="continuous batching"), dk.record(hf_model) as recording:
+        if method == "generate":
+            ids = (
+                hf_model.generate(IDS, cache_implementation="paged", **call).flatten()[4:].tolist()
+            )
+        else:
+            (result,) = hf_model.generate_batch(IDS.tolist(), **call).values()
+            ids = result.generated_tokens
+    assert ids == hf_model.generate(IDS, max_new_tokens=3)[0, 4:].tolist()
+    assert recording.traces == []
+    assert recording.notes == ["A call was not recorded: continuous batching is not supported."]
+
+
+def test_only_processors_that_become_custom_stages_are_copied(hf_model, monkeypatch):
+    copied, wrap = set(), Custom.wrap
+    monkeypatch.setattr(Custom, "wrap", lambda p: copied.add(type(p).__name__) or wrap(p))
+    own = [tf.TopPLogitsWarper(0.9)]
+    recorded(hf_model, IDS, do_sample=True, logits_processor=own, renormalize_logits=True, **SHORT)
+    assert copied - {"Custom"} == {"TopPLogitsWarper", "LogitNormalization"}
 
 
 def test_a_generate_that_was_looked_up_earlier_draws_a_warning(hf_model):

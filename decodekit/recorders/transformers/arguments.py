@@ -12,6 +12,7 @@ from decodekit.models.base import Model
 from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prompt
 
+NO_CONTINUOUS_BATCHING = "continuous batching is not supported"
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 _UNDERSTOOD = ("inputs", "input_ids", "attention_mask", "decoder_input_ids", "inputs_embeds")
 
@@ -40,7 +41,7 @@ class CallArguments:
         self.config = built_from["generation_config"]  # with everything filled in
         # The user's processors, and any that a model's own `generate` adds, as Whisper's does.
         self.own: list[Any] = list(built_from.get("logits_processor") or ())
-        self.as_they_were: list[Custom] = []  # the processors, before any call changed them
+        self.snapshots: dict[int, Custom] = {}  # by place in `processors`, from before any step
         self.encoder_ids: Tensor = built_from["encoder_input_ids"]
         # [rows, width]; the encoder's, in an encoder-decoder model
         self.mask: Tensor | None = built_from["model_kwargs"].get("attention_mask")
@@ -54,6 +55,9 @@ class CallArguments:
         passed = written.get("generation_config")
         named = [name for name, v in vars(passed).items() if v is not None] if passed else []
         self.explicit = frozenset([*written, *named])  # the settings that the user named
+
+    def is_own(self, processor: Any) -> bool:
+        return any(processor is own for own in self.own)
 
     @property
     def reads_text(self) -> bool:
@@ -196,6 +200,12 @@ def _pipeline_call() -> tuple[Mapping[str, Any], Any] | None:
     """
     names = _locals_of("transformers.pipelines.base", "forward")
     return (names["forward_params"], names["self"]._default_generation_config) if names else None
+
+
+def in_continuous_batching() -> bool:
+    """Whether its manager is among the callers. It builds processors too, for a loop of its own."""
+    module = "transformers.generation.continuous_batching.continuous_api"
+    return _locals_of(module, "__init__") is not None
 
 
 def _locals_of(module: str, function: str) -> Mapping[str, Any] | None:

@@ -11,9 +11,13 @@ from torch import Tensor
 
 from decodekit.config.settings import Settings
 from decodekit.models.base import Model
-from decodekit.recorders.transformers.arguments import CallArguments
+from decodekit.recorders.transformers.arguments import (
+    NO_CONTINUOUS_BATCHING,
+    CallArguments,
+    in_continuous_batching,
+)
 from decodekit.recorders.transformers.drafting import OpenRound
-from decodekit.recorders.transformers.processors import as_it_is
+from decodekit.recorders.transformers.processors import MODELLED, setting_of, snapshot
 from decodekit.recorders.transformers.replay import Observed, Replay, described
 from decodekit.recorders.transformers.settings import plan_for
 from decodekit.trace import Trace
@@ -44,13 +48,22 @@ class RunningCall:
         self.verified: list[Observed] = []  # its steps, until it is known whether the last stops
 
     def begin(self, processors: list[Any], built_from: dict[str, Any]) -> str | None:
+        if in_continuous_batching():
+            return NO_CONTINUOUS_BATCHING
         if self.replays and self.call.reads_text:
             return "it decodes more than once"
         if self.replays:  # speech is decoded once for each segment, and again for each fallback
             self.finish(None, None)
             self.earlier, self.replays = self.traces, []
         self.call = CallArguments(self.hf_model, self.arguments, processors, built_from)
-        self.call.as_they_were = list(map(as_it_is, processors))
+        if reason := self.call.unsupported:
+            return reason
+        # Those that transformers builds for a setting of ours have no state that a step changes.
+        self.call.snapshots = {
+            place: snapshot(processor)
+            for place, processor in enumerate(processors)
+            if self.call.is_own(processor) or setting_of(processor) not in MODELLED
+        }
         self.model = self.model_now()  # before the first pass, which must see edited weights
         if self.call.beams:
             # Beam search shows its processors log-probabilities, and not the logits.
@@ -61,7 +74,7 @@ class RunningCall:
                     self.output = output
 
             self.hooks.enter_context(self.hf_model.register_forward_hook(keep))
-        return self.call.unsupported
+        return None
 
     def watch(self, criteria: Any) -> None:
         self.criteria = criteria
@@ -132,12 +145,12 @@ class RunningCall:
         return None
 
     def _stateful_in_drafts(self) -> list[str]:
-        pairs = zip(self.call.processors, self.call.as_they_were, strict=True)
+        pairs = ((self.call.processors[at], before) for at, before in self.call.snapshots.items())
         return [
             f"{before.name} keeps state, and transformers calls it on the drafts too. A call "
             "without drafts, or a rerun, may give another text."
             for processor, before in pairs
-            if any(processor is own for own in self.call.own) and as_it_is(processor) != before
+            if self.call.is_own(processor) and snapshot(processor) != before
         ]
 
     def _start(self, input_ids: Tensor) -> None:

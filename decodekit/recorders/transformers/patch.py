@@ -19,6 +19,10 @@ from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation import logits_process as lp
 
+from decodekit.recorders.transformers.arguments import (
+    NO_CONTINUOUS_BATCHING,
+    in_continuous_batching,
+)
 from decodekit.recorders.transformers.call import CallRecorder, RunningCall
 from decodekit.recorders.transformers.listener import Listener
 
@@ -32,6 +36,12 @@ _PURE = {
     lp.TopPLogitsWarper,
     lp.MinPLogitsWarper,
 }
+# Why processors were built outside the patched `generate`.
+_BATCHED = f"A call was not recorded: {NO_CONTINUOUS_BATCHING}."
+_LOOKED_UP_EARLY = (
+    "A call was not recorded, because its `generate` was looked up before the recording began. "
+    "Call model.generate inside the `with` block."
+)
 _lock = RLock()
 _patches: dict[Any, Patch] = {}
 
@@ -121,10 +131,7 @@ class Patch:
             return processors
         if calls is None:
             for listener in list(self.listeners):
-                listener.warn(
-                    "A call was not recorded, because its `generate` was looked up before the "
-                    "recording began. Call model.generate inside the `with` block."
-                )
+                listener.warn(_BATCHED if in_continuous_batching() else _LOOKED_UP_EARLY)
         watching = [c for c in calls or () if c.begin(list(processors), kwargs)]
         return _Processors(processors, watching) if watching else processors
 

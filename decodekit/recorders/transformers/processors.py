@@ -66,8 +66,8 @@ def as_stage(stage: Custom, name: str | None, slot: BatchSlot, taken: Collection
     return replace(stage, name=unique, layout=layout if stage.function else None)
 
 
-def as_it_is(processor: Any) -> Custom:
-    """Taken before the first step, so that a later run starts from the same state."""
+def snapshot(processor: Any) -> Custom:
+    """A stage that holds a copy of the processor in its present state."""
     if type(processor).__name__ in _STATEFUL:
         return Custom(name_of(processor))
     with warnings.catch_warnings(action="ignore"):  # they would reach the user's own call

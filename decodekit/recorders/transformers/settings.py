@@ -11,7 +11,7 @@ from decodekit.config.plan import Plan, inherit, make_plan
 from decodekit.config.settings import ARGUMENT, MODEL_CONFIG, PRESET, Settings
 from decodekit.models.base import Model
 from decodekit.recorders.transformers.arguments import BatchSlot, CallArguments
-from decodekit.recorders.transformers.processors import MODELLED, as_stage, setting_of
+from decodekit.recorders.transformers.processors import MODELLED, as_stage, setting_of, snapshot
 from decodekit.stages.own.custom import Custom, name_of
 
 _SEARCH = (
@@ -28,7 +28,6 @@ def plan_for(
     """The plan; for each stage's place, which of the observed scores is its output; and notes."""
     values, notes = _values(call, criteria, slot, base)
     settings = _with_origins(call, values, model, base)
-    own = call.own
 
     def plan() -> Plan:
         return make_plan(settings, model.vocabulary, len(slot.prompt.ids))
@@ -37,7 +36,7 @@ def plan_for(
     outputs: dict[str, int] = {}
     custom: list[Custom] = []
     for after, processor in enumerate(call.processors, start=1):
-        name = None if any(processor is mine for mine in own) else setting_of(processor)
+        name = None if call.is_own(processor) else setting_of(processor)
         if name == "min_length" and settings.min_new_tokens:
             name = "min_new_tokens"  # transformers enforces it twice over
         if name in MODELLED:
@@ -46,7 +45,8 @@ def plan_for(
             if name in planned or name in values:  # the latter: it has a value that does nothing
                 continue
             name = None
-        custom.append(as_stage(call.as_they_were[after - 1], name, slot, outputs))
+        stage = call.snapshots.get(after - 1) or snapshot(processor)
+        custom.append(as_stage(stage, name, slot, outputs))
         outputs[custom[-1].name] = after
         if name and name not in call.explicit:
             notes.append(f"The stage {name} comes from the model's config.")
@@ -54,7 +54,7 @@ def plan_for(
             notes.append(f"The stage {custom[-1].name} keeps state, so it cannot run again.")
 
     # A processor of the user's replaces the one of the same class that a setting would build.
-    replaced = {setting_of(mine) for mine in own}
+    replaced = {setting_of(mine) for mine in call.own}
     off: dict[str, Any] = {
         name: None for name in planned if name in replaced and name not in outputs
     }
