@@ -7,7 +7,15 @@ from typing import Any
 
 from decodekit.engines.base import names
 
-_PROGRAM = re.compile(r"(?:^|[\s/\\\"'])llama[-_](?:server|cli|completion)(?:\.exe)?[\"']?\s")
+_NAME = r"llama[-_](?:server|cli|completion)(?:\.exe)?"
+_PROGRAM = re.compile(rf"(?:^|[\s/\\\"']){_NAME}[\"']?\s")
+_PROGRAM_WORD = re.compile(rf"{_NAME}$|^\$")  # a variable may hold the program's path
+# Quoted or escaped text comes first, so that a comment or an operator is found only outside it.
+_SHELL_SYNTAX = re.compile(
+    r"""(?P<quoted>\\.|'[^']*+'|"(?:\\.|[^"\\])*+")"""
+    r"|(?<!\S)#[^\n]*|(?P<operator>[;&|]{1,2}(?!\S))",
+    re.DOTALL,
+)
 _FLAG = re.compile(r"--?[a-z]")
 _CONTINUED = re.compile(r"[\\^`][ \t]*\n")  # in a POSIX shell, cmd.exe and PowerShell
 _OWN_NAMES = names(
@@ -31,21 +39,24 @@ _SAMPLERS |= dict.fromkeys(("typ", "typical", "typical_p"), "typ_p")
 
 
 def is_command(text: str) -> bool:
-    return bool(_PROGRAM.search(_uncommented(text)) or re.match(r"\s*--?[a-z][\w-]*[ =]", text))
+    return bool(_PROGRAM.search(_simplified(text)) or re.match(r"\s*--?[a-z][\w-]*[ =]", text))
 
 
 def read_command(text: str) -> dict[str, Any]:
-    """Flags that decide no token, such as the model's file or a key, are passed over."""
-    words = shlex.shlex(_CONTINUED.sub(" ", _uncommented(text)), posix=True)
+    """Flags that decide no token are skipped, and so are other programs', as in `| head -n 5`."""
+    words = shlex.shlex(_CONTINUED.sub(" ", _simplified(text)), posix=True)
     words.whitespace_split, words.commenters = True, ""
     try:
         rest = list(words)[::-1]
     except ValueError as error:
         raise ValueError(f"The command line cannot be read: {str(error).lower()}.") from None
     request: dict[str, Any] = {"stream": False}  # so that the defaults alone are settings too
+    is_llamas = bool(rest and _FLAG.match(rest[-1]))  # flags may be pasted without the program
     while rest:
-        flag, has_value, value = rest.pop().partition("=")
-        name = flag.lstrip("-").replace("-", "_") if _FLAG.match(flag) else ""
+        word = rest.pop()
+        is_llamas = word != ";" and (is_llamas or bool(_PROGRAM_WORD.search(word)))
+        flag, has_value, value = word.partition("=")
+        name = flag.lstrip("-").replace("-", "_") if is_llamas and _FLAG.match(flag) else ""
         if name == "ignore_eos":
             request[name] = True
         elif name in _KEYS:
@@ -55,8 +66,9 @@ def read_command(text: str) -> dict[str, Any]:
     return request
 
 
-def _uncommented(text: str) -> str:
-    return re.sub(r"(?m)^\s*#.*$", "", text)
+def _simplified(text: str) -> str:
+    """Without comments, and with the word ";" for each operator that ends a command."""
+    return _SHELL_SYNTAX.sub(lambda m: " ; " if m["operator"] else m["quoted"] or "", text)
 
 
 def _take(request: dict[str, Any], name: str, value: str) -> None:

@@ -224,6 +224,7 @@ def test_the_report_says_what_was_taken_and_what_was_not():
         ({"do_sample": True, "repetition_penalty_range": 5}, "text-generation-webui"),
         ("temperature: 0.5\ndo_sample: true\nfrequency_penalty: 1", "text-generation-webui"),
         ("do_sample: false", "text-generation-webui"),
+        ("top_k: 7  # as llama-server has it", "text-generation-webui"),
         ({"model": "m", "messages": [], "temperature": 0.5}, "vllm"),
         ({"model": "m", "messages": [], "repeat_penalty": 1.2}, "llama.cpp"),
         ({"prompt": "Hi", "repeat_penalty": 1.2}, "llama.cpp"),
@@ -311,6 +312,13 @@ def test_huge_and_deeply_nested_input_is_refused_quickly(tmp_path):
         '#!/bin/sh\n# --temp 2\nexec llama-server --temp=0.3 --top-k 7 --predict 9 -r "User:"',
         'C:\\llama\\llama-server.exe ^\n --temp 0.3 `\n --top-k 7 -n 9 --reverse-prompt "User:"',
         "--temp 0.3 --top-k 7 -n 9 -r User:",
+        "llama-cli --temp 0.3 --top-k 7 -n 9 -r User: | head -n 20",
+        "cmake --build . -j 8 && srun -s x ./llama-server --temp 0.3 --top-k 7 -n 9 -r User:",
+        "llama-server -r User: -n 9 --top-k 7 --temp 0.3; python eval.py --temperature 1",
+        "llama-server --temp 0.3 --top-k 7 -n 9 -r User: &\ncurl -s localhost",
+        "BIN=bin/llama-server\ncd build && $BIN --temp 0.3 --top-k 7 -n 9 -r User:",
+        "llama-server -m a#1.gguf --temp 0.3 --top-k 7 -n 9 -r User:  # it's --temp 0.9 elsewhere",
+        'llama-cli -p "Hi; you & I\n### Answer:" --temp 0.3 --top-k 7 -n 9 -r User:',
     ],
 )
 def test_a_command_line_is_a_request_to_llama_server(command):
