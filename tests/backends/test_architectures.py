@@ -74,6 +74,18 @@ def test_a_model_in_training_mode_decodes_without_dropout_and_is_left_so():
     assert all(module.training for module in hf.modules())
 
 
+def test_dropout_is_also_off_when_only_some_modules_are_in_training_mode():
+    hf = tiny("gpt2")
+    _, output = reference(hf, PROMPT, max_new_tokens=4, output_logits=True)
+    model = dk.load(hf)
+    hf.transformer.h[0].train()
+    trace = dk.generate(model, PROMPT, do_sample=False, max_new_tokens=4)
+    ours = torch.cat([step.logits for step in trace.steps])
+    torch.testing.assert_close(ours, torch.cat(output.logits), atol=1e-5, rtol=0)
+    assert (hf.training, hf.transformer.h[0].mlp.dropout.training) == (False, True)
+    assert not model.can_run_in_background()
+
+
 def test_a_model_with_no_language_head_is_refused_by_name():
     with pytest.raises(ValueError, match="GPT2Model does not generate"):
         dk.load(tf.GPT2Model(TINY["gpt2"]()))

@@ -1,7 +1,7 @@
 """A transformers model as a `Model`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -107,8 +107,8 @@ class TorchModel(Model):
     def can_run_in_background(self) -> bool:
         if self._hooks_made != RemovableHandle.next_id and not self.is_private:
             return False  # a hook may have come and gone while a pass was running
-        # A pass switches off dropout, and sets RoPE or adapters, also under the model's owner.
-        return not (self.module.training or self._ropes or wrappers.reads_whole_text(self._peft))
+        # A pass would switch off dropout, or set RoPE or adapters, while the owner uses the model.
+        return not (self._is_training or self._ropes or wrappers.reads_whole_text(self._peft))
 
     def in_dtype(self, dtype: str) -> Model:
         precision = read_dtype(dtype)
@@ -138,7 +138,7 @@ class TorchModel(Model):
         texts = list(map(self._text, prefixes))
         if not self.precise and (keep > 1 or any(map(self.lacks_past, prefixes))):
             texts = [text.unshared() for text in texts]  # no run would round as this pass does
-        with _evaluating(self.module):
+        with _evaluating(self.module) if self._is_training else nullcontext():
             if isinstance(kv := self._kv(), OwnCaches):
                 return self._on_own_cache(kv, texts, keep)
             try:
@@ -146,6 +146,11 @@ class TorchModel(Model):
             except Unforeseen:
                 self._passes.is_foreseen = False
         return self.forward(prefixes, keep)
+
+    @property
+    def _is_training(self) -> bool:
+        """Dropout can be on in some modules of a model that is itself in eval mode."""
+        return bool(self.module.training or self._facts.dropout)
 
     def _kv(self) -> KvStore | OwnCaches:
         """The fused decoder and transformers each have their own form of a key."""
@@ -207,9 +212,7 @@ def vocabulary_of(generator: Any, tokenizer: Any) -> Vocabulary:
 @contextmanager
 def _evaluating(hf_model: Any) -> Iterator[None]:
     """Dropout off for the pass, and a model in training mode put back as it was."""
-    training = (
-        [module for module in hf_model.modules() if module.training] if hf_model.training else []
-    )
+    training = [module for module in hf_model.modules() if module.training]
     try:
         for module in training:
             module.training = False
