@@ -10,7 +10,7 @@ import transformers as tf
 from helpers import SMOL, TINY, reference, tiny
 
 import decodekit as dk
-from decodekit.backends.pytorch import fusing, products
+from decodekit.backends.pytorch import fusing, pooled, products
 from decodekit.tokens.prefix import Prefix, Prompt
 
 pytestmark = pytest.mark.slow
@@ -224,6 +224,17 @@ def test_it_comes_back_once_a_hook_is_gone(tmp_path):
 def test_it_stands_aside_if_transformers_computes_something_else(tmp_path, monkeypatch):
     hf = saved(tmp_path)
     monkeypatch.setattr(tf.models.llama.modeling_llama, "rotate_half", torch.zeros_like)
+    model = dk.load(tmp_path)
+    assert not is_fused(model)
+    assert_follows(model, hf)
+
+
+def test_it_stands_aside_if_transformers_uses_its_cache_in_another_way(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise pooled.Unforeseen
+
+    hf = saved(tmp_path)
+    monkeypatch.setattr(pooled.CacheLayout, "check", refuse)
     model = dk.load(tmp_path)
     assert not is_fused(model)
     assert_follows(model, hf)

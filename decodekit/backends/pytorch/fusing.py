@@ -14,6 +14,7 @@ from decodekit.backends.pytorch import positions, products
 from decodekit.backends.pytorch.llama import Decoder
 from decodekit.backends.pytorch.llama16 import BareStep
 from decodekit.backends.pytorch.passes import Passes
+from decodekit.backends.pytorch.pooled import Unforeseen
 from decodekit.models.base import KV_BYTES
 from decodekit.tokens.prefix import Prefix, Prompt
 
@@ -64,7 +65,7 @@ class Fusion:
                 return own(feed) if own.takes(feed) else stock(feed)
 
             ours, theirs = self._trial(run), self._trial(stock)
-        except (AttributeError, RuntimeError, TypeError):  # other parts, or other shapes
+        except (AttributeError, RuntimeError, TypeError, Unforeseen):  # other parts or shapes
             return None
         slack = 0 if is_narrow else _AGREED
         return own if ours.shape == theirs.shape and (ours - theirs).abs().max() <= slack else None
