@@ -13,15 +13,22 @@ _FIRST, _REPLY, _SECOND = "FirstProbe", "ReplyProbe", "SecondProbe"
 _SWITCHES = ("add_generation_prompt", "continue_final_message", "chat_template")
 
 
-def render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> str:
-    """A last message from the assistant is continued. After any other, its turn is opened."""
+def ending_options(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options`, with defaults for how the prompt ends.
+
+    A last text from the assistant is continued. After any other message, a new reply is opened.
+    """
     last = messages[-1]
     prefilled = last["role"] == "assistant" and last.get("content") is not None
     prefilled &= not (last.get("tool_calls") or options.get("add_generation_prompt"))
     prefilled = options.get("continue_final_message", prefilled)
-    arguments = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
+    return {"add_generation_prompt": not prefilled, "continue_final_message": prefilled, **options}
+
+
+def render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> str:
+    arguments = ending_options(messages, options)
     try:
-        text = _adapted(tokenizer, messages, arguments | dict(options))
+        text = _adapted(tokenizer, messages, arguments)
     except (TemplateError, TypeError) as error:
         raise ValueError(f"The model's chat template refused the messages: {error}") from error
     source = str(options.get("chat_template") or tokenizer.chat_template)

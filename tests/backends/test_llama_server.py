@@ -123,6 +123,16 @@ def test_a_quantised_model_behind_a_key_with_defaults_of_its_own(real):
     assert dk.compare(trace, dk.generate(real(SMOL), PROMPT, **GREEDY)).cause == "weights"
 
 
+def test_a_template_that_ends_a_closed_chat_with_eos_has_its_markers_read(real):
+    template = (  # as Phi-3's does
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% else %}<|endoftext|>{% endif %}"
+    )
+    with running("--jinja", "--chat-template", template) as url:
+        markers = dk.connect(url).vocabulary.conventions({}).chat
+    assert (markers.user_end, markers.opener) == ("<|im_end|>\n", "<|im_start|>assistant\n")
+
+
 def test_defaults_follow_the_servers_chain_of_samplers():
     params = {"temperature": 0.699999988, "top_k": 40, "min_p": 0.1, "dry_base": 2.0}
     config = llama_defaults(params | {"samplers": ["temperature", "min_p"], "n_predict": 9})

@@ -54,6 +54,18 @@ def test_prompts_are_the_servers_and_the_context_holds_the_next_token(server):
     assert (full.finish_reason, len(full.token_ids)) == ("context", 3)
 
 
+@pytest.mark.parametrize(
+    ("last", "is_continued"),
+    [({"content": "w4"}, True), ({"content": "w4", "tool_calls": [{"id": "1"}]}, False)],
+)
+def test_a_last_reply_is_continued_unless_it_calls_a_tool(server, last, is_continued):
+    chat = [{"role": "user", "content": "w2"}, {"role": "assistant"} | last]
+    connect(server).vocabulary.encode_chat(chat)
+    body = server.seen[-1][1]
+    assert body["continue_final_message"] is is_continued
+    assert body["add_generation_prompt"] is not is_continued
+
+
 def test_the_servers_defaults_are_those_that_its_preset_takes_from_a_config(server, tmp_path):
     tokenizer().save_pretrained(tmp_path)
     config = '{"do_sample": true, "top_k": 2, "presence_penalty": 1.5, "typical_p": 0.5}'

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from decodekit.backends.chat import chat_format
+from decodekit.backends.chat import chat_format, ending_options
 from decodekit.backends.server.client import Client, ServerError
 from decodekit.backends.tokenizer import TokenizerVocabulary
 from decodekit.checks import values
@@ -127,6 +127,10 @@ class _Template:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return self.vocabulary.encode(text, add_special_tokens)
 
+    def get_added_vocab(self) -> dict[str, int]:
+        piece = self.vocabulary.piece
+        return {piece(i).decode(errors="replace"): i for i in self.vocabulary.special_ids}
+
     def apply_chat_template(self, chat: list[Any], add_generation_prompt: bool, **_: Any) -> str:
         options, last = {"add_generation_prompt": add_generation_prompt}, chat[-1]
         if last["role"] != "assistant":
@@ -153,11 +157,7 @@ class VllmVocabulary(TokenizerVocabulary):
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
     ) -> list[int]:
-        body = _chat(messages, options)
-        prefilled = messages[-1]["role"] == "assistant" and not body.get("add_generation_prompt")
-        body.setdefault(
-            "add_generation_prompt", not body.setdefault("continue_final_message", prefilled)
-        )
+        body = _chat(messages, ending_options(messages, options or {}))
         return list(self._ask.chat("/tokenize", "tokens", list, **body))
 
 
