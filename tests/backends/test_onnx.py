@@ -134,6 +134,12 @@ def test_a_folder_in_the_hugging_face_layout_opens_without_weights(exports, tmp_
     assert_same_through_rewinds_batches_and_beams([model, dk.load(tiny("llama"))])
 
 
+def test_an_export_that_was_copied_out_of_the_cache_has_no_known_digest(exports, tmp_path):
+    folder = save_graph(tmp_path, onnx.load(exports["llama"].path), "onnx/model.onnx")
+    assert dk.load(folder, backend="onnx").identity().weights is None
+    assert exports["llama"].path.parent.name == f"llama-{exports['llama'].identity().weights}"
+
+
 def counting_graph(inputs="", kind="float", output="logits"):
     """A decoder with no KV cache, which prefers the id after the last one."""
     return onnx.parser.parse_model(f"""

@@ -13,6 +13,7 @@ from torch import Tensor
 from decodekit.backends.checkpoint import Checkpoint, read_dtype
 from decodekit.backends.kv.store import Feed, KvStore
 from decodekit.backends.kv.texts import by_tokens
+from decodekit.backends.onnx.store import fingerprint_of
 from decodekit.backends.pytorch import loading as torch_loading
 from decodekit.models.base import Model
 from decodekit.models.identity import Identity
@@ -56,8 +57,7 @@ class OnnxModel(Model):
         self.batches_prompts = self._own_export = "logits_to_keep" in self._inputs
 
     def identity(self) -> Identity:
-        """An export's folder is named after a digest of the weights."""
-        return Identity(self.path.parent.name[-20:] if self._own_export else None, self.dtype)
+        return Identity(fingerprint_of(self.path) if self._own_export else None, self.dtype)
 
     def in_dtype(self, dtype: str) -> Model:
         """The checkpoint that it was exported from, in torch."""

@@ -20,6 +20,7 @@ from decodekit.backends.checkpoint import Progress
 
 _EXPORTER = Path(__file__).with_name("export.py")
 _FILE = "model.onnx"
+_HASH_DIGITS = 20
 _POLL_SECONDS = 0.5
 
 
@@ -42,6 +43,12 @@ def exported(hf_model: Any, name: str, progress: Progress) -> Path:
     return entry / _FILE
 
 
+def fingerprint_of(file: Path) -> str | None:
+    """The hash in the name of an export's folder. None for a file that is somewhere else."""
+    named = re.fullmatch(rf".*-([0-9a-f]{{{_HASH_DIGITS}}})", file.parent.name)
+    return named[1] if named else None
+
+
 def _fingerprint(hf_model: Any) -> str:
     """A hash of all that decides the graph: weights, config, the exporter and its libraries."""
     config = hf_model.config.to_dict() | {"_name_or_path": None}
@@ -50,7 +57,7 @@ def _fingerprint(hf_model: Any) -> str:
     digest.update(json.dumps([config, versions], sort_keys=True, default=str).encode())
     for weight in hf_model.parameters():
         digest.update(weight.detach().contiguous().numpy())
-    return digest.hexdigest()[:20]
+    return digest.hexdigest()[:_HASH_DIGITS]
 
 
 def _locked(entry: Path, progress: Progress) -> Any:
