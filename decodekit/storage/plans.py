@@ -144,10 +144,11 @@ def _settings(preset: str | None, values: dict[str, tuple[Any, str]]) -> Setting
 
 
 def _custom(stored: Mapping[str, Any]) -> Custom:
-    from_step = COUNT("from_step", stored["parameters"].get("from_step"))
-    class_name, pairs = (stored["parameters"].get(key, "") for key in ("class_name", "numbers"))
-    check_shape([class_name], [str], "a stage's class")
-    check_shape(pairs or [], [list], "a stage's numbers")
+    parameters = stored["parameters"]
+    from_step = COUNT("from_step", parameters.get("from_step"))
+    class_name, pairs = parameters.get("class_name", ""), parameters.get("numbers", [])
+    check_shape(class_name, str, "a stage's class")
+    check_shape(pairs, [list], "a stage's numbers")
     is_sound = all(len(p) == 2 and type(p[0]) is str and type(p[1]) in (int, float) for p in pairs)
     require(is_sound, "a stage's numbers are unsound")
     return Custom(stored["name"], None, class_name, tuple(map(tuple, pairs)), from_step=from_step)

@@ -78,6 +78,7 @@ def _shown(trace: TraceData, rows: list[PartialRow]) -> list[int]:
         if any(word in text for text in texts):
             ids.update(trace.vocabulary.overlapping(word))
     ids.update(c.token_id for step in trace.steps for c in step.candidates)
+    ids.update(*(each.token_ids for each in trace.draft_rounds))
     for row in rows:
         ids.update(row.ids.tolist())
     return sorted(i for i in ids if i < trace.vocabulary.size)

@@ -24,6 +24,7 @@ import decodekit as dk
 from decodekit.checks import limits
 from decodekit.config import presets
 from decodekit.config.options import OPTIONS
+from decodekit.results.drafts import DraftRound
 from decodekit.stages.own.custom import Custom
 from decodekit.storage import container, pack
 
@@ -176,6 +177,15 @@ def test_a_custom_stage_keeps_its_effect_but_cannot_run_again(file):
     with pytest.raises(ValueError, match="recorded effect"):
         loaded.with_model(model).rerun()
     assert loaded.with_model(model).rerun(stages=None).stages == ()
+
+
+def test_a_compact_file_can_spell_a_rejected_draft(file):
+    model = toy(400, tokens=[f"w{i}" for i in range(400)])
+    trace = dk.generate(model, [1], top_k=2, max_new_tokens=1, seed=0)
+    worst = int(trace.steps[0].logits[0].argmin())
+    trace = replace(trace, draft_rounds=(DraftRound(0, (worst,), 0, (0.0,), (0.5,)),))
+    trace.save(file, compact=True)
+    assert dk.Trace.load(file).vocabulary.piece(worst) == f"w{worst}".encode()
 
 
 def test_the_version_1_file_of_beams_still_opens_whole():
@@ -409,6 +419,7 @@ def test_sizes_are_refused_before_anything_is_allocated(file, monkeypatch):
         (["sequences"], [], "0 sequences"),
         (["settings", "top_p", "value"], 7, "top_p must be"),
         (["stages", 1, "name"], "eval", "no stage called"),
+        (["stages", 2, "parameters", "numbers"], None, "numbers cannot be None"),
         (["stages", 4, "parameters", "top_k"], -1, "top_k must be"),
     ],
 )
