@@ -195,6 +195,33 @@ def test_streams_that_take_turns_are_told_apart():
     assert (texts(log), log.skipped) == (["AB", "c😀"], [])
 
 
+CALLS = [{"name": "a", "arguments": {"x": 1}}, {"name": "b", "arguments": {"y": 2}}]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        [{"message": {"tool_calls": [{"function": c}]}, "done": False} for c in CALLS]
+        + [{"done": True}],
+        [{"candidates": [{"content": {"parts": [{"functionCall": c}]}}]} for c in CALLS]
+        + [{"candidates": [{"finishReason": "STOP"}]}],
+        said(None, tool_calls=[{"index": 0, "function": c} for c in CALLS]),
+    ],
+    ids=["ollama's chunks", "gemini's chunks", "a whole message that repeats an index"],
+)
+def test_tool_calls_in_one_record_stay_apart(response):
+    log = dk.read_log([{"request": ask(), "response": response}])
+    assert list(map(json.loads, texts(log)[0].splitlines())) == CALLS
+    assert log.rows[0].finding is None
+
+
+def test_an_error_before_a_streams_first_choice_is_reported():
+    stream = [{"id": "a", "choices": []}, {"error": {"message": "Overloaded"}}]
+    with pytest.raises(ValueError, match="is an error: Overloaded"):
+        dk.from_response(stream)
+    assert (2, "it is an error: Overloaded") in dk.read_log([*stream, said("Fine.")]).skipped
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_shows_in_the_table_and_in_the_replys_own_diagnosis(name, tmp_path):
     kind, record = FAULTS[name]

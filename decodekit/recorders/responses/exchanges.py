@@ -173,9 +173,9 @@ def _joined(items: Iterable[Exchange | Skipped | _Failure]) -> Iterator[Exchange
     streams: dict[Any, Exchange] = {}  # by id, or by form where the chunks have none
     last: Exchange | None = None  # the stream that the item before belonged to
     for item in items:
-        before, last = last, None
-        if isinstance(item, _Failure) and before and not before.reply.is_finished:
-            for choice in before.reply.choices.values() or [Choice()]:
+        before, last = last and last.reply, None
+        if isinstance(item, _Failure) and before and before.choices and not before.is_finished:
+            for choice in before.choices.values():
                 choice.finish_reason, choice.error = choice.finish_reason or "error", item.message
         elif isinstance(item, _Failure):
             yield Skipped(item.line, f"it is an error: {item.message}")

@@ -1,7 +1,7 @@
 """Read one JSON object of a server: a whole reply, or one chunk of a stream."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -107,7 +107,8 @@ def _openai(document: Document, line: int) -> Reply:
         part = Part(text, reasoning, item.get("logprobs"), item.get("token_ids"), line)
         choice = _choice(part, reason, error_in(item) or error_in(document))
         for place, call in enumerate(message.get("tool_calls") or ()):
-            choice.calls[call.get("index", place)] = _call(call.get("function") or {})
+            key = place if whole else call.get("index", place)  # a stream sends a call in pieces
+            choice.calls[key] = _call(call.get("function") or {})
         reply.choices[_index(item)] = choice
         if whole is not None:
             reply.is_chunk = False
@@ -151,6 +152,11 @@ def _call(function: Document) -> tuple[str, str]:
     return str(function.get("name") or ""), written
 
 
+def _whole_calls(functions: Iterable[Document]) -> dict[Any, tuple[str, str]]:
+    """Each gets a unique key, so that no later chunk's call is appended to it."""
+    return {object(): _call(function) for function in functions}
+
+
 def _llama(document: Document, line: int) -> Reply:
     reason = "length" if document.get("truncated") else document.get("stop_type")
     text, entries = document.get("content") or "", document.get("completion_probabilities")
@@ -176,8 +182,7 @@ def _ollama(document: Document, line: int) -> Reply:
         text, thinking, document.get("logprobs"), None, line, document.get("created_at", "")
     )
     choice = _choice(part, document.get("done_reason") or document["done"])
-    for place, call in enumerate(message.get("tool_calls") or ()):
-        choice.calls[line, place] = _call(call["function"])
+    choice.calls = _whole_calls(call["function"] for call in message.get("tool_calls") or ())
     reply = Reply("ollama", {0: choice}, is_chunk=not (document["done"] and choice.has_content))
     reply.prompt_length = _count("prompt_eval_count", document.get("prompt_eval_count"))
     reply.output_length = _count("eval_count", document.get("eval_count"))
@@ -228,8 +233,7 @@ def _gemini(document: Document, line: int) -> Reply:
         text, thoughts = (_text([p for p in parts if bool(p.get("thought")) == x]) for x in (0, 1))
         entries = _gemini_entries(snake_case(item.get("logprobs_result") or {}))
         choice = _choice(Part(text, thoughts, entries, None, line), item.get("finish_reason"))
-        calls = filter(None, (part.get("function_call") for part in parts))
-        choice.calls = {(line, place): _call(call) for place, call in enumerate(calls)}
+        choice.calls = _whole_calls(filter(None, (part.get("function_call") for part in parts)))
         reply.choices[_index(item)] = choice
     usage = snake_case(fields.get("usage_metadata") or {})
     reply.is_chunk = None if reply.is_finished else True
