@@ -15,6 +15,7 @@ from decodekit.analysis.causes.inquiry import Cause, Inquiry
 from decodekit.analysis.causes.logits import Drift, drift
 from decodekit.analysis.divergence import kl_divergence
 from decodekit.analysis.other_side import OtherSide, other_side, rows_along
+from decodekit.analysis.vocabularies import resized
 from decodekit.checks.values import Number
 from decodekit.checks.wording import number, plural
 from decodekit.config.settings import Settings
@@ -89,7 +90,7 @@ class Comparison:
         rows, ids = (own.stored[row], other.stored[0]), [step.pick_a or 0, step.pick_b or 0]
         a, b = (row.scores().cpu() for row in rows)
         noise = rounding(float(torch.stack([a, b])[:, ids].abs().max()), self.a.dtype, self.dtype_b)
-        for place, stage in enumerate(own.plan.stages):  # a user's may have answered otherwise
+        for place, stage in enumerate(own.plan.stages):  # a user's stage may differ by itself
             if isinstance(stage, Custom):
                 x, y = (d.stages[place].scores.cpu()[ids] for d in self.distributions(step.index))
                 if not torch.allclose(x, y, atol=10 * noise):
@@ -119,7 +120,7 @@ class Comparison:
         return frame.rename(columns={"index": "step"}).set_index("step")
 
     def __repr__(self) -> str:
-        lines = [f"Comparison over {len(self.steps)} steps"]
+        lines = [f"Comparison over {plural(len(self.steps), 'step')}"]
         if self.first_flip is None:
             unknown = f" before step {self.unknown_from}; the rest is unknown"
             lines.append("no flip" + unknown * (self.unknown_from is not None))
@@ -155,14 +156,15 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
     side = other_side(a, b)
     plan, notes, ids = side.plan, side.notes, a.token_ids
     text_a, text_b = _outputs(a, side, notes)
+    # Whether both sides have the same logits and the same rules for picking from them.
     alike = side.shares_logits and replay.choices(plan) == replay.choices(a.plan)
     alike &= plan.settings.forced_token_ids == a.settings.forced_token_ids
     budget = TraceBudget(plan, min(plan.settings.max_trace_bytes, _KEPT_BYTES))
     recorded = {id(row) for x in (a, side.trace or a) for step in x.steps for row in step.stored}
     agreed = len(commonprefix([ids, text_b]))  # noqa: RUF071
-    prefix, steps, seen = Prefix.root(side.prompt), [], []
+    prefix, steps, places = Prefix.root(side.prompt), [], []
     drifts: list[Drift] = []
-    sure = not side.shares_logits  # that both rows follow the very same tokens
+    measures_drift = not side.shares_logits
     for (step, row, token_id), (logits, held) in zip(a.route(), rows_along(a, side), strict=False):
         t, own = step.index, step.distribution(row)
         logits = logits if held or alike else side.completed(prefix, logits)
@@ -174,31 +176,39 @@ def compare(a: Trace, b: Trace | Settings | Mapping[str, Any] | str | Model) -> 
         elif alike and not pick_b[1] and not plan.settings.has_beams:
             pick_b = pick_a
         steps.append(_compared(t, token_id, (own, other), (pick_a, pick_b), side, alike))
-        # A reply that has no entry for a token need not say which token it was, either.
-        if sure := sure and bool(own.raw.row.entries and other.raw.row.entries):
-            drifts.append(drift(t, own.raw, other.raw))
+        # Where a reply has no entry, its token is a guess, so later rows may follow other tokens.
+        measures_drift &= bool(own.raw.row.entries and other.raw.row.entries)
+        if measures_drift:
+            drifts.append(drift(t, own.raw, other.raw, steps[-1].kl))
         custom = {i: r.row for i, r in enumerate(other.stages) if isinstance(r.stage, Custom)}
         kept = {place: (scores,) for place, scores in (custom | held).items()}
         record = Step(plan, (prefix,), (0,), (logits,), kept, (), {})
         # A row that a trace holds anyway costs nothing to keep.
         if id(logits) not in recorded or set(kept) != set(held):
             record = budget.fitted(record, [other].__getitem__)
-        seen.append(((step, row), record))
+        places.append(((step, row), record))
         prefix = replay.extended(prefix, token_id, other)
     ended = replay.ending(plan, ids)
     if ended and ended[0] < len(steps):
         notes.append(f"On its own, b would end before step {ended[0]}, because of {ended[1]}.")
     if unknown := sum(not s.known or math.isnan(s.divergence + s.raw_divergence) for s in steps):
         notes.append(f"Some figures are unknown at {plural(unknown, 'step')} with only top logits.")
-    name = (
-        f"{side.name} ({side.identity.dtype})"
-        if side.identity.dtype not in (None, a.dtype)
-        else side.name
+    parts_at, other_id = _parting(a, side, steps, ended and ended[0])
+    cause, evidence = Inquiry(a, side, places, drifts).explain(parts_at, other_id)
+    dtype = side.identity.dtype
+    return Comparison(
+        a=a,
+        settings_b=plan.settings,
+        name_b=side.name if dtype in (None, a.dtype) else f"{side.name} ({dtype})",
+        steps=tuple(steps),
+        notes=tuple(notes),
+        _places=tuple(places),
+        dtype_b=dtype,
+        parts_at=parts_at,
+        cause=cause,
+        evidence=tuple(evidence),
+        b=side.trace,
     )
-    at, other_id = _parting(a, side, steps, ended and ended[0])
-    cause, evidence = Inquiry(a, side, seen, drifts).explain(at, other_id)
-    found = tuple(steps), tuple(notes), tuple(seen), side.identity.dtype, at, cause, tuple(evidence)
-    return Comparison(a, plan.settings, name, *found, b=side.trace)
 
 
 def _parting(
@@ -239,6 +249,8 @@ def _compared(
     if pick_a != pick_b and pick_a is not None and pick_b is not None:
         gaps = [float(d.raw.scores[pick_a] - d.raw.scores[pick_b]) for d in sides]
     only = [_count_alone(*pair) for pair in ((own, other), (other, own))]
+    # Padding that only one side has would make the KL divergence infinite.
+    unpadded = (resized(d.raw.row, min(own.vocabulary.size, side.size)) for d in sides)
     return ComparedStep(
         *(t, token_id, pick_a, pick_b),
         divergence=0.0 if alike and math.isnan(final) else final,
@@ -250,7 +262,7 @@ def _compared(
         gap=gaps[0],
         gap_b=gaps[1],
         known=known_a and known_b,
-        kl=0.0 if side.shares_logits else kl_divergence(own.raw.row, other.raw.row),
+        kl=0.0 if side.shares_logits else kl_divergence(*unpadded),
     )
 
 

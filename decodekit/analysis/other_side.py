@@ -7,6 +7,8 @@ from itertools import islice
 from typing import Any
 
 from decodekit.analysis.replay import places, plan_for
+from decodekit.analysis.vocabularies import resized, size_difference, vocabulary_difference
+from decodekit.config.options import check_setting_ids
 from decodekit.config.plan import Plan
 from decodekit.config.settings import MODEL_CONFIG, Settings
 from decodekit.loop import prepare, sufficient_row
@@ -15,6 +17,7 @@ from decodekit.models.identity import Identity
 from decodekit.results.mismatch import rounding
 from decodekit.results.row import Row
 from decodekit.results.trace_data import TraceData
+from decodekit.stages.constraints import Constraint
 from decodekit.stages.own.custom import Custom
 from decodekit.tokens.prefix import Prefix, Prompt
 from decodekit.tokens.vocabulary import Vocabulary
@@ -29,6 +32,7 @@ class OtherSide:
     identity: Identity
     logits_from: str  # as on a trace
     model: Model | None
+    size: int  # of b's own rows, which `rows_along` and `plan` fit to a's size
     shares_logits: bool  # whether a's logits are b's too
     trace: Trace | None = None
     source: Trace | None = None  # the trace that `model` came with
@@ -43,22 +47,26 @@ class OtherSide:
         """A server's row, with more entries if this side's plan needs them."""
         if self.logits_from != "server" or self.plan.settings.has_beams or not self.usable_model:
             return row
+        if self.size != row.size:  # the server's answer would not fit the plan
+            return row
         return sufficient_row(self.usable_model, self.plan, prefix, row)
 
 
-def _maker(trace: TraceData) -> Model | None:
-    """The model that comes with a logged reply only spells it."""
+def _source_model(trace: TraceData) -> Model | None:
+    """The model that computed the logits. That of a logged reply only lends its tokenizer."""
     return None if trace.logits_from == "reply" else trace.model
 
 
 def _side_of(trace: Trace, plan: Plan, shares_logits: bool) -> OtherSide:
     facts = trace.prompt, trace.model_name, trace.identity, trace.logits_from
-    return OtherSide(plan, *facts, _maker(trace), shares_logits, source=trace)
+    return OtherSide(
+        plan, *facts, _source_model(trace), trace.vocabulary.size, shares_logits, source=trace
+    )
 
 
 def other_side(a: Trace, b: Any) -> OtherSide:
     if isinstance(b, Trace):
-        _check_vocabulary(a, b.vocabulary, b.model_name, b.has_vocabulary)
+        _check_vocabulary(a, b, b.model_name)
         plan = replace(b.plan, settings=_with_noise_of(a, b.settings))
         side = replace(_side_of(b, plan, _same_logits(a, b)), trace=b)
         if a.prompt.ids and b.prompt.ids and Prefix.root(a.prompt) != Prefix.root(b.prompt):
@@ -66,12 +74,13 @@ def other_side(a: Trace, b: Any) -> OtherSide:
         if b.settings.sampling and b.settings.seed != a.settings.seed:
             side.notes.append("b's picks are drawn with a's seed, so they are not b's own text.")
     elif isinstance(b, Model):
-        _check_vocabulary(a, b.vocabulary, b.name)
+        _check_vocabulary(a, b, b.name)
         if not a.prompt.ids:
             raise ValueError("a's prompt is unknown. Give from_response the request and the model.")
         identity, origin = b.cache.refresh(), "model" if b.served_name is None else "server"
-        same = b is _maker(a) and not a.model_mismatch()
-        side = OtherSide(*prepare(b, a.prompt, a.settings), b.name, identity, origin, b, same)
+        same = b is _source_model(a) and not a.model_mismatch()
+        plan, prompt = prepare(b, a.prompt, a.settings)
+        side = OtherSide(plan, prompt, b.name, identity, origin, b, b.vocab_size, same)
     elif isinstance(b, Settings | Mapping | str):
         notes: list[str] = []
         plan = plan_for(a, _settings(a, b, notes))
@@ -86,7 +95,20 @@ def other_side(a: Trace, b: Any) -> OtherSide:
             "Compare a trace with a Trace, Settings, a dict of changes, a preset's name or a "
             f"model, not {type(b).__name__}."
         )
+    if side.size != a.vocabulary.size:
+        side.plan = _with_vocabulary(side.plan, a.vocabulary)
+        side.notes.append("The models pad their logits to different sizes. b's padding is ignored.")
     return side
+
+
+def _with_vocabulary(plan: Plan, vocabulary: Vocabulary) -> Plan:
+    """The plan for rows that are padded to another size."""
+    check_setting_ids(plan.settings.effective(), vocabulary.size)
+    stages = tuple(
+        replace(stage, vocabulary=vocabulary) if isinstance(stage, Constraint) else stage
+        for stage in plan.stages
+    )
+    return replace(plan, vocabulary=vocabulary, stages=stages)
 
 
 def _settings(a: TraceData, b: Settings | Mapping[str, Any] | str, notes: list[str]) -> Settings:
@@ -114,21 +136,21 @@ def _with_noise_of(a: TraceData, settings: Settings) -> Settings:
     return settings if settings.seed == a.settings.seed else settings.replace(seed=a.settings.seed)
 
 
-def _check_vocabulary(a: TraceData, other: Vocabulary, name: str, is_real: bool = True) -> None:
-    own, unnamed = a.vocabulary, Vocabulary(a.vocabulary.size)
-    start = f"{a.model_name} and {name} cannot be compared, because their vocabularies differ"
-    logged = not (a.has_vocabulary and is_real)
-    hint = " Pass the model to from_response, so that a reply has its ids." * logged
-    if own.size != other.size:
-        raise ValueError(f"{start}: {own.size:,} tokens against {other.size:,}.{hint}")
+def _check_vocabulary(a: Trace, b: Trace | Model, name: str) -> None:
+    own, other = a.vocabulary, b.vocabulary
     rows = (row for step in a.steps for row in step.stored if a.logits_from == "reply")
-    listed = [i for row in rows for i in row.ids.tolist()]
-    for i in dict.fromkeys(a.prompt_ids + a.token_ids + listed):
-        pieces = {own.piece(i), other.piece(i)} - {unnamed.piece(i), b""}
-        if len(pieces) > 1:
-            raise ValueError(
-                f"{start}: id {i} is “{own.label(i)}” against “{other.label(i)}”.{hint}"
-            )
+    ids = a.prompt_ids + a.token_ids + [i for row in rows for i in row.ids.tolist()]
+    if isinstance(b, Trace):
+        ids += [i for i in b.prompt_ids + b.token_ids if i >= own.size]
+    # A reply that was read without a model has made-up ids, so no part of it is padding.
+    lacks_ids = not all(side.has_vocabulary for side in (a, b) if isinstance(side, Trace))
+    difference = size_difference(own, other) if lacks_ids else None
+    if difference := difference or vocabulary_difference(own, other, dict.fromkeys(ids)):
+        hint = " Pass the model to from_response, so that a reply has its ids." * lacks_ids
+        raise ValueError(
+            f"{a.model_name} and {name} cannot be compared, because their vocabularies differ: "
+            f"{difference}.{hint}"
+        )
 
 
 def _same_logits(a: TraceData, b: TraceData) -> bool:
@@ -138,7 +160,9 @@ def _same_logits(a: TraceData, b: TraceData) -> bool:
         return False
     if len({a.identity.weights, b.identity.weights} - {None}) > 1:
         return False
-    if a.model_name != b.model_name or not (a.steps and b.steps):
+    if a.model_name != b.model_name or a.vocabulary.size != b.vocabulary.size:
+        return False
+    if not (a.steps and b.steps):
         return False
     # A saved trace has only part of its model's identity, so the first logits must agree too.
     own, other = (trace.steps[0].stored[0].scores().cpu() for trace in (a, b))
@@ -165,7 +189,8 @@ def rows_along(a: TraceData, side: OtherSide) -> Iterator[tuple[Row, dict[int, R
         if logits is not None and side.trace and (stage := next(lacking, None)):
             why = f"b's stage {stage.name!r} is known only by its record"
         elif logits is not None:
-            yield logits, effects
+            size = a.vocabulary.size
+            yield resized(logits, size), {at: resized(row, size) for at, row in effects.items()}
             continue
         side.notes.append(f"Only {t} of {len(path) - 1} steps are compared: {why}.")
         return

@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from decodekit.analysis import replay
-from decodekit.analysis.fidelity.tokenizers import check_tokenizers, resized
+from decodekit.analysis.vocabularies import check_tokenizers, resized
 from decodekit.checks.values import Number, expect, several
 from decodekit.config.plan import Plan
 from decodekit.models.base import Model, check_model
@@ -32,37 +32,45 @@ def predict_drafts(
     check_model(draft_model)
     given = several("traces", traces)
     counts = [Number(1, 64, whole=True)("A draft length", n) for n in several("lengths", lengths)]
-    heats = [None] if temperatures is None else list(several("temperatures", temperatures))
-    if not (given and counts and heats):
+    wanted = [None] if temperatures is None else list(several("temperatures", temperatures))
+    if not (given and counts and wanted):
         raise ValueError("Give at least one trace, one draft length and one temperature.")
-    overlaps = [_overlaps(trace, draft_model, heats) for trace in given]
+    for trace in given:
+        _check(trace, draft_model)
     own = {trace.settings.temperature * trace.settings.sampling for trace in given}
     if temperatures is None and len(own) > 1:
         raise ValueError("The traces differ in temperature. Pass the temperatures to predict for.")
+    # The target and the draft model each get a plan, because a user's stage can have a state.
+    plans = [[(_plan(trace, t), _plan(trace, t)) for t in wanted] for trace in given]
+    overlaps = [_overlaps(*pair, draft_model) for pair in zip(given, plans, strict=True)]
     rows, tokens = [], sum(chances.shape[1] for chances in overlaps)
-    for at, temperature in enumerate(own if temperatures is None else heats):
+    for at, temperature in enumerate(own if temperatures is None else wanted):
         acceptance = sum(chances[at].sum() for chances in overlaps) / tokens
         for count in counts:
-            passes, drafted = sum(_expected(chances[at], count) for chances in overlaps)  # type: ignore[misc]
+            passes, drafted = np.sum([_expected(chances[at], count) for chances in overlaps], 0)
             cost = (tokens - passes) / drafted if drafted else 0.0
             rows.append((temperature, count, acceptance, tokens / passes, cost))
     columns = ["temperature", "length", "acceptance", "tokens_per_pass", "break_even_cost"]
     return pd.DataFrame(rows, columns=columns)
 
 
-def _overlaps(trace: Trace, draft_model: Model, temperatures: list[Any]) -> NDArray[np.float64]:
-    """[temperatures, steps]"""
+def _check(trace: Trace, draft_model: Model) -> None:
     expect(trace, Trace, "a Trace")
     if trace.settings.has_beams or not trace.steps:
         raise ValueError("Drafts need a greedy or a sampled text, which this trace does not have.")
     if trace.approximate_steps:
         raise ValueError("The overlap needs whole rows, and this trace has only top logits.")
-    check_tokenizers(trace, draft_model)
-    last = Prefix.root(trace.prompt).extend_by(trace.token_ids)
-    if last.length - 1 > (draft_model.context_length or last.length):
+    check_tokenizers(trace.vocabulary, draft_model.vocabulary)
+    length = len(trace.prompt.ids) + len(trace.token_ids)
+    if length - 1 > (draft_model.context_length or length):
         raise ValueError(f"The text is longer than the context of {draft_model.name}.")
-    # Each model has a plan of its own, for the sake of any stage with a state.
-    plans = [(_plan(trace, heat), _plan(trace, heat)) for heat in temperatures]
+
+
+def _overlaps(
+    trace: Trace, plans: list[tuple[Plan, Plan]], draft_model: Model
+) -> NDArray[np.float64]:
+    """[temperatures, steps]: the chance that the target accepts the drafted token."""
+    last = Prefix.root(trace.prompt).extend_by(trace.token_ids)
     overlaps = []
     for (step, row, _), logits in zip(
         trace.route(), draft_model.cache.rows_along(last, whole=True), strict=True

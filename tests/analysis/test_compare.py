@@ -161,6 +161,43 @@ def test_a_side_that_would_end_sooner_or_runs_out_of_context_says_so():
     assert "Only 3 of 5 steps" in repr(dk.compare(a, fixed(context_length=3)))
 
 
+def padded_by(count, probs=(0.1, 0.4, 0.2, 0.3)):
+    return fixed((*probs, *[1e-9] * count), tokens=[*"wxyz", *[""] * count])
+
+
+@pytest.mark.parametrize(("own", "other"), [(0, 2), (2, 0), (1, 3)])
+def test_padding_of_another_size_is_ignored(own, other, tmp_path):
+    settings = {"do_sample": False, "max_new_tokens": 2, "stages": [lambda scores: scores + 1]}
+    a = dk.generate(padded_by(own), [0], **settings)
+    b = dk.generate(padded_by(other, (0.4, 0.1, 0.2, 0.3)), [0], **settings)
+    for side in (b.model, b, reloaded(b, tmp_path)):
+        comparison = dk.compare(a, side)
+        step = comparison.steps[0]
+        assert (step.pick_a, step.pick_b, comparison.cause) == (1, 0, "weights")
+        assert (step.kl, step.raw_divergence) == pytest.approx((0.3 * math.log(4), 0.3))
+        assert comparison.only(0) == ([1], [0])
+
+
+def test_a_constraint_is_applied_to_a_model_with_other_padding():
+    pytest.importorskip("llguidance")
+    tokens = [*"wxy", "</s>"]
+    own, other = (
+        constant([0.0, 1, 2] + [-9] * n, 3, tokens=tokens + [""] * (n - 1)) for n in (1, 3)
+    )
+    a = dk.generate(own, [0], regex="[wx]{2}", do_sample=False)
+    assert [step.pick_b for step in dk.compare(a, other).steps] == [1, 1, 3]
+
+
+def test_a_side_that_uses_its_padding_is_refused():
+    a = dk.generate(padded_by(0), [0], max_new_tokens=2)
+    forced = dk.generate(padded_by(1), [0], forced_token_ids=[4], max_new_tokens=2)
+    for sides in ((a, forced), (forced, a)):
+        with pytest.raises(ValueError, match="only one of them has the id 4"):
+            dk.compare(*sides)
+    with pytest.raises(ValueError, match="suppress_tokens"):
+        dk.compare(a, forced.rerun(forced_token_ids=[], suppress_tokens=[4]))
+
+
 def test_the_repr_names_the_flip_and_nothing_warns():
     a = dk.generate(fixed(tokens=list("wxyz")), [0], do_sample=False, max_new_tokens=2)
     with warnings.catch_warnings(action="error"):

@@ -175,6 +175,32 @@ def test_another_tokenizer_is_refused_and_padding_is_not():
     assert compared(a, padded).kl == compared(padded, a).kl == 0
 
 
+@pytest.mark.parametrize("settings", [{"do_sample": False}, {"top_p": 0.9, "seed": 1}])
+def test_a_report_opens_whichever_side_is_padded(settings):
+    plain = toy(tokens=WORDS)
+    other = nudged(plain, tokens=WORDS)
+    padded = dk.FunctionModel(lambda ids: [*other.fn(ids), -30.0], 13, tokens=[*WORDS, ""])
+    for sides, unpadded in [((plain, padded), (plain, other)), ((padded, plain), (other, plain))]:
+        report, exact = (compared(*s, PROMPTS[:3], **settings) for s in (sides, unpadded))
+        opened, wanted = report.open(), exact.open()
+        assert opened.steps[opened.focus].kl == pytest.approx(report.worst().kl[0])
+        assert (opened.parts_at, opened.cause) == (wanted.parts_at, wanted.cause)
+        pd.testing.assert_frame_equal(opened.to_frame(), wanted.to_frame(), atol=1e-6)
+        assert "padding is ignored" in opened.notes[0]
+
+
+def test_logged_traces_of_a_smaller_tokenizer_are_refused_too():
+    traces = [dk.generate(toy(tokens=WORDS), [1], seed=0)]
+    with pytest.raises(ValueError, match=r"another tokenizer.*12 tokens against 13"):
+        compared(traces, toy(13, tokens=[*WORDS, "new"]), None)
+
+
+def test_the_largest_seed_wraps_around_for_the_second_prompt():
+    a = toy()
+    frame = compared(a, nudged(a), PROMPTS[:2], seed=2**64 - 1).to_frame()
+    assert frame.text[1] == dk.generate(a, PROMPTS[1], seed=0, max_new_tokens=6).text
+
+
 def test_another_prompt_is_named_and_not_counted():
     a, b = toy(), toy()
     encode = b.vocabulary.encode
@@ -182,6 +208,13 @@ def test_another_prompt_is_named_and_not_counted():
     report = compared(a, b, [" 4 5", [4, 5]])
     assert report.kl == 0
     assert "would read 1 prompt as other tokens. Prompt 0 has 2 tokens, and 3" in report.notes[0]
+
+
+def test_an_encoders_prompt_is_counted_in_the_note():
+    a, b = dk.load(tiny("t5")), dk.load(tiny("t5"))
+    a.vocabulary.encode = lambda text, *more: [4, 5, 6]
+    b.vocabulary.encode = lambda text, *more: [4, 5, 6, 7]
+    assert "Prompt 0 has 3 tokens, and 4" in compared(a, b, ["text"]).notes[0]
 
 
 def test_a_lost_end_token_is_named():

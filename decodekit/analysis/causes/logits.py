@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from decodekit.analysis.divergence import kl_divergence, size_in_words
+from decodekit.analysis.divergence import size_in_words
 from decodekit.models.base import Model
 from decodekit.models.identity import Identity
 from decodekit.results.row import Row
@@ -36,15 +36,19 @@ class Line(NamedTuple):
     residual: float  # the largest
 
 
-def drift(t: int, a: StageResult, b: StageResult) -> Drift:
+def drift(t: int, a: StageResult, b: StageResult, divergence: float) -> Drift:
+    gap, token_id = _largest_gap(a, b)
+    logits = [r for r in (a, b) if not r.row.is_logprobs]
+    size = max((abs(float(r.scores[i])) for r in logits for i in r.best(1)), default=_USUAL_LOGIT)
+    return Drift(gap, t, token_id, size, divergence, a.best(1) == b.best(1))
+
+
+def _largest_gap(a: StageResult, b: StageResult) -> tuple[float, int]:
+    """The largest difference in a likely token's log-probability, and that token."""
     (known_a, most_a), (known_b, most_b) = _logprobs(a), _logprobs(b)
     gaps = [(x - y).where(x >= _LIKELY, 0) for x, y in ((known_a, most_b), (known_b, most_a))]
     gap, token_id = torch.maximum(*gaps).nan_to_num(0, math.inf, 0).max(0)
-    true = [r for r in (a, b) if not r.row.is_logprobs]
-    size = max((abs(float(r.scores[i])) for r in true for i in r.best(1)), default=_USUAL_LOGIT)
-    return Drift(
-        float(gap), t, int(token_id), size, kl_divergence(a.row, b.row), a.best(1) == b.best(1)
-    )
+    return float(gap), int(token_id)
 
 
 def size_of(drifts: Sequence[Drift], is_bound: bool) -> str:
@@ -90,12 +94,12 @@ def first_position(a: Model, b: Model, prompt: Prompt, tolerance: float) -> int:
     def differs(count: int) -> bool:
         root = [Prefix.root(Prompt(prompt.ids[: count + 1]))]
         own, other = (StageResult("raw", None, model.cache.rows(root)[0]) for model in (a, b))
-        return drift(0, own, other).gap > tolerance
+        return _largest_gap(own, other)[0] > tolerance
 
     return bisect_left(range(len(prompt.ids)), True, key=differs)
 
 
 def _logprobs(result: StageResult) -> tuple[torch.Tensor, torch.Tensor]:
-    """With unknown ones as NaN, and as high as they can be."""
+    """The log-probabilities twice: with NaN for unknown ones, and with their upper bounds."""
     total = result.row.normaliser()
     return result.scores.cpu() - total, result.highest.cpu() - total

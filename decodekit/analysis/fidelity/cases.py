@@ -13,7 +13,7 @@ from decodekit.checks.values import plain
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
 from decodekit.generation import start
-from decodekit.loop import Run
+from decodekit.loop import prepare
 from decodekit.models.base import Model
 from decodekit.models.prompts import encode_prompt
 from decodekit.recorders.logs.log import Log
@@ -33,7 +33,8 @@ class Case:
     prompt: Prompt  # which both sides read
     settings: Settings
     replies: tuple[Trace | None, Trace | None] = (None, None)  # for each side that is logged
-    other_count: int | None = None  # of the candidate's own tokens for the prompt, if they differ
+    # If a model would encode the prompt differently: its length here and there (0 if it cannot).
+    prompt_counts: tuple[int, int] | None = None
 
     @property
     def reply(self) -> Trace | None:
@@ -49,8 +50,9 @@ class Case:
 class LoggedSide:
     """Replies, which are opened one at a time."""
 
-    def __init__(self, source: Log | list[Trace], speller: Any) -> None:
-        self.source, self._speller = source, speller if isinstance(speller, Model) else None
+    def __init__(self, source: Log | list[Trace], other: Any) -> None:
+        """If the `other` side is a model, it gives ids to the tokens of a log that has none."""
+        self.source, self._other_model = source, other if isinstance(other, Model) else None
 
     def __len__(self) -> int:
         return len(self.source)
@@ -61,7 +63,7 @@ class LoggedSide:
         bare = self.source.open(place, None)
         if not _has_entries(bare):  # with a model, its text would be scored for nothing
             return bare
-        return self.source.open(place, self.source.model or self._speller)
+        return self.source.open(place, self.source.model or self._other_model)
 
     @cached_property
     def places(self) -> dict[int, list[int]]:
@@ -102,7 +104,7 @@ class Sides:
         for place, (label, given) in enumerate(prompts):
             case = self.case(place, plain(label), given)
             if place == 0 and self.logged is None:
-                start(self.models[0], given, self.settings)  # it warns of settings that are idle
+                start(self.models[0], given, self.settings)  # warns of settings with no effect
             yield case
 
     def examples(self, place: int) -> list[Model | Trace]:
@@ -124,19 +126,15 @@ class Sides:
     def _generated(self, place: int, label: Any, given: Any) -> Case:
         reference, candidate = self.models
         # Shared noise would favour the same tokens after every prompt, and falsify the intervals.
-        settings = self.settings.replace(seed=(self.settings.seed or 0) + place)
-        run = Run.start(reference, given, settings)
-        if run.plan.settings.max_rows > 1:
+        settings = self.settings.replace(seed=((self.settings.seed or 0) + place) % 2**64)
+        plan, prompt = prepare(reference, given, settings)
+        if plan.settings.max_rows > 1:
             raise ValueError(
                 "Models are compared along one text for each prompt. Set num_beams=1 and "
                 "num_return_sequences=1, and repeat a prompt for more of its texts."
             )
-        case = Case(place, label, run.prompt, run.plan.settings)
-        try:
-            own = _encoded(candidate, given, settings)
-        except ValueError:  # as with no chat template
-            return replace(case, other_count=0)
-        return case if own == run.prompt else replace(case, other_count=len(own.source or own.ids))
+        counts = _prompt_counts(prompt, candidate, given, settings)
+        return Case(place, label, prompt, plan.settings, prompt_counts=counts)
 
     def _from_replies(self, place: int, label: Any, given: Any) -> Case:
         assert self.logged
@@ -153,14 +151,10 @@ class Sides:
         if self.settings.given or self.settings.preset:
             settings = Settings.merge(settings, self.settings.given)
             settings = settings.replace(preset=self.settings.preset or settings.preset)
-        case = Case(place, label, prompt, settings, replies)
+        counts = None
         if self.models and (given := prompt.given if given is None else given):
-            try:
-                own = _encoded(self.models[0], given, reply.settings)
-            except ValueError:
-                return replace(case, other_count=0)
-            return case if own == prompt else replace(case, other_count=len(own.ids))
-        return case
+            counts = _prompt_counts(prompt, self.models[0], given, reply.settings)
+        return Case(place, label, prompt, settings, replies, counts)
 
 
 class _Unusable(Exception):
@@ -183,6 +177,18 @@ def _side(name: str, side: Any, other: Any) -> Model | LoggedSide:
 
 def _encoded(model: Model, given: Any, settings: Settings) -> Prompt:
     return encode_prompt(model, given, settings.max_input_length, settings.chat_template_kwargs)
+
+
+def _prompt_counts(
+    prompt: Prompt, model: Model, given: Any, settings: Settings
+) -> tuple[int, int] | None:
+    """The lengths of `prompt` and of the model's own encoding of `given`, if the two differ."""
+    count = len(prompt.source or prompt.ids)
+    try:
+        own = _encoded(model, given, settings)
+    except ValueError:  # as with no chat template
+        return count, 0
+    return None if own == prompt else (count, len(own.source or own.ids))
 
 
 def _has_entries(reply: Trace) -> bool:

@@ -9,8 +9,8 @@ from typing import Any, Unpack
 from decodekit.analysis.fidelity.cases import Case, LeftOut, Sides
 from decodekit.analysis.fidelity.report import ModelReport
 from decodekit.analysis.fidelity.scoring import ScoredText, score_batch
-from decodekit.analysis.fidelity.tokenizers import check_tokenizers
 from decodekit.analysis.fidelity.wording import left_out_notes
+from decodekit.analysis.vocabularies import check_tokenizers
 from decodekit.analysis.workers import check_executor, run_on
 from decodekit.checks.values import flag
 from decodekit.checks.wording import plural, warn
@@ -43,7 +43,7 @@ def compare_models(
     sides = Sides(reference, candidate, Settings.merge(settings, values))
     labelled, total = sides.prompts(prompts)
     if sides.logged is None:
-        check_tokenizers(*sides.models)
+        check_tokenizers(sides.models[0].vocabulary, sides.models[1].vocabulary)
     results = run_on(executor, score_batch, sides.models, _batches(sides, sides.cases(labelled)))
     scored: list[ScoredText] = []
     left_out: list[LeftOut] = []
@@ -74,21 +74,24 @@ def compare_models(
 
 
 def _batches(sides: Sides, cases: Iterator[Case | LeftOut]) -> Iterator[list[Case | LeftOut]]:
-    """They start small, so that an early interrupt leaves a result. An executor changes none."""
-    is_shared = sides.logged is None and all(m.precise and m.batches_prompts for m in sides.models)
+    """Batches start small, so that an early interrupt leaves a result.
+
+    They do not depend on the executor, so neither does their rounding.
+    """
+    can_batch = sides.logged is None and all(m.precise and m.batches_prompts for m in sides.models)
     done = 0
     while True:
         batch: list[Case | LeftOut] = []
         tokens = 0
         try:
-            for case in islice(cases, min(done // 2 + 1, _BATCH_PROMPTS) if is_shared else 1):
+            for case in islice(cases, min(done // 2 + 1, _BATCH_PROMPTS) if can_batch else 1):
                 batch.append(case)
                 if (
                     isinstance(case, Case)
                     and (tokens := tokens + len(case.prompt.ids)) > _BATCH_TOKENS
                 ):
                     break
-        except ValueError:  # a bad prompt does not take those before it along
+        except ValueError:  # the prompts before a bad one are still scored
             yield batch
             raise
         if not batch:

@@ -1,4 +1,4 @@
-"""How far rounding alone moves the reference, as a yardstick for the candidate."""
+"""How far rounding alone moves the reference, as a baseline for the candidate's difference."""
 
 from statistics import fmean
 from typing import NamedTuple

@@ -12,17 +12,16 @@ from decodekit.analysis import replay
 from decodekit.analysis.divergence import kl_divergence
 from decodekit.analysis.fidelity.cases import Case, LeftOut
 from decodekit.analysis.fidelity.rounding import OwnRounding, forget_kv, own_rounding
-from decodekit.analysis.fidelity.tokenizers import check_tokens, resized
 from decodekit.analysis.sweep.grid import blaming
+from decodekit.analysis.vocabularies import check_tokenizers, resized
 from decodekit.backends.server.model import ServerModel
 from decodekit.config.plan import Plan
-from decodekit.loop import Run, sufficient_row
+from decodekit.loop import Run, prepare, sufficient_row
 from decodekit.models.base import Model
 from decodekit.results.row import Row
 from decodekit.results.step import evaluate
 from decodekit.search.partial import AMPLE_ENTRIES
 from decodekit.tokens.prefix import Prefix
-from decodekit.tokens.vocabulary import Vocabulary
 from decodekit.trace import Trace
 
 # The reference's own rounding is measured on the first steps of the first prompts.
@@ -32,7 +31,7 @@ _UNLISTED = "a reply had no entry for a token, as where a character spans severa
 
 
 class StepFigures(NamedTuple):
-    """NaN where partial rows leave one open."""
+    """A figure is NaN where partial rows leave it unknown."""
 
     kl: float
     same_top: float  # 1 or 0
@@ -52,7 +51,7 @@ class ScoredText:
     given: Any  # the prompt, as the user holds it
     prompt_key: bytes
     prompt_tokens: int
-    other_count: int | None
+    prompt_counts: tuple[int, int] | None  # as in `Case`
     figures: NDArray[np.float64]  # [steps, StepFigures]
     is_bound: bool
     has_unlisted: bool  # whether the candidate's entries lacked one of the text's tokens
@@ -61,7 +60,7 @@ class ScoredText:
 
 
 class _Tally:
-    """One text, a step at a time. No row outlives its step."""
+    """Collects one text's figures, a step at a time. It keeps no row of logits."""
 
     def __init__(self, case: Case, plan: Plan, sides: Sequence[Model | Trace]) -> None:
         self.case, self.sides = case, sides
@@ -73,9 +72,9 @@ class _Tally:
         self.cut_by: str | None = None
 
     def add(self, token_id: int, rows: Sequence[Row]) -> None:
-        vocabularies: list[Vocabulary] = [side.vocabulary for side in self.sides]
-        rows = [self._listing(token_id, at, row) for at, row in enumerate(rows)]
-        a, b = (resized(row, min(v.size for v in vocabularies)) for row in rows)
+        reference, candidate = (side.vocabulary for side in self.sides)
+        rows = [self._fetched(token_id, at, row) for at, row in enumerate(rows)]
+        a, b = (resized(row, min(reference.size, candidate.size)) for row in rows)
         is_broken = [not (row.values < math.inf).all() for row in (a, b)]
         if is_broken[0]:
             raise ValueError(
@@ -83,21 +82,20 @@ class _Tally:
             )
         tops = [_top(a), None if is_broken[1] else _top(b)]
         prompt = () if self.figures else self.case.prompt.source or self.case.prompt.ids
-        check_tokens(
-            self.sides[0], self.sides[1], (*prompt, token_id, *(i for i in tops if i is not None))
-        )
+        used = (*prompt, token_id, *(i for i in tops if i is not None))
+        check_tokenizers(reference, candidate, used)
         picks = [self._pick(token_id, at, row) for at, row in enumerate(rows)]
         self.is_bound |= not (a.is_whole and b.is_whole)
         self.has_unlisted |= not b.is_whole and math.isnan(b.score(token_id))
         first, second = (math.nan if i is None else i for i in tops)
         probs = [math.nan if tops[0] is None else row.prob(tops[0]) for row in (a, b)]
         if is_broken[1]:
-            verdicts = math.inf, 0.0, 1.0, math.inf
+            differences = math.inf, 0.0, 1.0, math.inf
         else:
             same_top = _equal(first, second)
-            changed, loss = 1 - _equal(*picks), a.logprob(token_id) - _at_most(b, token_id)
-            verdicts = kl_divergence(a, b), same_top, changed, loss
-        self.figures.append(StepFigures(*verdicts, token_id, first, second, *probs))
+            changed, loss = 1 - _equal(*picks), a.logprob(token_id) - _logprob_at_most(b, token_id)
+            differences = kl_divergence(a, b), same_top, changed, loss
+        self.figures.append(StepFigures(*differences, token_id, first, second, *probs))
 
     def result(self, rounding: OwnRounding | None = None) -> ScoredText:
         case, figures = self.case, np.array(self.figures).reshape(-1, len(StepFigures._fields))
@@ -107,7 +105,7 @@ class _Tally:
             given=case.prompt.given,
             prompt_key=Prefix.root(case.prompt).key,
             prompt_tokens=len(case.prompt.ids),
-            other_count=case.other_count,
+            prompt_counts=case.prompt_counts,
             figures=figures,
             is_bound=self.is_bound,
             has_unlisted=self.has_unlisted,
@@ -115,7 +113,7 @@ class _Tally:
             rounding=rounding,
         )
 
-    def _listing(self, token_id: int, at: int, row: Row) -> Row:
+    def _fetched(self, token_id: int, at: int, row: Row) -> Row:
         """A server's row, with the text's token and all that the settings need."""
         if isinstance(side := self.sides[at], ServerModel):
             if math.isnan(row.score(token_id)):
@@ -147,7 +145,7 @@ def _equal(a: float, b: float) -> float:
     return math.nan if math.isnan(a) or math.isnan(b) else float(a == b)
 
 
-def _at_most(row: Row, token_id: int) -> float:
+def _logprob_at_most(row: Row, token_id: int) -> float:
     logprob = row.logprob(token_id)
     return min(row.ceiling - row.normaliser(), 0.0) if math.isnan(logprob) else logprob
 
@@ -170,10 +168,10 @@ def score_batch(*arguments: Any) -> Iterator[ScoredText | LeftOut]:
 
 
 def _generated(reference: Model, candidate: Model, cases: list[Case]) -> Iterator[ScoredText]:
-    """The candidate keeps step with the reference, so that no logits have to wait."""
+    """Both models take each step together, so that no logits have to be kept."""
     live = []
     for case in cases:
-        plan = Run.start(reference, case.prompt, case.settings).plan
+        plan, _ = prepare(reference, case.prompt, case.settings)
         run = Run(plan, case.prompt, observer=lambda step, scores: None)
         live.append((run, _Tally(case, plan, (reference, candidate)), list[Row]()))
     room, finished = candidate.context_length or math.inf, []
@@ -205,16 +203,16 @@ def _logged(case: Case, model: Model | None = None) -> ScoredText:
     assert case.reply
     sides: list[Any] = [reply or model for reply in case.replies]
     tally, ids = _Tally(case, case.logged_plan, sides), case.reply.token_ids
-    # A candidate's own rounding is no excuse, unless the reference's replies came from it too.
-    is_yardstick = model and (
+    # Only the reference's rounding is measured: the model is the reference, or wrote its replies.
+    is_reference = model and (
         case.replies[1] or model.served_name == (case.reply.served_name or "")
     )
-    is_measured, first_rows = is_yardstick and case.place < _ROUNDING_PROMPTS, list[Row]()
+    is_measured, first_rows = is_reference and case.place < _ROUNDING_PROMPTS, list[Row]()
     with blaming(f"Reply {case.label!r}"):
-        check_tokens(sides[0], sides[1], (*case.prompt.ids, *ids))
+        check_tokenizers(sides[0].vocabulary, sides[1].vocabulary, (*case.prompt.ids, *ids))
         along = (_rows_along(side, case, ids) for side in sides)
         for token_id, *rows in zip(ids, *along, strict=False):
-            if not all(row.entries for row in rows):  # nor need it say which token that was
+            if not all(row.entries for row in rows):  # then even the token is uncertain
                 is_last = len(tally.figures) == len(ids) - 1 > 0  # an EOS seldom has an entry
                 tally.cut_by = None if is_last else _UNLISTED
                 break

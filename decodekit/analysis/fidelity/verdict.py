@@ -12,7 +12,7 @@ from decodekit.models.identity import Identity
 # A float32 model's own rounding is far lower, but another engine's 16-bit KV cache adds to it.
 # This is about ten times what the benchmark's `fidelity` section measures for that.
 _LEAST_ROUNDING = 2e-5
-_MEAN, _WORST = 3, 50  # how many times the mean rounding a mean, and a single step, may be
+_MEAN, _WORST = 3, 50  # the mean KL, and a single step's, count as rounding up to these multiples
 _EARLY_STEPS = 3  # that must agree before a difference is said to start late
 _THIRD, _GROWTH = 30, 5  # steps in the first and last third, and the ratio of their medians
 
@@ -66,6 +66,6 @@ def _by_position(steps: pd.DataFrame, rounding: float | None) -> list[str]:
 
 
 def differences(reference: Identity, candidate: Identity) -> list[str]:
-    """What the two models show of themselves, with no pass."""
+    """How the two models' configs differ. It runs neither model."""
     changes = config_changes(reference, candidate, ("the reference", "the candidate"))
     return [f"The configs differ: {shortened(listing(changes), 300)}."] if changes else []

@@ -44,13 +44,14 @@ def caveats(sides: Sides, texts: Sequence[ScoredText]) -> list[str]:
     notes = []
     if any(text.is_bound for text in texts):
         notes.append("One side lists only its top tokens, so the KL is a lower bound.")
-    if others := [text for text in texts if text.other_count is not None]:
-        text, who = others[0], "The candidate" if sides.logged is None else "The model"
+    if others := [(text.label, text.prompt_counts) for text in texts if text.prompt_counts]:
+        label, (count, other_count) = others[0]
+        who = "The candidate" if sides.logged is None else "The model"
         example = (
-            f"Prompt {text.label!r} has {text.prompt_tokens:,} tokens, and {text.other_count:,} "
+            f"Prompt {label!r} has {plural(count, 'token')}, and {other_count:,} "
             "there, as with another chat template, BOS or tokenizer"
-            if text.other_count
-            else f"It cannot encode prompt {text.label!r}"
+            if other_count
+            else f"It cannot encode prompt {label!r}"
         )
         notes.append(
             f"{who} would read {plural(len(others), 'prompt')} as other tokens. {example}. Both "
