@@ -10,8 +10,15 @@ from typing import Any
 
 from decodekit.checks import limits
 from decodekit.checks.values import one_of
+from decodekit.config.options import OPTIONS
 from decodekit.config.settings import Settings
 from decodekit.engines.call import CodeCall
+from decodekit.stages import STAGES
+from decodekit.stages.base import Stage
+
+# Parts of the reasons why a key is left out.
+NEEDS_IDS = "Only the model's tokenizer knows the ids. Pass them in"
+IN_THE_PROMPT = "it changes the text, but as a part of the prompt"
 
 
 class Unmodelled(Exception):
@@ -29,17 +36,17 @@ def as_is(value: Any, call: CodeCall | None = None) -> Any:
 @dataclass(frozen=True)
 class EngineKey:
     setting: str
-    read: Callable[[Any], Any] = as_is  # its value as the setting's; None leaves that unset
-    write: Callable[[Any, Any], Any] | None = as_is  # the reverse; None for a mere alias
+    read: Callable[[Any], Any] = as_is  # the key's value -> the setting's; None leaves it unset
+    write: Callable[[Any, Any], Any] | None = as_is  # the reverse; None if it is only read
 
 
 @dataclass
 class SettingsDraft:
-    """A source, part of the way to `Settings`."""
+    """The values read from a file or a request so far, before they become `Settings`."""
 
     data: Mapping[str, Any]
-    values: dict[str, Any] = field(default_factory=dict)  # what it says
-    implied: dict[str, Any] = field(default_factory=dict)  # what holds where it says nothing
+    values: dict[str, Any] = field(default_factory=dict)  # what the source states
+    implied: dict[str, Any] = field(default_factory=dict)  # defaults for what it does not
     taken: dict[str, str] = field(default_factory=dict)  # key -> setting
     left_out: dict[str, str] = field(default_factory=dict)  # key -> why
 
@@ -53,37 +60,51 @@ class Engine:
     preset: str | None
     keys: Mapping[str, EngineKey]  # of several for one setting, the first that is given wins
     # Keys that change the text and have no setting, with the values at which they do nothing.
-    lacks: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    quiet: tuple[str, ...] = ()  # keys that decide no token; "x*" is any that starts with x
+    unmodelled: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()  # keys that decide no token; "x*" is any that starts with x
     borrowed: tuple[str, ...] = ()  # keys that it accepts, but that suggest another source
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where the preset's are not its own
-    flatten: Callable[[Mapping[str, Any]], Mapping[str, Any]] = as_is
+    flatten: Callable[[Mapping[str, Any]], Mapping[str, Any]] = as_is  # lifts out nested keys
     nest: Callable[[dict[str, Any]], dict[str, Any]] = as_is  # the reverse: a request's body
     finish: Callable[[SettingsDraft], None] = lambda draft: None  # rules that span several keys
 
     # For "Copy as code" and `write_settings`
     write: Callable[[CodeCall, dict[str, Any]], str] | None = None  # is given the arguments
-    adapt: Callable[[CodeCall], None] = lambda call: None  # says the same with settings that it has
-    greedy: Mapping[str, Any] | None = None  # how to ask for it, if not with do_sample
-    spells_out: tuple[str, ...] = ()  # settings whose defaults cannot be known, so always written
-    no_limit: Mapping[str, Any] = field(default_factory=dict)  # how to ask for any length
-    most: Mapping[str, int] = field(default_factory=dict)  # entries that it takes in a setting
+    adapt: Callable[[CodeCall], None] = lambda call: None  # rewrites values into ones that it has
+    greedy: Mapping[str, Any] | None = None  # the values for greedy search, if not do_sample
+    always_written: tuple[str, ...] = ()  # settings whose defaults there cannot be known
+    no_limit: Mapping[str, Any] = field(default_factory=dict)  # the keys for no length limit
+    max_entries: Mapping[str, int] = field(default_factory=dict)  # by setting
     runs_encoders: bool = False
 
     def knows(self, key: str) -> bool:
-        return key in self.keys or key in self.lacks or self.is_quiet(key)
+        return key in self.keys or key in self.unmodelled or self.ignores(key)
 
-    def is_quiet(self, key: str) -> bool:
-        families = tuple(name[:-1] for name in self.quiet if name.endswith("*"))
-        return key in self.quiet or key.startswith(families)
+    def ignores(self, key: str) -> bool:
+        families = tuple(name[:-1] for name in self.ignored if name.endswith("*"))
+        return key in self.ignored or key.startswith(families)
 
     @cached_property
     def spellings(self) -> dict[str, str]:
         """Setting -> the key that it is written as."""
         return {key.setting: name for name, key in self.keys.items() if key.write}
 
+    def values_in_effect(
+        self, settings: Settings, stages: Iterable[Stage], wanted: Iterable[str]
+    ) -> dict[str, Any]:
+        """The `wanted` settings' values. One whose stage does not run has its neutral value."""
+        running, values = {stage.name for stage in stages}, {}
+        for name in wanted:
+            ranks_beams = name == "length_penalty" and settings.has_beams
+            if name not in STAGES or name in running or ranks_beams:
+                values[name] = getattr(settings, name)
+            # transformers warns of a filter's key, even a neutral one, in a greedy call.
+            elif settings.sampling or self.greedy or not STAGES[name].sampling_only:
+                values[name] = OPTIONS[name].default
+        return values
+
     def arguments(self, values: Mapping[str, Any], call: CodeCall | None) -> dict[str, Any]:
-        """There is no call for a file, which serves any prompt."""
+        """The values under the engine's keys. `call` is None for a file, which has no prompt."""
         return {
             name: key.write(values[key.setting], call)
             for name, key in self.keys.items()
@@ -91,7 +112,7 @@ class Engine:
         }
 
     def over_limits(self, values: Mapping[str, Any]) -> Iterator[str]:
-        for name, most in self.most.items():
+        for name, most in self.max_entries.items():
             if (count := len(values.get(name, ()))) > most:
                 limit = f"{self.name} refuses more than {most:,} entries in {name}"
                 yield f"{limit}; this has {count:,}."
@@ -109,7 +130,7 @@ def names(text: str) -> tuple[str, ...]:
 
 
 def same(text: str) -> dict[str, EngineKey]:
-    """Keys that are spelt and meant as here."""
+    """Keys with the same name and meaning as decodekit's settings."""
     return {name: EngineKey(name) for name in names(text)}
 
 
@@ -118,7 +139,7 @@ def alias(setting: str, read: Callable[[Any], Any] = as_is) -> EngineKey:
 
 
 def off_when_empty(text: str) -> dict[str, tuple[Any, ...]]:
-    """For `lacks`. Null, false and anything empty always count as off."""
+    """For `unmodelled`. Null, false and anything empty always count as off."""
     return dict.fromkeys(names(text), ())
 
 
@@ -160,6 +181,3 @@ def read_only_ids(entries: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     if any(key not in by_id for key, _ in pairs):
         raise Unmodelled(f"some entries are text. {NEEDS_IDS} logit_bias", by_id)
     return by_id
-
-
-NEEDS_IDS = "Only the model's tokenizer knows the ids. Pass them in"

@@ -1,4 +1,4 @@
-"""A run on its way to becoming code. Text only ever enters that code as a literal."""
+"""A trace's call, to be written as Python code. Text only enters that code as a literal."""
 
 import json
 import math
@@ -17,7 +17,7 @@ from decodekit.trace import Trace
 
 
 class Expression(str):
-    """Code, where a value would be quoted."""
+    """A string that `literal` writes as code, without quotes."""
 
     __repr__ = str.__str__
 
@@ -60,12 +60,13 @@ def as_written(name: str, value: Any) -> Any:
 
 
 def inline(at: Location, **more: Any) -> str:
-    """The arguments that load from there."""
+    """The arguments of a `from_pretrained` call, on one line."""
     keywords = (f"{name}={literal(value)}" for name, value in (at.options | more).items())
     return ", ".join([literal(at.name), *keywords])
 
 
 def lines(arguments: Mapping[str, Any], form: str = "{}={}") -> str:
+    """A call's keyword arguments, or a dict's items, one per line."""
     return "".join(f"    {form.format(k, literal(value))},\n" for k, value in arguments.items())
 
 
@@ -73,13 +74,18 @@ def lines(arguments: Mapping[str, Any], form: str = "{}={}") -> str:
 class CodeCall:
     trace: Trace
     files: ModelFiles
-    values: dict[str, Any]  # by the names that they have here
+    values: dict[str, Any]  # by decodekit's names
     notes: list[str] = field(default_factory=list)
     fork_is_output: bool = False  # the engine counts the fork's tokens as generated
 
     @property
     def fork(self) -> list[int]:
         return list(self.trace.settings.forced_token_ids[: self.trace.plan.max_steps])
+
+    @property
+    def input_length(self) -> int:
+        """The tokens that the engine is given: the prompt's and the fork's."""
+        return len(self.trace.prompt.ids) + len(self.fork)
 
     @property
     def text(self) -> str | None:
@@ -95,12 +101,12 @@ class CodeCall:
 
     @property
     def fork_text(self) -> str:
-        """What goes before the engine's own text."""
+        """Code that puts the fork's text in front of the engine's."""
         return f"{literal(self.trace.vocabulary.decode(self.fork))} + " * bool(self.fork)
 
     @property
     def chat_arguments(self) -> dict[str, Any]:
-        """As a chat request has them."""
+        """The fields of a chat request."""
         messages, options = self.chat or ((), {})
         return {"messages": messages} | ({"chat_template_kwargs": options} if options else {})
 
@@ -121,13 +127,13 @@ class CodeCall:
             return f"{start}prompt = tokenizer.apply_chat_template(\n{rendered})\n"
         return f"{start}{self.chat_comment}prompt = {self.trace.prompt_ids}\n"
 
-    def bias_bans(self, ids: tuple[int, ...]) -> None:
+    def ban_by_bias(self, ids: tuple[int, ...]) -> None:
         banned = dict(self.values["logit_bias"]) | dict.fromkeys(ids, -math.inf)
         self.values["logit_bias"] = tuple(sorted(banned.items()))
 
     def count_min_length_as_new(self) -> None:
-        behind = len(self.trace.prompt.ids) + len(self.fork)
-        least = max(self.values["min_new_tokens"], self.values["min_length"] - behind)
+        """For an engine whose only minimum counts new tokens."""
+        least = max(self.values["min_new_tokens"], self.values["min_length"] - self.input_length)
         self.values |= {
             "min_length": 0,
             "min_new_tokens": min(least, self.values["max_new_tokens"]),

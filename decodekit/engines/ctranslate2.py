@@ -6,7 +6,7 @@ from decodekit.checks.values import several
 from decodekit.engines.base import NEEDS_IDS, Engine, EngineKey, Unmodelled, names, same
 from decodekit.engines.call import CodeCall, Expression, inline, lines, literal
 
-_LOOKS_BACK = names("repetition_penalty no_repeat_ngram_size bad_words_ids")
+_HISTORY_STAGES = names("repetition_penalty no_repeat_ngram_size bad_words_ids")
 _BATCH_ONLY = {"beam_size", "length_penalty", "num_hypotheses"}
 _FOLDER = "'ct2-model'"
 
@@ -29,17 +29,17 @@ def _write_bans(words: Any, _: CodeCall) -> Expression:
 def _adapt(call: CodeCall) -> None:
     values, trace = call.values, call.trace
     call.count_min_length_as_new()
-    sees = {
+    sees_prompt = {
         stage.parameters.get("penalize_prompt")
         for stage in trace.stages
-        if stage.name in _LOOKS_BACK
+        if stage.name in _HISTORY_STAGES
         and (stage.name != "bad_words_ids" or any(word[1:] for word in values["bad_words_ids"]))
     }
     values["bad_words_ids"] += tuple(zip(values.pop("suppress_tokens")))
-    values["penalize_prompt"] = True in sees and not trace.prompt.source
+    values["penalize_prompt"] = True in sees_prompt and not trace.prompt.source
     if not trace.prompt_ids:  # a logged reply, whose ids may be made up
         del values["eos_token_id"]
-    call.fork_is_output = bool(sees or trace.prompt.source)
+    call.fork_is_output = bool(sees_prompt or trace.prompt.source)
     if trace.settings.has_beams:
         call.notes.append(
             "ctranslate2 penalises and ends beams by its own rules: the best may differ."
@@ -61,15 +61,15 @@ def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
     return f"{start}{body}print(tokenizer.decode(output, skip_special_tokens=True))\n"
 
 
-def _lengthen(arguments: dict[str, Any], walked: int) -> None:
-    """Its lengths count the given tokens that it steps through."""
-    arguments["max_length"] += walked
+def _add_to_lengths(arguments: dict[str, Any], count: int) -> None:
+    """CTranslate2's lengths include any input tokens that it decodes step by step."""
+    arguments["max_length"] += count
     if "min_length" in arguments:
-        arguments["min_length"] += walked
+        arguments["min_length"] += count
 
 
 def _translation(call: CodeCall, arguments: dict[str, Any]) -> str:
-    _lengthen(arguments, len(call.fork))
+    _add_to_lengths(arguments, len(call.fork))
     arguments = {"beam_size": 1, "max_input_length": 0, **arguments}
     arguments["max_decoding_length"] = arguments.pop("max_length")
     arguments["min_decoding_length"] = arguments.pop("min_length", 0)
@@ -83,21 +83,21 @@ def _translation(call: CodeCall, arguments: dict[str, Any]) -> str:
 
 
 def _generation(call: CodeCall, arguments: dict[str, Any]) -> str:
-    """Its penalties see only what it steps through: the output, and the start if that is in it."""
+    """Its penalties see the input tokens only with `include_prompt_in_result`."""
     start, fork = f"generator = ctranslate2.Generator({_FOLDER})\n", call.fork
     added, kept = f" + {fork}" * bool(fork), f"{fork} + " * bool(fork)
     whole = arguments.pop("include_prompt_in_result", False)
-    walks = whole or bool(fork and call.fork_is_output)
-    if not walks and not _BATCH_ONLY & set(arguments):
+    steps_through_input = whole or bool(fork and call.fork_is_output)
+    if not steps_through_input and not _BATCH_ONLY & set(arguments):
         return (
             f"{start}steps = generator.generate_tokens(\n"
             f"    tokenizer.convert_ids_to_tokens(prompt{added}),\n{lines(arguments)})\n"
             f"output = {kept}[step.token_id for step in steps]\n"
         )
     result = f"output = {kept}results[0].sequences_ids[0]\n"
-    if walks:
+    if steps_through_input:
         before = len(call.trace.prompt_ids) - 1
-        _lengthen(arguments, before * whole + len(fork))
+        _add_to_lengths(arguments, before * whole + len(fork))
         if before and not whole:
             start += "fixed, prompt = prompt[:-1], prompt[-1:]\n"
             arguments["static_prompt"] = Expression("tokenizer.convert_ids_to_tokens(fixed)")
@@ -108,7 +108,7 @@ def _generation(call: CodeCall, arguments: dict[str, Any]) -> str:
     return (
         f"{start}results = generator.generate_batch(\n"
         f"    [tokenizer.convert_ids_to_tokens(prompt{added})],\n"
-        f"{lines(arguments | {'include_prompt_in_result': walks})})\n{result}"
+        f"{lines(arguments | {'include_prompt_in_result': steps_through_input})})\n{result}"
     )
 
 
@@ -130,11 +130,11 @@ CTRANSLATE2 = Engine(
         "num_hypotheses": EngineKey("num_return_sequences"),
         "include_prompt_in_result": EngineKey("penalize_prompt"),
     },
-    quiet=names("max_batch_size batch_type asynchronous return_scores return_log_prob"),
+    ignored=names("max_batch_size batch_type asynchronous return_scores return_log_prob"),
     borrowed=names(f"{_SHARED} max_length min_length"),
     write=_write,
     adapt=_adapt,
     greedy={"top_k": 1},
-    spells_out=("eos_token_id",),  # it would know only the tokenizer's
+    always_written=("eos_token_id",),  # it would know only the tokenizer's
     runs_encoders=True,
 )

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
+from decodekit.config.presets import Preset
+from decodekit.config.settings import Settings
 from decodekit.stages.base import Stage
 
 # These remove the same tokens whatever the scores are.
@@ -41,3 +43,10 @@ def prompt_differences(own: Stage, theirs: Stage, engine: str) -> Iterator[str]:
     elif sees and (skips := there.get("skip", 0)) != here.get("skip", 0):
         how = "does not see" if skips else "also sees"
         yield f"in {engine}, {own.name} {how} the prompt's first token."
+
+
+def stop_differences(values: Settings, own: Preset, theirs: Preset, engine: str) -> Iterator[str]:
+    """Whether a stop string can end the text before `min_new_tokens`."""
+    if values.stop_strings and values.min_new_tokens and own.stops_wait != theirs.stops_wait:
+        when = "only after" if theirs.stops_wait else "even before"
+        yield f"in {engine}, a stop string ends the text {when} min_new_tokens."

@@ -63,7 +63,7 @@ def parse(content: str | bytes) -> tuple[Any, str | None]:
 
 
 def check_size(data: Any) -> None:
-    """Level by level, so that a value that holds itself ends too."""
+    """Breadth first with a depth limit, so that it also ends on a circular value."""
     level, count = [data], 0
     for _ in range(limits.SETTINGS_DEPTH):
         nested: list[Any] = [item for item in level if isinstance(item, Mapping | list | tuple)]

@@ -47,8 +47,8 @@ class Action:
     otherwise: list[Action] = field(default_factory=list)
 
 
-class _Jump(Exception):
-    """A `continue` or a `break`, on its way to its `range`."""
+class _LoopJump(Exception):
+    """A `continue` or a `break`, which the enclosing `range` catches."""
 
 
 class GoTemplate:
@@ -73,7 +73,7 @@ class GoTemplate:
                 pieces.append(piece)
                 length += len(piece)
                 limits.check("The length of the template's text", length, limits.PROMPT_CHARACTERS)
-        except (TypeError, LookupError, AttributeError, RecursionError, _Jump) as error:
+        except (TypeError, LookupError, AttributeError, RecursionError, _LoopJump) as error:
             raise ValueError(f"The template cannot be run here: {error}.") from None
         return "".join(pieces)
 
@@ -81,7 +81,7 @@ class GoTemplate:
         for action in (action for action in actions if action.position <= until):
             self._count_step()
             if action.words in (["continue"], ["break"]):
-                raise _Jump(action.words[0])
+                raise _LoopJump(action.words[0])
             names, sign, expression = _split_assignment(action.words)
             value = _value(expression, scope) if expression else action.text
             if sign == "=":
@@ -98,7 +98,7 @@ class GoTemplate:
                     self._count_step()
                     try:
                         yield from self._run(action.body, scope.new_child(inner), until)
-                    except _Jump as jump:
+                    except _LoopJump as jump:
                         if action.keyword != "range":
                             raise
                         if jump.args == ("break",):

@@ -19,7 +19,7 @@ from decodekit.engines.base import (
     read_stops,
     same,
 )
-from decodekit.engines.vllm import OPENAI_LACKS, OPENAI_QUIET, VLLM
+from decodekit.engines.vllm import OPENAI_IGNORED, OPENAI_UNMODELLED, VLLM
 
 # A hosted model has no config that would fill the gaps.
 _NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
@@ -64,12 +64,12 @@ def _nest_gemini(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flatten_sglang(data: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Its own route has the settings apart, and its OpenAI routes as vLLM's do."""
+    """/generate nests the settings in `sampling_params`. Its OpenAI routes are like vLLM's."""
     own = data.get("sampling_params")
     return VLLM.flatten({**data, **own} if isinstance(own, Mapping) else data)
 
 
-# Other servers with its routes take vLLM's keys too, so those are read, but never written.
+# Other servers with OpenAI's routes take vLLM's keys too, so those are read, but never written.
 _OPENAI_OWN = names(
     "temperature top_p frequency_penalty presence_penalty n max_tokens stop logit_bias guided_json"
 )
@@ -85,8 +85,8 @@ RESPONSES = Engine(
     same("temperature top_p")
     | {name: alias(name) for name in names("top_k frequency_penalty presence_penalty")}
     | {"max_output_tokens": EngineKey("max_new_tokens", read_length), "json_schema": SCHEMA},
-    lacks=OPENAI_LACKS | off_when_empty("previous_response_id conversation"),
-    quiet=(*OPENAI_QUIET, *names("input instructions include text reasoning truncation")),
+    unmodelled=OPENAI_UNMODELLED | off_when_empty("previous_response_id conversation"),
+    ignored=(*OPENAI_IGNORED, *names("input instructions include text reasoning truncation")),
     defaults=_NEUTRAL | _NO_LIMIT,
     flatten=_flatten_responses,
     nest=_nest_responses,
@@ -102,9 +102,9 @@ GEMINI = Engine(
         "candidate_count": alias("num_return_sequences"),
         "seed": alias("seed", read_seed),
     },
-    lacks={"response_mime_type": ("text/plain", "application/json")}
+    unmodelled={"response_mime_type": ("text/plain", "application/json")}
     | off_when_empty("response_schema"),
-    quiet=names(
+    ignored=names(
         "model contents system_instruction safety_settings tools tool_config thinking_config "
         "response_logprobs logprobs labels cached_content"
     ),
@@ -121,8 +121,8 @@ SGLANG = replace(
         "min_new_tokens": alias("min_new_tokens"),
         "regex": alias("regex"),
     },
-    quiet=(
-        *VLLM.quiet,
+    ignored=(
+        *VLLM.ignored,
         *names("text input_ids sampling_params rid return_logprob top_logprobs_num"),
         *names("return_text_in_logprobs logprob_start_len"),
     ),

@@ -7,8 +7,7 @@ from decodekit.engines.call import CodeCall, inline, lines
 
 
 def _adapt(call: CodeCall) -> None:
-    behind = len(call.trace.prompt.ids) + len(call.fork)
-    call.values["max_length"] = behind + call.values.pop("max_new_tokens")
+    call.values["max_length"] = call.input_length + call.values.pop("max_new_tokens")
     if call.fork:
         call.notes.append("internlm's rules for the first token apply to the one after the fork.")
     if call.files.adapter:

@@ -26,7 +26,7 @@ from decodekit.engines.base import (
     same,
 )
 from decodekit.engines.call import CodeCall, Expression, inline, lines
-from decodekit.engines.vllm import OPENAI_LACKS, OPENAI_QUIET, take_tools, with_extra_body
+from decodekit.engines.vllm import OPENAI_IGNORED, OPENAI_UNMODELLED, take_tools, with_extra_body
 
 SAMPLERS = {  # in the server's usual order: its name for each, and the stages here
     "penalties": OPTIONS["repeat_last_n"].needs,
@@ -66,11 +66,12 @@ def all_samplers(running: list[str]) -> list[str]:
 
 
 def _read_bias(value: Any) -> dict[Any, Any]:
-    """Pairs or a mapping, where false is a ban. It reports them as records, with null for that."""
+    """A request has pairs or a mapping, with false for a ban. A report has records, with null."""
     entries = value.items() if isinstance(value, Mapping) else value
     pairs = [(e["token"], e["bias"]) if isinstance(e, Mapping) else e for e in entries]
     totals: dict[Any, Any] = {}
     for token, bias in pairs:
+        # In a pair, a string is text even if it is all digits. In a mapping, it can be an id.
         key = repr(token) if isinstance(token, str) and entries is value else token
         totals[key] = totals.get(key, 0) + (-math.inf if bias is False or bias is None else bias)
     return read_only_ids(totals.items())
@@ -95,7 +96,7 @@ def _finish(draft: SettingsDraft) -> None:
     if order is None or values.get("mirostat"):  # Mirostat has a chain of its own
         return
     if "temperature" in order and values.get("temperature", 1) <= 0:
-        order = order[: order.index("temperature") + 1]  # it leaves one token to those after it
+        order = order[: order.index("temperature") + 1]  # later samplers see only one token
     for stage in _OPTIONAL:
         if stage not in order:
             values[stage] = OPTIONS[stage].default
@@ -107,7 +108,7 @@ def _adapt(call: CodeCall) -> None:
     values = call.values
     single = tuple(word[0] for word in values["bad_words_ids"] if len(word) == 1)
     values["bad_words_ids"] = tuple(word for word in values["bad_words_ids"] if len(word) > 1)
-    call.bias_bans(values.pop("suppress_tokens") + single)
+    call.ban_by_bias(values.pop("suppress_tokens") + single)
     call.count_min_length_as_new()
     if values["min_new_tokens"] == values["max_new_tokens"]:
         values |= {"min_new_tokens": 0, "min_length": ENDLESS}
@@ -176,12 +177,12 @@ LLAMA_CPP = Engine(
     "llama.cpp",
     "llama.cpp",
     _KEYS,
-    lacks=OPENAI_LACKS
+    unmodelled=OPENAI_UNMODELLED
     | {"tfs_z": (1,), "adaptive_target": (-1,), "t_max_predict_ms": (0, -1)}
     | dict.fromkeys(names("dynatemp_range n_indent"), (0,))
     | off_when_empty("grammar lora chat_template"),
-    quiet=(
-        *OPENAI_QUIET,
+    ignored=(
+        *OPENAI_IGNORED,
         *names(
             "cache_prompt n_probs post_sampling_probs return_tokens return_progress id_slot n_keep "
             "n_discard n_cache_reuse n_ctx response_fields timings_per_token backend_sampling "
@@ -190,13 +191,13 @@ LLAMA_CPP = Engine(
             "thinking_forced_open penalize_nl image_data"
         ),
     ),
-    borrowed=(*_OPENAI_KEYS, *OPENAI_LACKS, *set(OPENAI_QUIET) - {"prompt", "stream"}),
+    borrowed=(*_OPENAI_KEYS, *OPENAI_UNMODELLED, *set(OPENAI_IGNORED) - {"prompt", "stream"}),
     flatten=with_extra_body,
     finish=_finish,
     write=_write,
     adapt=_adapt,
     greedy={"temperature": 0},
-    spells_out=tuple(
+    always_written=tuple(
         key.setting
         for name, key in _KEYS.items()
         if key.write and name not in ("json_schema", "chat_template_kwargs")

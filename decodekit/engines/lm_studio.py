@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from decodekit.engines.base import (
+    IN_THE_PROMPT,
     Engine,
     EngineKey,
     SettingsDraft,
@@ -57,7 +58,7 @@ def _field(setting: str, off: Any) -> EngineKey:
 
 def _finish(draft: SettingsDraft) -> None:
     for key in filter(draft.data.get, _PROMPT):
-        draft.left_out[key] = "it changes the text, but as a part of the prompt"
+        draft.left_out[key] = IN_THE_PROMPT
 
 
 LM_STUDIO = Engine(
@@ -72,9 +73,9 @@ LM_STUDIO = Engine(
             "max_new_tokens", lambda count: read_length(_ticked(count, -1))
         ),
     },
-    lacks={"tfs_z": (1,), "grammar": (), "lora_adapter": ()}
+    unmodelled={"tfs_z": (1,), "grammar": (), "lora_adapter": ()}
     | {f"{_PREFIX}structured": ({"type": "none"},)},
-    quiet=(
+    ignored=(
         *_PROMPT,
         *names(
             "inference_params n_threads n_keep memory_f16 multiline_input penalize_nl lora_base "

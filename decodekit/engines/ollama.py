@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from decodekit.engines.base import (
+    IN_THE_PROMPT,
     SCHEMA,
     Engine,
     EngineKey,
@@ -22,8 +23,8 @@ from decodekit.engines.go_template import GoTemplate
 from decodekit.engines.llama_cpp import LLAMA_CPP
 from decodekit.engines.modelfile import COMMANDS
 from decodekit.engines.vllm import (
-    OPENAI_LACKS,
-    OPENAI_QUIET,
+    OPENAI_IGNORED,
+    OPENAI_UNMODELLED,
     take_tools,
     with_extra_body,
     with_response_format,
@@ -31,7 +32,7 @@ from decodekit.engines.vllm import (
 from decodekit.trace import Trace
 
 _REQUEST = names("model prompt messages stream system template raw suffix images logprobs tools")
-_DROPPED = names("top_k min_p n logit_bias repeat_penalty repetition_penalty options")
+_IGNORED_BY_V1 = names("top_k min_p n logit_bias repeat_penalty repetition_penalty options")
 
 
 def write_prompt(source: str, messages: Sequence[tuple[str, str]]) -> str:
@@ -64,7 +65,7 @@ def _finish(draft: SettingsDraft) -> None:
         draft.left_out["mirostat"] = "Ollama has ignored it since version 0.6.9"
     for command in ("SYSTEM", "MESSAGE", "TEMPLATE"):
         if draft.data.get(command):
-            draft.left_out[command] = "it changes the text, but as a part of the prompt"
+            draft.left_out[command] = IN_THE_PROMPT
     if draft.data.get("ADAPTER"):
         draft.left_out["ADAPTER"] = "it changes the text, but as a part of the model"
 
@@ -73,7 +74,7 @@ def _flatten(data: Mapping[str, Any]) -> Mapping[str, Any]:
     options = data.get("options") or {}
     if not (data.keys() & {"options", *_REQUEST}) or not isinstance(options, Mapping):
         return data
-    # Ollama passes over a setting that is beside its options.
+    # Ollama ignores a setting that is outside `options`.
     inside = OLLAMA.keys.keys() - {"format"}
     beside = {f"{k} (outside options)" if k in inside else k: v for k, v in data.items()}
     return {**beside, **options}
@@ -90,7 +91,7 @@ def _read_format(value: Any) -> Any:
 
 def _finish_v1(draft: SettingsDraft) -> None:
     take_tools(draft)
-    for key in (key for key in _DROPPED if draft.data.get(key) not in (None, {})):
+    for key in (key for key in _IGNORED_BY_V1 if draft.data.get(key) not in (None, {})):
         if (key, draft.data[key]) != ("n", 1):
             draft.left_out[key] = "Ollama's /v1 routes ignore it"
 
@@ -99,7 +100,7 @@ def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
     """No route takes ids, so the prompt goes as the text that they spell."""
     trace, route, text = call.trace, "generate", "['response']"
     ids = [*trace.prompt_ids, *call.fork]
-    spelled = trace.vocabulary.spell(ids[_own_bos(trace) :]).decode(errors="replace")
+    spelled = trace.vocabulary.spell(ids[_server_adds_bos(trace) :]).decode(errors="replace")
     prompt: dict[str, Any] = {"prompt": spelled if ids else trace.prompt.given, "raw": True}
     if call.unencoded_chat:
         prompt, route, text = {"messages": trace.prompt.given}, "chat", "['message']['content']"
@@ -123,7 +124,7 @@ def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
     )
 
 
-def _own_bos(trace: Trace) -> bool:
+def _server_adds_bos(trace: Trace) -> bool:
     """Whether the prompt starts with a BOS that the server's tokenizer would add again."""
     first = trace.prompt_ids[:1]
     return bool(first) and trace.vocabulary.encode("")[:1] == first == [trace.conventions.bos_id]
@@ -141,8 +142,8 @@ OLLAMA = Engine(
     "ollama",
     "ollama",
     _KEYS,
-    lacks={"tfs_z": (1,), "think": ()},
-    quiet=(
+    unmodelled={"tfs_z": (1,), "think": ()},
+    ignored=(
         *_REQUEST,
         *COMMANDS.split("|"),
         *names(
@@ -158,7 +159,7 @@ OLLAMA = Engine(
     write=_write,
     greedy={"temperature": 0},
     # Newer versions refuse a request that has typical_p, even at 1.
-    spells_out=tuple(
+    always_written=tuple(
         k.setting for n, k in _KEYS.items() if n not in ("format", "typical_p", "seed")
     ),
     no_limit={"num_predict": -1},
@@ -170,8 +171,8 @@ OLLAMA_V1 = Engine(
     same("temperature top_p frequency_penalty presence_penalty")
     | {name: _KEYS[name] for name in ("stop", "seed")}
     | {"max_tokens": EngineKey("max_new_tokens", read_length), "json_schema": SCHEMA},
-    lacks=OPENAI_LACKS,
-    quiet=(*OPENAI_QUIET, *_DROPPED),
+    unmodelled=OPENAI_UNMODELLED,
+    ignored=(*OPENAI_IGNORED, *_IGNORED_BY_V1),
     defaults={"temperature": 1, "top_p": 1},
     flatten=with_extra_body,
     nest=with_response_format,

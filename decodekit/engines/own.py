@@ -24,7 +24,7 @@ def call(function: str, trace: Trace, model: str = "model", **more: Any) -> str:
 
 
 def loading(trace: Trace, files: ModelFiles, name: str = "model") -> str:
-    """Lines that leave the trace's model in a variable. None do for a user's own kind of model."""
+    """Lines that leave the trace's model in a variable. Empty for a user's own kind of model."""
     model = trace.model
     if isinstance(model, ServerModel):
         own = isinstance(model, LlamaModel) and not hasattr(model.vocabulary, "tokenizer")

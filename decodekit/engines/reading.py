@@ -26,10 +26,11 @@ from decodekit.engines.transformers import TRANSFORMERS
 from decodekit.engines.vllm import VLLM
 from decodekit.engines.webui import WEBUI
 
+# The first group is told from a source's keys. The second must be named with `engine=`.
 _RECOGNISED = (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, SILLYTAVERN, WEBUI, CTRANSLATE2, LM_STUDIO)
 _BY_NAME = (OLLAMA_V1, OPENAI, RESPONSES, GEMINI, SGLANG, SGLANG_NATIVE, INTERNLM)
 SOURCES = {engine.name: engine for engine in (*_RECOGNISED, *_BY_NAME)}
-_WARNINGS = 20  # the keys beyond these share one
+_MAX_WARNINGS = 20  # further keys that are left out share one warning
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ def read_settings(source: Any, engine: str | None = None) -> Settings:
         source = files.read_file(source)
     found = import_settings(source, engine)
     lost = list(found.left_out.items())
-    for key, reason in lost[:_WARNINGS]:
+    for key, reason in lost[:_MAX_WARNINGS]:
         warn(f"{shortened(key)} is left out: {reason}.")
-    if rest := [key for key, _ in lost[_WARNINGS:]]:
+    if rest := [key for key, _ in lost[_MAX_WARNINGS:]]:
         warn(f"These are left out too: {shortened(listing(rest), 2000)}.")
     return found.settings
 
@@ -102,7 +103,7 @@ def import_settings(content: Any, engine: str | None = None) -> ImportedSettings
 
 
 def _best_fits(data: Mapping[str, Any], likely: str | None) -> list[Engine]:
-    """The engines that know the most keys. The format breaks a tie, and then whose own they are."""
+    """The engines that know the most keys. Ties go by the format, then by keys not borrowed."""
     scores = {}
     for engine in _RECOGNISED:
         if known := [key for key in map(str, engine.flatten(data)) if engine.knows(key)]:
@@ -123,7 +124,7 @@ def _read(source: Mapping[str, Any], engine: Engine) -> ImportedSettings:
                 refused[key.setting] = error
     engine.finish(draft)
     for name, value in data.items():
-        if name not in engine.keys and (reason := lost_because(engine, name, value)):
+        if name not in engine.keys and (reason := why_left_out(engine, name, value)):
             draft.left_out[name] = reason
     for name, setting in list(draft.taken.items()):
         if not PRESETS[engine.preset].allows(setting, draft.values.get(setting)):
@@ -167,13 +168,15 @@ def _number(value: Any) -> Any:
         return value
 
 
-def lost_because(engine: Engine, name: str, value: Any) -> str | None:
-    """Why a key that is no setting matters, if it does."""
+def why_left_out(engine: Engine, name: str, value: Any) -> str | None:
+    """For a key with no setting: why it may change the text, or None if it cannot."""
     value = _number(value)
-    if engine.is_quiet(name) or value is False or value in (None, "", [], {}):
+    if engine.ignores(name) or value is False or value in (None, "", [], {}):
         return None
-    if name in engine.lacks:
-        return None if value in engine.lacks[name] else "no setting here means exactly the same"
+    if name in engine.unmodelled:
+        return (
+            None if value in engine.unmodelled[name] else "no setting here means exactly the same"
+        )
     if name in OPTIONS and value == OPTIONS[name].default:
         return None
     hint = f". Its key for that is {engine.spellings[name]}" if name in engine.spellings else ""
@@ -181,7 +184,7 @@ def lost_because(engine: Engine, name: str, value: Any) -> str | None:
 
 
 def _settings(draft: SettingsDraft, engine: Engine) -> Settings:
-    """What the author did not choose, or what waits on a setting that is off, draws no warning."""
+    """Defaults, and values for a stage that is off, count as imported, so draw no warning."""
     whole = Settings(engine.preset, **draft.implied | draft.values)
     given = {name: value for name, value in draft.values.items() if not waits(whole, name)}
     rest = {name: (value, IMPORTED) for name, value in whole.given.items() if name not in given}

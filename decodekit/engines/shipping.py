@@ -16,21 +16,20 @@ from decodekit.config.plan import make_plan, switched_on, waits
 from decodekit.config.presets import PRESETS
 from decodekit.config.settings import ARGUMENT, IMPORTED, UNKNOWN, Settings
 from decodekit.engines.base import Engine
-from decodekit.engines.differences import order_differences, prompt_differences
+from decodekit.engines.differences import order_differences, prompt_differences, stop_differences
 from decodekit.engines.llama_cpp import all_samplers
 from decodekit.engines.reading import import_settings
-from decodekit.stages import STAGES
 from decodekit.stages.bans import LogitBias, SuppressTokens
 from decodekit.stages.base import Stage
 from decodekit.tokens.vocabulary import Vocabulary
 
-# What is asked for, and where it ends. A file keeps its own, unless the settings state them.
-OF_THE_TASK = (
+# The output's length, format and end. A file keeps its values unless the settings state them.
+_TASK_SETTINGS = (
     *("max_new_tokens", "max_length", "stop_strings", "eos_token_id", "json_schema", "regex"),
     *("num_return_sequences", "max_input_length", "chat_template_kwargs", "seed"),
 )
-# Some models work only with these, so a file keeps its own in the same way.
-_OF_THE_MODEL = ("forced_bos_token_id", "forced_eos_token_id", "begin_suppress_tokens")
+# Some models work only with these, so a file keeps its values in the same way.
+_MODEL_SETTINGS = ("forced_bos_token_id", "forced_eos_token_id", "begin_suppress_tokens")
 # A model's files often set these, so even their neutral values are written.
 _ALWAYS = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p"),
@@ -43,27 +42,27 @@ _NOT_COMPARED = ("keep_ties", "ties", "exceed", "clamp", "penalize_prompt", "ski
 _BANNING_BIAS = -100  # the lowest that an OpenAI-style request takes
 
 
-class Shipment(NamedTuple):
+class FileChanges(NamedTuple):
     fields: dict[str, Any]  # the engine's keys, with their values
-    replaced: set[str]  # the settings whose old keys go
+    replaced: set[str]  # the settings whose old keys are removed
     no_limit: Mapping[str, Any]  # for a file that is left with no length of its own
 
 
-def shipment(settings: Settings, engine: Engine, present: Mapping[str, Any]) -> Shipment:
-    """`present` has the settings that the file states. Of the task's, equal ones are left alone."""
+def file_changes(settings: Settings, engine: Engine, present: Mapping[str, Any]) -> FileChanges:
+    """`present` has the settings that the file states. Task settings that match are kept."""
     if any(settings.origin(name) == UNKNOWN for name in OPTIONS):
         raise ValueError(
             "These settings came with a text or a reply, and some of them are unknown. State the "
             "ones that you want, with dk.Settings(...)."
         )
     same = {name for name, value in present.items() if value == getattr(settings, name)}
-    stages, stated = _stages(settings), _stated(settings, engine, same)
-    values = _acting(settings, stages, engine) | stated
+    stages, stated = _stages(settings), _task_values(settings, engine, same)
+    values = _decoding_values(settings, stages, engine) | stated
     keys = engine.spellings
     is_on = {name for name, value in values.items() if value != OPTIONS[name].default}
     if lacking := [n for n in values if n in is_on and n not in (*keys, *_SHOWN_BY_STAGES)]:
         raise _refusal(settings, engine, [f"there is no key for {listing(lacking)}."])
-    wanted = {*is_on, *stated, *_ALWAYS, *engine.spells_out}
+    wanted = {*is_on, *stated, *_ALWAYS, *engine.always_written}
     fields = engine.arguments({n: v for n, v in values.items() if n in wanted}, None)
     fields = {key: value for key, value in fields.items() if value is not None}
     if "stop_token_ids" in fields:  # they add to the model's own, unless that is ignored
@@ -72,19 +71,24 @@ def shipment(settings: Settings, engine: Engine, present: Mapping[str, Any]) -> 
         del fields[keys["max_new_tokens"]]
         fields |= engine.no_limit
     fields = json.loads(json.dumps(fields, default=dict))
-    if problems := [*engine.over_limits(values), *_differences(settings, stages, fields, engine)]:
+    if problems := [
+        *engine.over_limits(values),
+        *_read_back_differences(settings, stages, fields, engine),
+    ]:
         raise _refusal(settings, engine, problems)
-    replaced = ({*OPTIONS} - {*OF_THE_TASK, *_OF_THE_MODEL}) | {*stated} | is_on
-    replaced |= settings.given.keys() & {*_OF_THE_MODEL}
+    replaced = ({*OPTIONS} - {*_TASK_SETTINGS, *_MODEL_SETTINGS}) | {*stated} | is_on
+    replaced |= settings.given.keys() & {*_MODEL_SETTINGS}
     replaced |= {"max_new_tokens"} if "max_length" in stated else set()
-    if not settings.sampling and "num_return_sequences" not in same:  # it may be one too many
+    if not settings.sampling and "num_return_sequences" not in same:  # greedy may refuse it
         replaced.add("num_return_sequences")
-    # decodekit's own default length is no choice of anyone's, and nor is transformers' or vLLM's.
+    # The short default lengths of decodekit, transformers and vLLM are not written as a limit.
     lengths = (
         settings.max_new_tokens or settings.engine.new_tokens,
         PRESETS[engine.preset].new_tokens,
     )
-    return Shipment(fields, replaced, engine.no_limit if limits.OPEN_ENDED_STEPS in lengths else {})
+    return FileChanges(
+        fields, replaced, engine.no_limit if limits.OPEN_ENDED_STEPS in lengths else {}
+    )
 
 
 def _refusal(settings: Settings, engine: Engine, problems: list[str]) -> ValueError:
@@ -96,7 +100,7 @@ def _refusal(settings: Settings, engine: Engine, problems: list[str]) -> ValueEr
 
 
 def _stages(settings: Settings) -> list[Stage]:
-    """Those that bear on the choice of a token."""
+    """The stages that affect which token is chosen."""
     ids = (i for _, some in setting_ids(settings.effective()) for i in some)
     size = max(max(ids, default=0) + 1, settings.num_beams)
     # Every engine applies a constraint first, and compiling one would need the tokenizer.
@@ -109,9 +113,11 @@ def _stages(settings: Settings) -> list[Stage]:
     return stages
 
 
-def _stated(settings: Settings, engine: Engine, same: set[str]) -> dict[str, Any]:
-    """Those of `OF_THE_TASK` that somebody chose. No engine has decodekit's random numbers."""
-    chosen = (n for n in OF_THE_TASK if n != "seed" and settings.origin(n) in (ARGUMENT, IMPORTED))
+def _task_values(settings: Settings, engine: Engine, same: set[str]) -> dict[str, Any]:
+    """The task settings that the user chose. A seed means nothing to another engine."""
+    chosen = (
+        n for n in _TASK_SETTINGS if n != "seed" and settings.origin(n) in (ARGUMENT, IMPORTED)
+    )
     stated = {name: getattr(settings, name) for name in chosen if name not in same}
     if settings.origin("max_new_tokens") == IMPORTED:  # it is only its source's default
         stated.pop("max_new_tokens", None)
@@ -132,26 +138,22 @@ def _stated(settings: Settings, engine: Engine, same: set[str]) -> dict[str, Any
     return stated
 
 
-def _acting(settings: Settings, stages: Sequence[Stage], engine: Engine) -> dict[str, Any]:
-    """Every setting of the decoding itself, at its neutral value unless it has a say."""
-    running, usual = [stage.name for stage in stages], Settings(engine.preset)
-    values: dict[str, Any] = {}
-    for name in (name for name in OPTIONS if name not in (*OF_THE_TASK, "max_trace_bytes")):
-        ranks_beams = name == "length_penalty" and settings.has_beams
-        is_idle = name in STAGES and name not in running and not ranks_beams
+def _decoding_values(settings: Settings, stages: Sequence[Stage], engine: Engine) -> dict[str, Any]:
+    """The settings that choose each token, in the form that this engine takes them."""
+    names = (name for name in OPTIONS if name not in (*_TASK_SETTINGS, "max_trace_bytes"))
+    values, usual = engine.values_in_effect(settings, stages, names), Settings(engine.preset)
+    for name in values:
         if waits(settings, name):
-            is_own = name in settings.given and name in engine.spells_out
+            is_own = name in settings.given and name in engine.always_written
             values[name] = getattr(settings if is_own else usual, name)
-        elif not is_idle:
-            values[name] = getattr(settings, name) if switched_on(settings, name) else None
-        # transformers warns of a filter's key, even a neutral one, in a call that does not sample.
-        elif settings.sampling or engine.greedy or not STAGES[name].sampling_only:
+        elif not switched_on(settings, name):
             values[name] = None
     values = {name: OPTIONS[name].default if v is None else v for name, v in values.items()}
+    running = [stage.name for stage in stages]
     values |= {"do_sample": settings.sampling, "order": all_samplers(running)}
     if engine.greedy and not (settings.sampling or settings.has_beams):
         values |= engine.greedy
-    if "logit_bias" in engine.spellings and (banned := _early_bans(stages)[1]):
+    if "logit_bias" in engine.spellings and (banned := _split_bans(stages)[1]):
         biases = dict(values["logit_bias"]) | dict.fromkeys(values["suppress_tokens"], -math.inf)
         values["suppress_tokens"] = ()
         if "suppress_tokens" in engine.spellings:  # JSON has no infinity
@@ -163,7 +165,7 @@ def _acting(settings: Settings, stages: Sequence[Stage], engine: Engine) -> dict
     return values
 
 
-def _early_bans(stages: Sequence[Stage]) -> tuple[list[Stage], set[int]]:
+def _split_bans(stages: Sequence[Stage]) -> tuple[list[Stage], set[int]]:
     """The stages without their bans of single tokens before any filter, and those tokens.
 
     Some engines ban a token by its bias, and others by a list.
@@ -178,16 +180,17 @@ def _early_bans(stages: Sequence[Stage]) -> tuple[list[Stage], set[int]]:
     return [*kept, *stages[len(early) :]], banned
 
 
-def _differences(
+def _read_back_differences(
     settings: Settings, stages: Sequence[Stage], fields: dict[str, Any], engine: Engine
 ) -> Iterator[str]:
+    """How the engine, given these fields, would decode differently from the settings."""
     try:
         theirs = import_settings(engine.nest(dict(fields)), engine.name).settings
-        their_stages, their_bans = _early_bans(_stages(theirs))
+        their_stages, their_bans = _split_bans(_stages(theirs))
     except ValueError as error:
         yield f"it would refuse them. {error}"
         return
-    own_stages, own_bans = _early_bans(stages)
+    own_stages, own_bans = _split_bans(stages)
     own, other = ({stage.name: stage for stage in each} for each in (own_stages, their_stages))
     if own_bans != their_bans:
         yield "it would ban other tokens by suppress_tokens or logit_bias."
@@ -199,9 +202,7 @@ def _differences(
         here, there = _effect(own[name]), _effect(other[name])
         for key in (key for key in here if here[key] != there[key]):
             yield f"{name} would run with {key}={there[key]!r:.60}, not {here[key]!r:.60}."
-    is_waiting = settings.stop_strings and settings.min_new_tokens
-    if is_waiting and settings.engine.stops_wait != theirs.engine.stops_wait:
-        yield "it has another rule for stop_strings before min_new_tokens."
+    yield from stop_differences(settings, settings.engine, theirs.engine, engine.name)
 
 
 def _effect(stage: Stage) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from decodekit.engines.webui import WEBUI, read_range
 
 
 def _ids(text: str) -> list[int] | None:
-    """Its way to name tokens exactly is a list in square brackets."""
+    """SillyTavern writes token ids as a list in square brackets. Anything else is text."""
     return json.loads(text) if re.fullmatch(r"\s*\[\s*\d+(\s*,\s*\d+)*\s*\]\s*", text) else None
 
 
@@ -76,11 +76,11 @@ SILLYTAVERN = Engine(
     "sillytavern",
     None,
     _KEYS,
-    lacks={**WEBUI.lacks, "encoder_rep_pen": (1,), "rep_pen_slope": (0, 1)}
+    unmodelled={**WEBUI.unmodelled, "encoder_rep_pen": (1,), "rep_pen_slope": (0, 1)}
     | dict.fromkeys(names("rep_pen_decay skew"), (0,))
     | off_when_empty("dynatemp json_schema grammar ignore_eos_token global_banned_tokens"),
-    quiet=(
-        *WEBUI.quiet,
+    ignored=(
+        *WEBUI.ignored,
         *names(
             "name max_length truncation_length min_temp max_temp rep_pen_size min_keep samplers "
             "sampler_order samplers_priorities skip_special_tokens spaces_between_special_tokens "
@@ -90,8 +90,8 @@ SILLYTAVERN = Engine(
     ),
     borrowed=(
         *WEBUI.keys,
-        *WEBUI.lacks,
-        *WEBUI.quiet,
+        *WEBUI.unmodelled,
+        *WEBUI.ignored,
         *LLAMA_CPP.keys,
         *names("max_length json_schema grammar skip_special_tokens"),
     ),
@@ -115,7 +115,7 @@ BACK_ENDS = {
         # A range of 0 is passed on as it is, and llama-server takes that for off.
         | {"rep_pen_range": EngineKey("repeat_last_n")}
         | {"dry_penalty_last_n": EngineKey("dry_penalty_last_n")},
-        quiet=(*SILLYTAVERN.quiet, *_NOT_SENT_TO_LLAMA),
+        ignored=(*SILLYTAVERN.ignored, *_NOT_SENT_TO_LLAMA),
         defaults={"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repeat_last_n": -1},
         finish=LLAMA_CPP.finish,
     ),

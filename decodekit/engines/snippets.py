@@ -12,7 +12,7 @@ from decodekit.engines import own
 from decodekit.engines.base import Engine
 from decodekit.engines.call import CodeCall, as_written, literal, stage_code
 from decodekit.engines.ctranslate2 import CTRANSLATE2
-from decodekit.engines.differences import order_differences, prompt_differences
+from decodekit.engines.differences import order_differences, prompt_differences, stop_differences
 from decodekit.engines.internlm import INTERNLM
 from decodekit.engines.llama_cpp import LLAMA_CPP
 from decodekit.engines.ollama import OLLAMA
@@ -24,10 +24,10 @@ from decodekit.stages.bans import BadWords
 from decodekit.stages.own.custom import Custom
 from decodekit.trace import Trace
 
-_WRITTEN = {
+_TARGETS = {
     engine.name: engine for engine in (TRANSFORMERS, VLLM, LLAMA_CPP, OLLAMA, CTRANSLATE2, INTERNLM)
 }
-ENGINES = ("decodekit", *_WRITTEN)
+ENGINES = ("decodekit", *_TARGETS)
 CAVEAT = "# Note: "
 # These reach the code through the prompt or the stages, or do not belong in it.
 _NOT_PASSED = (
@@ -48,12 +48,12 @@ def snippet(trace: Trace, engine: str = "decodekit", *, ending: str | None = Non
     if engine == "decodekit":
         code = own.write(trace, files, ending)
     else:
-        target = _WRITTEN[engine]
+        target = _TARGETS[engine]
         if trace.prompt.source and not target.runs_encoders:
-            able = " or ".join(name for name, other in _WRITTEN.items() if other.runs_encoders)
+            able = " or ".join(name for name, other in _TARGETS.items() if other.runs_encoders)
             return f"{CAVEAT}{engine} cannot run this encoder-decoder model. Use {able}.\n"
-        call = CodeCall(trace, files, _acting(trace, target))
-        code = _written(call, target)
+        call = CodeCall(trace, files, _call_values(trace, target))
+        code = _engine_code(call, target)
         caveats += call.notes
     connected = engine == "decodekit" and trace.model and trace.model.backend == "server"
     if trace.logits_from != "model" and not connected and literal(files.base.name) in code:
@@ -76,7 +76,7 @@ def _own_stages(trace: Trace, engine: str) -> Iterator[str]:
             yield f"your own stage {stage.name!r} is left out."
 
 
-def _written(call: CodeCall, engine: Engine) -> str:
+def _engine_code(call: CodeCall, engine: Engine) -> str:
     assert engine.write
     _start_after_fork(call)
     engine.adapt(call)
@@ -91,19 +91,15 @@ def _written(call: CodeCall, engine: Engine) -> str:
         call.values["do_sample"] = sampling
     elif not sampling:
         call.values |= engine.greedy
-    call.notes += _differences(call, engine)
+    call.notes += _plan_differences(call, engine)
     return engine.write(call, engine.arguments(call.values, call))
 
 
-def _acting(trace: Trace, engine: Engine) -> dict[str, Any]:
-    """Every setting, at its neutral value unless it had a say in the run."""
+def _call_values(trace: Trace, engine: Engine) -> dict[str, Any]:
+    """The run's settings, as the call's arguments start out."""
     settings, running = trace.settings, {stage.name: stage for stage in trace.stages}
-    values = {name: getattr(settings, name) for name in OPTIONS if name not in _NOT_PASSED}
-    for name in [name for name in values if name in STAGES and name not in running]:
-        if STAGES[name].sampling_only and not settings.sampling and engine.greedy is None:
-            del values[name]
-        elif name != "length_penalty" or not settings.has_beams:
-            values[name] = OPTIONS[name].default
+    names = (name for name in OPTIONS if name not in _NOT_PASSED)
+    values = engine.values_in_effect(settings, trace.stages, names)
     if isinstance(stage := running.get("bad_words_ids"), BadWords):
         # Engines differ on whether EOS can be a bad word, but all can suppress it.
         ends = {(i,) for i in settings.eos_token_id} & set(stage.bad_words_ids)
@@ -113,6 +109,7 @@ def _acting(trace: Trace, engine: Engine) -> dict[str, Any]:
 
 
 def _start_after_fork(call: CodeCall) -> None:
+    """The engine gets the fork's tokens as input, so its lengths count from after them."""
     values, count = call.values, len(call.fork)
     if not count:
         return
@@ -131,7 +128,7 @@ def _is_needed(call: CodeCall, engine: Engine, name: str) -> bool:
     """Whether the engine might use another value if it were given none."""
     settings, model, value = call.trace.settings, call.trace.model, call.values[name]
     config = model.generation_config if model else {}
-    if name in engine.spells_out or name in ("max_new_tokens", "max_length"):
+    if name in engine.always_written or name in ("max_new_tokens", "max_length"):
         return True
     if name == "eos_token_id":
         usual = None if config.get(name) is None else token_ids(name, config[name])
@@ -144,6 +141,7 @@ def _is_needed(call: CodeCall, engine: Engine, name: str) -> bool:
 
 
 def _is_taken(call: CodeCall, engine: Engine, name: str) -> bool:
+    """Whether the engine accepts this value. If not, the call gets a note."""
     value, taken = call.values[name], name in engine.spellings
     try:
         if taken and PRESETS[engine.preset].has(name):
@@ -156,7 +154,7 @@ def _is_taken(call: CodeCall, engine: Engine, name: str) -> bool:
     return taken
 
 
-def _differences(call: CodeCall, engine: Engine) -> Iterator[str]:
+def _plan_differences(call: CodeCall, engine: Engine) -> Iterator[str]:
     """Where the same values would still act differently, found by planning them in the preset."""
     trace, rules, name = call.trace, PRESETS[engine.preset], engine.name
     values: dict[str, Any] = {"eos_token_id": trace.settings.eos_token_id} | call.values
@@ -165,9 +163,7 @@ def _differences(call: CodeCall, engine: Engine) -> Iterator[str]:
         values.pop("num_return_sequences", None)
     try:
         settings = Settings(engine.preset, **values)
-        stages = make_plan(
-            settings, trace.vocabulary, len(trace.prompt.ids) + len(call.fork)
-        ).stages
+        stages = make_plan(settings, trace.vocabulary, call.input_length).stages
     except ValueError as error:
         yield f"{name} may refuse this call: {str(error)!r}"
         return
@@ -187,8 +183,6 @@ def _differences(call: CodeCall, engine: Engine) -> Iterator[str]:
             yield f"in {name}, {stage} does not see the fork, which is part of the prompt there."
     if settings.json_schema or settings.regex:
         yield f"{name} has its own rules for a constraint's whitespace and tokens."
-        yield from [f"{name} starts the constraint anew after the fork."] * bool(call.fork)
-    waiting = settings.stop_strings and settings.min_new_tokens
-    if waiting and rules.stops_wait != trace.settings.engine.stops_wait:
-        when = "only after" if rules.stops_wait else "even before"
-        yield f"in {name}, a stop string ends the text {when} min_new_tokens."
+        if call.fork:
+            yield f"{name} starts the constraint anew after the fork."
+    yield from stop_differences(settings, trace.settings.engine, rules, name)

@@ -81,12 +81,12 @@ TRANSFORMERS = Engine(
             "logit_bias", _read_bias, lambda pairs, _: [[[i], bias] for i, bias in pairs] or None
         ),
     },
-    lacks={name: (off,) for name, off in NOT_MODELLED.items() if name != "sequence_bias"}
+    unmodelled={name: (off,) for name, off in NOT_MODELLED.items() if name != "sequence_bias"}
     | {"diversity_penalty": (0,)}
     | off_when_empty(
         "forced_decoder_ids force_words_ids constraints dola_layers token_healing max_time"
     ),
-    quiet=names(
+    ignored=names(
         "_* transformers_version bos_token_id pad_token_id decoder_start_token_id use_cache "
         "cache_implementation cache_config max_cache_len return_legacy_cache output_* "
         "return_dict_in_generate remove_invalid_values low_memory compile_config disable_compile "

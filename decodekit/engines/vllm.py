@@ -26,16 +26,16 @@ from decodekit.engines.base import (
 from decodekit.engines.call import CodeCall, Expression, inline, lines, literal
 from decodekit.engines.weights import Location
 
-_BIAS = 100.0  # it clamps a bias to this size
-_RULES = ("json", "regex")  # of structured_outputs; older versions call them guided_json and so on
-_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the limits that it can be given
+_MAX_BIAS = 100.0  # vLLM clamps a bias to this size
+_CONSTRAINTS = ("json", "regex")  # of structured_outputs; guided_json and so on in older versions
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank can have
 # What any server with OpenAI's routes accepts, besides settings.
-OPENAI_QUIET = names(
+OPENAI_IGNORED = names(
     "model prompt messages stream stream_options logprobs top_logprobs echo suffix user metadata "
     "store service_tier parallel_tool_calls extra_body extra_headers timeout prompt_cache_key "
     "safety_identifier tools"
 )
-OPENAI_LACKS: dict[str, tuple[Any, ...]] = {
+OPENAI_UNMODELLED: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
     "tool_choice": ("auto", "none"),
     "reasoning_effort": (),
@@ -48,7 +48,7 @@ def with_extra_body(data: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(extra, Mapping):
         raise ValueError(f"extra_body must be a mapping, not {type(extra).__name__}.")
     flat = {**data, **extra}
-    # A schema in OpenAI's wrapping goes by the name of the setting.
+    # A schema inside `response_format` is read as `json_schema`.
     with suppress(LookupError, TypeError):
         flat["json_schema"] = flat["response_format"]["json_schema"]["schema"]
         del flat["response_format"]
@@ -70,8 +70,8 @@ def with_response_format(fields: dict[str, Any]) -> dict[str, Any]:
 def _flatten(data: Mapping[str, Any]) -> Mapping[str, Any]:
     flat = dict(with_extra_body(data))
     if isinstance(given := flat.get("structured_outputs"), Mapping):
-        flat |= {f"guided_{kind}": given[kind] for kind in _RULES if kind in given}
-        flat["structured_outputs"] = {k: v for k, v in given.items() if k not in _RULES}
+        flat |= {f"guided_{kind}": given[kind] for kind in _CONSTRAINTS if kind in given}
+        flat["structured_outputs"] = {k: v for k, v in given.items() if k not in _CONSTRAINTS}
     return flat
 
 
@@ -84,7 +84,7 @@ def take_tools(draft: SettingsDraft) -> None:
 
 
 def _clamped(value: Any, _: Any = None) -> dict[int, float]:
-    return {i: max(-_BIAS, min(bias, _BIAS)) for i, bias in biases("logit_bias", value)}
+    return {i: max(-_MAX_BIAS, min(bias, _MAX_BIAS)) for i, bias in biases("logit_bias", value)}
 
 
 def _read_words(words: Any) -> None:
@@ -115,7 +115,7 @@ def _adapt(call: CodeCall) -> None:
     # It strips a bad word's leading whitespace, which leaves nothing of some.
     blank = [w for w in values["bad_words_ids"] if _write_words((w,), call) == [""]]
     values["bad_words_ids"] = tuple(w for w in values["bad_words_ids"] if w not in blank)
-    call.bias_bans(values.pop("suppress_tokens") + tuple(w[0] for w in blank if len(w) == 1))
+    call.ban_by_bias(values.pop("suppress_tokens") + tuple(w[0] for w in blank if len(w) == 1))
     if any(len(word) > 1 for word in blank):
         notes.append("vllm cannot ban a run of several whitespace tokens.")
     if values["bad_words_ids"]:
@@ -123,8 +123,8 @@ def _adapt(call: CodeCall) -> None:
             "vllm takes bad words as text. It bans each with no leading space, and also with one "
             "if that takes as many tokens."
         )
-    if any(_BIAS < abs(bias) < math.inf for _, bias in values["logit_bias"]):
-        notes.append(f"vllm limits a bias to ±{_BIAS:g}.")
+    if any(_MAX_BIAS < abs(bias) < math.inf for _, bias in values["logit_bias"]):
+        notes.append(f"vllm limits a bias to ±{_MAX_BIAS:g}.")
 
 
 def _loading(call: CodeCall) -> tuple[str, str]:
@@ -157,7 +157,7 @@ def _write(call: CodeCall, arguments: dict[str, Any]) -> str:
     if call.unencoded_chat:
         run = f"chat(\n{lines(call.chat_arguments)}    sampling_params=params,\n)"
     imports = "from vllm.lora.request import LoRARequest\n" * bool(request)
-    for kind in (kind for kind in _RULES if f"guided_{kind}" in arguments):
+    for kind in (kind for kind in _CONSTRAINTS if f"guided_{kind}" in arguments):
         rule = literal(arguments.pop(f"guided_{kind}"))
         arguments["structured_outputs"] = Expression(f"StructuredOutputsParams({kind}={rule})")
         imports += "from vllm.sampling_params import StructuredOutputsParams\n"
@@ -192,14 +192,14 @@ VLLM = Engine(
         "json_schema": alias("json_schema"),
         "seed": alias("seed", read_seed),
     },
-    lacks=OPENAI_LACKS
+    unmodelled=OPENAI_UNMODELLED
     | {"best_of": (1,), "length_penalty": (1,)}
     | off_when_empty(
         "use_beam_search structured_outputs guided_choice guided_grammar "
         "logits_processors include_stop_str_in_output chat_template documents"
     ),
-    quiet=(
-        *OPENAI_QUIET,
+    ignored=(
+        *OPENAI_IGNORED,
         *names(
             "ignore_eos prompt_logprobs return_token_ids return_tokens_as_token_ids request_id "
             "skip_special_tokens spaces_between_special_tokens add_special_tokens priority "
@@ -213,5 +213,5 @@ VLLM = Engine(
     write=_write,
     adapt=_adapt,
     greedy={"temperature": 0},
-    most={"stop_strings": 4, "allowed_token_ids": 1024, "logit_bias": 1024},
+    max_entries={"stop_strings": 4, "allowed_token_ids": 1024, "logit_bias": 1024},
 )

@@ -33,6 +33,7 @@ _STAGES = {
 
 
 def read_range(size: Any) -> Any:
+    """A range of 0 is the whole text."""
     return -1 if size == 0 else size
 
 
@@ -80,18 +81,18 @@ WEBUI = Engine(
         "sampler_priority": EngineKey("order", _priority),
         "seed": EngineKey("seed", read_seed),
     },
-    lacks=dict.fromkeys(names("tfs encoder_repetition_penalty guidance_scale"), (1,))
+    unmodelled=dict.fromkeys(names("tfs encoder_repetition_penalty guidance_scale"), (1,))
     | dict.fromkeys(names("top_a smoothing_factor penalty_alpha"), (0,))
     | {"adaptive_target": (0, -0.01, -1)}
     | off_when_empty("dynamic_temperature grammar_string custom_token_bans"),
     # All but the first two are read only while a key above is on.
-    quiet=names(
+    ignored=names(
         "temperature_last add_bos_token dynatemp_low dynatemp_high dynatemp_exponent "
         "smoothing_curve adaptive_decay negative_prompt"
     ),
     borrowed=(
         *TRANSFORMERS.keys,
-        *TRANSFORMERS.lacks,
+        *TRANSFORMERS.unmodelled,
         *names("seed frequency_penalty presence_penalty top_n_sigma xtc_probability xtc_threshold"),
     ),
     defaults={

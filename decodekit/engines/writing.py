@@ -13,8 +13,8 @@ from decodekit.checks.wording import shortened, warn
 from decodekit.config.settings import Settings
 from decodekit.engines import files, modelfile
 from decodekit.engines.base import Engine
-from decodekit.engines.reading import SOURCES, import_settings, lost_because
-from decodekit.engines.shipping import shipment
+from decodekit.engines.reading import SOURCES, import_settings, why_left_out
+from decodekit.engines.shipping import file_changes
 from decodekit.storage.files import as_path, explained, replacing
 
 # Each engine that can be written for, and the usual name of its file.
@@ -44,7 +44,7 @@ def write_settings(
     with explained("read", file):
         old = files.read_file(file) if file.exists() else b""
     present = _settings_in(old, target)
-    fields, replaced, no_limit = shipment(settings, target, present)
+    fields, replaced, no_limit = file_changes(settings, target, present)
     if not {"max_new_tokens", "max_length"} & {*present, *replaced}:
         fields = fields | dict(no_limit)
     stale = {name for name, key in target.keys.items() if key.setting in replaced}
@@ -63,7 +63,7 @@ def write_settings(
     with replacing(file) as out:
         out.write(data)
     for name, value in target.flatten(content).items():
-        if name in target.lacks and lost_because(target, name, value):
+        if name in target.unmodelled and why_left_out(target, name, value):
             warn(f"{file.name} keeps its {name}, which may change the text.")
     now = _settings_in(data, target)
     for name in (name for name in _TOKEN_LISTS if present.get(name) and not now.get(name)):
@@ -74,7 +74,7 @@ def write_settings(
 def _settings_in(content: bytes, engine: Engine) -> Mapping[str, Any]:
     try:
         return import_settings(content, engine.name).settings.given
-    except ValueError:  # the file is new, or has a bad value that may be about to go
+    except ValueError:  # the file is new, or has a bad value that may be overwritten
         return {}
 
 
@@ -98,7 +98,7 @@ def _with_fields(text: str, fields: dict[str, Any], stale: set[str], engine: Eng
     if not isinstance(content, dict):
         raise ValueError("It does not hold a JSON object.")
     files.check_neighbours(content)
-    stale = stale - {"bad_words"}  # they are text, so no settings can have stood for them
+    stale = stale - {"bad_words"}  # they are text, which no setting replaces
     if stale & {"json_schema", "guided_regex"}:
         stale = stale | set(_ALSO_CONSTRAIN)
     flat = engine.flatten(content)
