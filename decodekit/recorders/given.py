@@ -9,18 +9,18 @@ from decodekit.config.plan import Plan
 from decodekit.config.settings import RANDOM, UNKNOWN, Settings
 from decodekit.loop import Run
 from decodekit.results.row import Row
-from decodekit.results.step import Sequence as Outcome
+from decodekit.results.step import Sequence as ResultSequence
 from decodekit.search.base import Pick
 from decodekit.stages import STAGES
 from decodekit.tokens.prefix import Prompt
 
-_DECIDING = ("do_sample", "stop_strings", *(name for name in OPTIONS if name in STAGES))
-# From a step's rows, the raw ones and the outputs of stages that are not to be replayed.
-Reading = Callable[[list[Row]], tuple[list[Row], Mapping[int, list[Row]]]]
+_DECODING_SETTINGS = ("do_sample", "stop_strings", *(name for name in OPTIONS if name in STAGES))
+# A step's given rows -> its raw rows, and by place the outputs of stages that cannot be replayed.
+RowMapper = Callable[[list[Row]], tuple[list[Row], Mapping[int, list[Row]]]]
 
 
-class Route(NamedTuple):
-    """One output."""
+class Output(NamedTuple):
+    """One sequence that an engine generated."""
 
     token_ids: Sequence[int]
     rows: Iterable[Row]  # from which each token was picked
@@ -30,33 +30,36 @@ class Route(NamedTuple):
 
 def with_unknown(settings: Settings) -> Settings:
     """What was not given has no stage, and the origin "unknown". A new run fills it in."""
-    lacking = (name for name in _DECIDING if name not in settings.given)
+    lacking = (name for name in _DECODING_SETTINGS if name not in settings.given)
     unknown = {name: (OPTIONS[name].default, UNKNOWN) for name in lacking}
     return settings.inherit({**settings.inherited, **unknown})
 
 
-def with_shown(settings: Settings, values: Mapping[str, Any], origin: str) -> Settings:
-    """Add what the output itself shows."""
+def with_values(settings: Settings, values: Mapping[str, Any], origin: str) -> Settings:
+    """Add inherited values, such as those inferred from the output."""
     return settings.inherit({**settings.inherited, **{k: (v, origin) for k, v in values.items()}})
 
 
 def with_seed(settings: Settings) -> Settings:
-    """It only keys the draws of a comparison or a rerun, which should repeat."""
-    return with_shown(settings, {"seed": 0}, RANDOM) if settings.seed is None else settings
+    """A fixed seed, if there is none, so that comparisons and reruns repeat."""
+    return with_values(settings, {"seed": 0}, RANDOM) if settings.seed is None else settings
 
 
 def follow(
-    plan: Plan, prompt: Prompt, routes: Sequence[Route], reading: Reading = lambda rows: (rows, {})
-) -> tuple[Run, tuple[Outcome, ...]]:
-    """Take the loop along these tokens."""
-    run, rows = Run(plan, prompt), [iter(route.rows) for route in routes]
-    run.search.live = [branch for branch in run.search.live if routes[branch.sample].token_ids]
-    for t in range(max(len(route.token_ids) for route in routes)):
-        live = [routes[sample].token_ids for sample in run.search.samples]
+    plan: Plan,
+    prompt: Prompt,
+    outputs: Sequence[Output],
+    map_rows: RowMapper = lambda rows: (rows, {}),
+) -> tuple[Run, tuple[ResultSequence, ...]]:
+    """Run the loop with these tokens as its picks."""
+    run, rows = Run(plan, prompt), [iter(output.rows) for output in outputs]
+    run.search.live = [branch for branch in run.search.live if outputs[branch.sample].token_ids]
+    for t in range(max(len(output.token_ids) for output in outputs)):
+        live = [outputs[sample].token_ids for sample in run.search.samples]
         picks = [Pick(row, ids[t], stop=t == len(ids) - 1) for row, ids in enumerate(live)]
-        raw, effects = reading([next(rows[sample]) for sample in run.search.samples])
+        raw, effects = map_rows([next(rows[sample]) for sample in run.search.samples])
         run.advance(raw, picks, effects)
     return run, tuple(
         replace(s, finish_reason=r.finish_reason, text=s.text if r.text is None else r.text)
-        for s, r in zip(run.search.sequences(), routes, strict=True)
+        for s, r in zip(run.search.sequences(), outputs, strict=True)
     )

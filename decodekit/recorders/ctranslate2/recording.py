@@ -25,7 +25,7 @@ from decodekit.stages.penalties import RepetitionPenalty
 from decodekit.trace import Trace
 
 _PRESET = "ctranslate2"
-_STEERING = ("forced_token_ids", "stages", "order", "num_return_sequences")
+_UNSUPPORTED = ("forced_token_ids", "stages", "order", "num_return_sequences")
 _BANNED = -1e9  # the engine writes the lowest float over a banned logit
 _BANS = ("min_new_tokens", "no_repeat_ngram_size", "suppress_tokens", "bad_words_ids")
 
@@ -96,7 +96,7 @@ def _recordable(settings: Settings) -> Settings:
         raise ValueError(f"CTranslate2 follows its own rules, not the {settings.preset} preset.")
     if settings.has_beams:
         raise ValueError("num_beams cannot be recorded: CTranslate2 reports no steps of a beam.")
-    for name in _STEERING:
+    for name in _UNSUPPORTED:
         if switched_on(settings, name):
             raise ValueError(
                 f"{name} cannot be recorded: CTranslate2 reports one sequence, and cannot be "
@@ -107,13 +107,14 @@ def _recordable(settings: Settings) -> Settings:
 
 def _options(model: CTranslate2Model, run: Run) -> dict[str, Any]:
     settings, steps = run.plan.settings, run.plan.max_steps
-    # The engine's penalties see the prompt only if it walks through it, and lengths count that.
-    walked = len(run.prompt.ids) - 1 if settings.penalize_prompt else 0
+    # The engine's penalties see the prompt only if it steps through it, and lengths count that.
+    prompt_steps = len(run.prompt.ids) - 1 if settings.penalize_prompt else 0
     banned = [*zip(settings.suppress_tokens), *settings.bad_words_ids]
     options = {
         "include_prompt_in_result": bool(settings.penalize_prompt),
-        "max_length": walked + steps,
-        "min_length": settings.min_new_tokens and walked + min(settings.min_new_tokens, steps),
+        "max_length": prompt_steps + steps,
+        "min_length": settings.min_new_tokens
+        and prompt_steps + min(settings.min_new_tokens, steps),
         "end_token": list(settings.eos_token_id),
         "repetition_penalty": settings.repetition_penalty,
         "no_repeat_ngram_size": settings.no_repeat_ngram_size,
@@ -131,8 +132,8 @@ def _drive(model: CTranslate2Model, feed: EngineFeed, run: Run) -> Iterator[tupl
     if _draws(run.plan.settings):
         ctranslate2.set_random_seed(run.plan.seed % (2**32 - 1))  # 2³² − 1 means unseeded
     has_bans = any(switched_on(run.plan.settings, name) for name in _BANS)
-    as_they_come = zip(iter(feed.take, None), repeat(None))
-    for token, own in _with_own_logits(model, feed, run) if has_bans else as_they_come:
+    streamed = zip(iter(feed.take, None), repeat(None))
+    for token, own in _with_own_logits(model, feed, run) if has_bans else streamed:
         _check(token.logits, len(run.steps))
         logits = _before_penalty(run, token.logits)
         if own is not None:

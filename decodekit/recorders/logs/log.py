@@ -23,7 +23,7 @@ from decodekit.trace import Trace
 Place = tuple[int, int]  # in the file: an offset and a size
 
 
-class Shelf:
+class SpillFile:
     """Keeps values out of memory. The source may be gone, or changed, when a reply is opened."""
 
     def __init__(self) -> None:
@@ -51,13 +51,13 @@ class Log:
     def __init__(
         self,
         rows: list[tuple[LogRow, Place]],
-        shelf: Shelf,
+        spill: SpillFile,
         skipped: list[Skipped],
         model: Model | None,
     ) -> None:
         rows.sort(key=lambda pair: pair[0].line)
         self.rows, self._places = [row for row, _ in rows], [place for _, place in rows]
-        self.skipped, self.model, self._shelf = sorted(skipped), model, shelf
+        self.skipped, self.model, self._spill = sorted(skipped), model, spill
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -69,10 +69,10 @@ class Log:
         return (self[index] for index in range(len(self)))
 
     def open(self, index: int, model: Model | None, uses_entries: bool = True) -> Trace:
-        """A reply always opens. What does not fit it is left out, one thing at a time."""
+        """On an error, it tries again without the model, the request or the log-probabilities."""
         if not -len(self) <= (index := Number(whole=True)("The index", index)) < len(self):
             raise IndexError(f"The log has {len(self):,} replies, so none has the index {index}.")
-        exchange: Exchange = self._shelf.get(self._places[index])
+        exchange: Exchange = self._spill.get(self._places[index])
         bare = exchange._replace(request={}, reply=replace(exchange.reply, settings=None))
         notes: tuple[str, ...] = ()
         for source, own, has_entries, without in (

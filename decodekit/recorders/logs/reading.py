@@ -10,13 +10,13 @@ from tqdm.auto import tqdm
 from decodekit.checks.sources import is_path
 from decodekit.checks.wording import warn
 from decodekit.models.base import Model, check_model
-from decodekit.recorders.logs.log import Log, Place, Shelf
+from decodekit.recorders.logs.log import Log, Place, SpillFile
 from decodekit.recorders.logs.rows import LogRow, row_of
 from decodekit.recorders.responses.exchanges import Exchange, exchanges
 from decodekit.recorders.responses.scanning import Found, Skipped
 from decodekit.recorders.responses.sources import values_in
 
-_MOST_SKIPPED = 100_000  # in a row
+_MAX_SKIPPED = 100_000  # in a row
 
 
 def read_log(path_or_iterable: Any, model: Model | None = None, *, progress: bool = True) -> Log:
@@ -27,7 +27,7 @@ def read_log(path_or_iterable: Any, model: Model | None = None, *, progress: boo
     """
     if model is not None:
         check_model(model)
-    source, shelf = path_or_iterable, Shelf()
+    source, spill = path_or_iterable, SpillFile()
     size = Path(source).expanduser().stat().st_size if is_path(source) else None
     total = len(source) if isinstance(source, list | tuple | pd.DataFrame | pd.Series) else size
     units: dict[str, Any] = (
@@ -39,17 +39,17 @@ def read_log(path_or_iterable: Any, model: Model | None = None, *, progress: boo
         values = values_in(_records(source), int if size is None else bar.update)
         try:
             in_a_row = 0
-            for item in exchanges(values, _Requests(shelf)):
+            for item in exchanges(values, _Requests(spill)):
                 if isinstance(row := _row(item), Skipped):
                     skipped.append(row)
-                    if (in_a_row := in_a_row + 1) > _MOST_SKIPPED:
+                    if (in_a_row := in_a_row + 1) > _MAX_SKIPPED:
                         raise ValueError(
-                            f"This is no log: {_MOST_SKIPPED:,} lines in a row hold no reply. Of "
+                            f"This is no log: {_MAX_SKIPPED:,} lines in a row hold no reply. Of "
                             f"line {row.line:,}, {row.reason}."
                         )
                 else:
                     in_a_row = 0
-                    rows.append((row, shelf.put(item)))
+                    rows.append((row, spill.put(item)))
                 if size is None:
                     bar.update()
         except KeyboardInterrupt:
@@ -57,7 +57,7 @@ def read_log(path_or_iterable: Any, model: Model | None = None, *, progress: boo
     if skipped and not rows:
         line, reason = min(skipped)
         warn(f"No reply was found. See log.skipped; of line {line:,}, {reason.rstrip('.')}.")
-    return Log(rows, shelf, skipped, model)
+    return Log(rows, spill, skipped, model)
 
 
 def _row(item: Exchange | Skipped) -> LogRow | Skipped:
@@ -79,17 +79,17 @@ def _records(source: Any) -> Any:
 
 
 class _Requests(MutableMapping[Any, Found]):
-    """A Batch's requests wait on the shelf, since all of them come before the first result."""
+    """A Batch's requests wait in the spill file, since all of them come before the first result."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._places = shelf, dict[Any, Place]()
+    def __init__(self, spill: SpillFile) -> None:
+        self._spill, self._places = spill, dict[Any, Place]()
 
     def __getitem__(self, key: Any) -> Found:
-        found: Found = self._shelf.get(self._places[key])
+        found: Found = self._spill.get(self._places[key])
         return found
 
     def __setitem__(self, key: Any, found: Found) -> None:
-        self._places[key] = self._shelf.put(found)
+        self._places[key] = self._spill.put(found)
 
     def __delitem__(self, key: Any) -> None:
         del self._places[key]

@@ -17,7 +17,7 @@ from decodekit.trace import Trace
 _COLUMNS = ("count", "share", "where", "suggestion", "engine", "examples", "message", "by_engine")
 _EXAMPLES = 5
 _GROUPS = 12  # of a column's commonest values
-# Many groups are tried, so the one that is named has to stand out far, and be worth naming.
+# Many groups are tested, so one is named only if its rate is this far above the others'.
 _STANDARD_ERRORS, _RATIO = 3.5, 2
 
 
@@ -54,7 +54,7 @@ def _cure(trace: Trace, row: LogRow) -> dict[str, Any]:
 
 
 def _groups(frame: pd.DataFrame) -> Iterator[tuple[str, "pd.Series[bool]", "pd.Series[bool]"]]:
-    """A description, the replies that it fits, and those of which that is known."""
+    """A description, a mask of the replies that it fits, and one of those with a known value."""
     everything = pd.Series(True, frame.index)
     for name in ("model", *(name for name in SETTINGS if name in frame), "engine"):
         for value in frame[name].value_counts().index[:_GROUPS]:

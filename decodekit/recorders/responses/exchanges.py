@@ -14,23 +14,23 @@ from decodekit.recorders.responses.reply import Choice, Reply
 from decodekit.recorders.responses.scanning import Found, Skipped, scan
 
 PROMPT_KEYS = ("messages", "prompt", "input", "contents", "input_ids", "text")
-# Where a record keeps the two, most telling first.
+# The keys under which a record may hold its reply and its request, likeliest first.
 _REPLY_KEYS = (
     *("response", "reply", "res", "completion", "output", "result", "answer", "chunks"),
     *("response_body", "body", "data", "text"),
 )
 _REQUEST_KEYS = ("request", "req", "request_body", "input", "kwargs", "payload", "body")
-_NESTED = ("{", "[", "data:", "event:", "HTTP/")
-_OPEN_STREAMS = 256  # past this many at once, the oldest is taken to be cut
+_JSON_STARTS = ("{", "[", "data:", "event:", "HTTP/")
+_MAX_OPEN_STREAMS = 256  # past this many at once, the oldest is taken to be cut
 _DEPTH = 4
-_ALONE = "it is a request with no reply of a server"
+_NO_REPLY = "it is a request with no reply of a server"
 
 
 class Exchange(NamedTuple):
     line: int
     reply: Reply
     request: Mapping[str, Any]  # empty if it is unknown
-    is_whole_request: bool = True  # or just those of its fields that a record happens to have
+    is_whole_request: bool = True  # False if only some of its fields were logged
 
 
 class _Failure(NamedTuple):
@@ -43,18 +43,18 @@ class _Failure(NamedTuple):
 def exchanges(
     values: Iterable[Found | Skipped], batch: MutableMapping[Any, Found] | None = None
 ) -> Iterator[Exchange | Skipped]:
-    """A stream comes when it has ended, so lines can be out of order.
+    """A stream is yielded when it has ended, so lines can be out of order.
 
     `batch` holds the lines of a Batch's input by their custom_id, until their results come.
     """
     batch = {} if batch is None else batch
     yield from _joined(item for value in values for item in _unwrapped(value, batch))
-    yield from (Skipped(found.line, _ALONE) for found in batch.values())
+    yield from (Skipped(found.line, _NO_REPLY) for found in batch.values())
 
 
 def request_in(value: Any) -> Mapping[str, Any] | None:
     """It may be JSON in a string, or be the body of a record that also has the URL."""
-    value = next(iter(_nested(value)), None) if isinstance(value, str) else value
+    value = next(iter(_parsed(value)), None) if isinstance(value, str) else value
     if isinstance(value, dict) and value.keys().isdisjoint(PROMPT_KEYS):
         inner = (request_in(value.get(key)) for key in ("body", "json", "data"))
         return next(filter(None, inner), value)
@@ -67,14 +67,14 @@ def _unwrapped(
     if isinstance(found, Skipped):
         return [found]
     line, record = found
-    if isinstance(record, str) and len(inner := _nested(record)) == 1:  # it was encoded twice
+    if isinstance(record, str) and len(inner := _parsed(record)) == 1:  # it was encoded twice
         record = inner[0]
     try:
         if reader_of(record) and "request" not in record and "messages" not in record:
             reply = read_document(record, line)
             # llama-server's own reply has its prompt, and the Responses API's has settings.
             is_flat = "prompt" in record and reply.form not in ("llama.cpp", "openai-responses")
-            return [Exchange(line, reply, _known(record) if is_flat else {}, False)]
+            return [Exchange(line, reply, _request_fields(record) if is_flat else {}, False)]
         if isinstance(record, dict) and "custom_id" in record and "url" in record:
             batch[str(record["custom_id"])] = Found(line, record.get("body"))
             return []
@@ -95,7 +95,7 @@ def _in_record(
             filter(None, map(request_in, (asked, *map(record.get, _REQUEST_KEYS)))), None
         )
         if not request or reader_of(request):
-            request, is_whole = _known(record), False
+            request, is_whole = _request_fields(record), False
     documents = _documents(record) or _plain_reply(record)
     if not documents:
         raise ValueError(_why_no_reply(record))
@@ -115,7 +115,7 @@ def _documents(value: Any, depth: int = _DEPTH) -> list[Mapping[str, Any]]:
     """The server's own objects inside a record: replies, chunks and errors."""
     if reader_of(value):
         return [value]
-    items = _nested(value) if isinstance(value, str) else value
+    items = _parsed(value) if isinstance(value, str) else value
     if depth and isinstance(items, list):
         return [document for item in items for document in _documents(item, depth - 1)]
     if not isinstance(value, dict):
@@ -124,8 +124,9 @@ def _documents(value: Any, depth: int = _DEPTH) -> list[Mapping[str, Any]]:
     return next(filter(None, inner), None) or ([value] if error_in(value) else [])
 
 
-def _nested(text: str) -> list[Any]:
-    if not text.lstrip().startswith(_NESTED):
+def _parsed(text: str) -> list[Any]:
+    """The JSON values in a string, such as a logged body or a stream's events."""
+    if not text.lstrip().startswith(_JSON_STARTS):
         return []
     return [found.value for found in scan(io.StringIO(text, None)) if isinstance(found, Found)]
 
@@ -146,7 +147,7 @@ def _plain_reply(record: Any) -> list[Mapping[str, Any]]:
 
 def _why_no_reply(record: Any) -> str:
     if _is_request(record):
-        return _ALONE
+        return _NO_REPLY
     held = f"Its keys are {list(record)!r:.200}" if isinstance(record, dict) else f"{record!r:.60}"
     return f"it is no reply of OpenAI, vLLM, SGLang, llama-server, Ollama or Gemini. {held}"
 
@@ -158,8 +159,8 @@ def _is_request(value: Any) -> bool:
     )
 
 
-def _known(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that are a request's, among those of a log's own."""
+def _request_fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A flat record's request fields, without the log's own, such as a timestamp."""
     return {key: value for key, value in record.items() if _is_request_key(key)}
 
 
@@ -170,6 +171,7 @@ def _is_request_key(key: str) -> bool:
 
 
 def _joined(items: Iterable[Exchange | Skipped | _Failure]) -> Iterator[Exchange | Skipped]:
+    """Join each stream's chunks into one reply. Several streams may be interleaved."""
     streams: dict[Any, Exchange] = {}  # by id, or by form where the chunks have none
     last: Exchange | None = None  # the stream that the item before belonged to
     for item in items:
@@ -186,13 +188,13 @@ def _joined(items: Iterable[Exchange | Skipped | _Failure]) -> Iterator[Exchange
         else:
             reply = item.reply
             key = str(reply.stream_id or reply.form.replace("llama.cpp", "openai"))
-            if key in streams and streams[key].reply.goes_on_with(reply):
+            if key in streams and streams[key].reply.is_continued_by(reply):
                 try:
                     (last := streams[key]).reply.extend(reply)
                 except ValueError as error:
                     yield Skipped(item.line, str(error))
                 continue
-            oldest = list(streams)[:-_OPEN_STREAMS]
+            oldest = list(streams)[:-_MAX_OPEN_STREAMS]
             for ended in [
                 k for k, s in streams.items() if k in (key, *oldest) or s.reply.is_finished
             ]:
@@ -206,12 +208,13 @@ def _joined(items: Iterable[Exchange | Skipped | _Failure]) -> Iterator[Exchange
 
 
 def _closed(exchange: Exchange) -> Iterator[Exchange | Skipped]:
+    """A stream that gets no more chunks. Without a finish reason, it was cancelled."""
     reply = exchange.reply
     if not reply.choices:
         if not reply.prompt_length:  # a chunk that has only the usage belongs to an earlier reply
             yield Skipped(exchange.line, "it has no choices")
         return
-    if start := _retry_in(reply):
+    if start := _retry_start(reply):
         parts = reply.choices[0].parts
         cut = Reply(reply.form, {0: Choice(parts[:start], {}, "cancelled")}, reply.model_name)
         yield exchange._replace(reply=cut)
@@ -223,8 +226,11 @@ def _closed(exchange: Exchange) -> Iterator[Exchange | Skipped]:
     yield exchange._replace(reply=replace(reply, is_chunk=False))
 
 
-def _retry_in(reply: Reply) -> int:
-    """Ollama's chunks have no id. More of them than it counts tokens are from two requests."""
+def _retry_start(reply: Reply) -> int:
+    """Where a retried request's chunks start, or 0.
+
+    Ollama's chunks have no id, so a retry shows only as more chunks than the reply has tokens.
+    """
     if reply.form != "ollama" or not reply.output_length:
         return 0
     parts, has_eos = reply.choices[0].parts, reply.choices[0].finish_reason == "stop"

@@ -8,7 +8,7 @@ from typing import Any
 from decodekit.checks.values import Number, token_ids
 from decodekit.checks.wording import shortened
 from decodekit.engines.hosted import snake_case
-from decodekit.recorders.responses.reply import Choice, Part, Reply, whole_characters
+from decodekit.recorders.responses.reply import Choice, Part, Reply, without_surrogates
 
 Document = Mapping[str, Any]
 
@@ -23,7 +23,13 @@ _REASONS = {
     **{"none": None, "finish_reason_unspecified": None},
 }
 _COUNT = Number(0, 2**31, whole=True)
-_REPEATED = ("temperature", "top_p", "max_output_tokens", "frequency_penalty", "presence_penalty")
+_ECHOED_SETTINGS = (
+    "temperature",
+    "top_p",
+    "max_output_tokens",
+    "frequency_penalty",
+    "presence_penalty",
+)
 
 
 def reader_of(value: Any) -> Callable[[Document, int], Reply] | None:
@@ -48,10 +54,10 @@ def reader_of(value: Any) -> Callable[[Document, int], Reply] | None:
 def read_document(document: Document, line: int) -> Reply:
     reader = reader_of(document)
     assert reader
-    with naming_fields():
+    with field_errors():
         reply = reader(document, line)
     if isinstance(name := reply.model_name or document.get("model"), str) and name:
-        reply.model_name = whole_characters(shortened(name, 200))
+        reply.model_name = without_surrogates(shortened(name, 200))
     return reply
 
 
@@ -59,11 +65,12 @@ def error_in(document: Document) -> str:
     """A server's message, if there is one."""
     error = document.get("error") or (document.get("object") == "error" and document)
     message = (error.get("message") or error) if isinstance(error, Mapping) else error
-    return whole_characters(shortened(str(message), 200)) if message else ""
+    return without_surrogates(shortened(str(message), 200)) if message else ""
 
 
 @contextmanager
-def naming_fields() -> Iterator[None]:
+def field_errors() -> Iterator[None]:
+    """Turn a missing or mistyped field into a ValueError that says so."""
     try:
         yield
     except LookupError as error:
@@ -78,7 +85,8 @@ def _choice(part: Part, reason: Any, error: str = "") -> Choice:
     word = str(getattr(reason, "value", reason)).lower()
     ending = "error" if error else _REASONS.get(word, "stop") if reason else None
     said = error or (word if ending in ("content_filter", "error") and word != ending else "")
-    return Choice([part] if any(part[:4]) else [], {}, ending, said)
+    has_content = part.text or part.reasoning or part.logprobs or part.ids
+    return Choice([part] if has_content else [], {}, ending, said)
 
 
 def _index(item: Document) -> int:
@@ -113,9 +121,9 @@ def _openai(document: Document, line: int) -> Reply:
         if whole is not None:
             reply.is_chunk = False
         elif delta is not None:
-            reply.opens = bool(delta.get("role")) and not (choice.has_content or reason)
+            reply.is_first_chunk = bool(delta.get("role")) and not (choice.has_content or reason)
         else:
-            reply.asks_with = '"logprobs": 5 (or more)'
+            reply.logprobs_fields = '"logprobs": 5 (or more)'
             reply.is_chunk = None if reason or "finish_reason" not in item else True
         if ids := item.get("prompt_token_ids"):
             if reply.prompt_ids not in ((), ids := token_ids("prompt_token_ids", ids)):
@@ -133,7 +141,7 @@ def _openai(document: Document, line: int) -> Reply:
 
 
 def _openai_form(document: Document) -> str:
-    """Each server that has OpenAI's routes adds something of its own."""
+    """Tell the servers that have OpenAI's routes apart, by the fields that each adds."""
     first: Document = next(iter(document["choices"]), {})
     mark = str(document.get("system_fingerprint"))
     if mark == "fp_ollama":
@@ -162,9 +170,11 @@ def _llama(document: Document, line: int) -> Reply:
     text, entries = document.get("content") or "", document.get("completion_probabilities")
     part = Part(text, "", entries, document.get("tokens"), line)
     choice = _choice(part, reason or document.get("stop"))
-    reply = Reply("llama.cpp", {_index(document): choice}, asks_with='"n_probs": 20 (or more)')
+    reply = Reply(
+        "llama.cpp", {_index(document): choice}, logprobs_fields='"n_probs": 20 (or more)'
+    )
     reply.is_chunk = document.get("stop") is False or not choice.has_content
-    reply.opens = document.get("stop") is False and document.get("tokens_predicted") == 1
+    reply.is_first_chunk = document.get("stop") is False and document.get("tokens_predicted") == 1
     if settings := document.get("generation_settings"):
         reply.settings = dict(settings.items())
     if isinstance(prompt := document.get("prompt"), str):
@@ -193,8 +203,8 @@ def _responses(document: Document, line: int) -> Reply:
     """A stream's last event holds the whole response, so its deltas count only if it is cut."""
     event = document.get("type")
     asks = '"include": ["message.output_text.logprobs"] and "top_logprobs": 20'
-    reply = Reply("openai-responses", asks_with=asks, is_chunk=bool(event))
-    reply.opens = event == "response.created"
+    reply = Reply("openai-responses", logprobs_fields=asks, is_chunk=bool(event))
+    reply.is_first_chunk = event == "response.created"
     if event == "response.output_text.delta":
         part = Part(document["delta"], "", document.get("logprobs"), None, line)
         reply.choices[0] = _choice(part, None)
@@ -214,8 +224,8 @@ def _responses(document: Document, line: int) -> Reply:
                 Part(text, thought, piece.get("logprobs"), None, line), None
             ).parts
     usage = whole.get("usage") or {}
-    reply.sums_up, reply.model_name = True, str(whole.get("model") or "") or None
-    reply.settings = {key: whole[key] for key in _REPEATED if whole.get(key) is not None}
+    reply.is_cumulative, reply.model_name = True, str(whole.get("model") or "") or None
+    reply.settings = {key: whole[key] for key in _ECHOED_SETTINGS if whole.get(key) is not None}
     reply.prompt_length = _count("input_tokens", usage.get("input_tokens"))
     reply.output_length = _count("output_tokens", usage.get("output_tokens"))
     return reply
@@ -244,7 +254,7 @@ def _gemini(document: Document, line: int) -> Reply:
 
 def _gemini_entries(result: Document) -> list[dict[str, Any]]:
     def entry(item: Document) -> dict[str, Any]:
-        # Its JSON leaves out a field that is zero or empty.
+        # Gemini's JSON leaves out a field that is zero or empty.
         logprob = item.get("logProbability") or item.get("log_probability") or 0.0
         token_id = item.get("tokenId", item.get("token_id"))
         return {"token": item.get("token") or "", "id": token_id, "logprob": logprob}
@@ -258,7 +268,7 @@ def _gemini_entries(result: Document) -> list[dict[str, Any]]:
 
 
 def _sglang(document: Document, line: int) -> Reply:
-    """Its own route. Each chunk of a stream repeats all before it."""
+    """SGLang's /generate. Each chunk of a stream repeats all before it."""
 
     def entry(triple: Any) -> dict[str, Any]:
         logprob, token_id, text = triple
@@ -277,7 +287,7 @@ def _sglang(document: Document, line: int) -> Reply:
     choice = _choice(Part(document.get("text") or "", "", entries, None, line), reason)
     asks = '"return_logprob": true and "top_logprobs_num": 20'
     reply = Reply("sglang-generate", {0: choice}, None, asks, stream_id=meta.get("id"))
-    reply.is_chunk, reply.sums_up = None if reason else True, True
+    reply.is_chunk, reply.is_cumulative = None if reason else True, True
     reply.prompt_length = _count("prompt_tokens", meta.get("prompt_tokens"))
     reply.output_length = _count("completion_tokens", meta.get("completion_tokens"))
     return reply

@@ -11,11 +11,12 @@ from decodekit.engines.hosted import snake_case
 from decodekit.loop import prepare
 from decodekit.models.base import Model
 from decodekit.models.prompts import normalise_prompt
-from decodekit.recorders.responses.reply import Reply, whole_characters
+from decodekit.recorders.responses.reply import Reply, without_surrogates
 from decodekit.tokens.prefix import Prompt
 
 _TEMPLATE_KEYS = ("tools", "add_generation_prompt", "continue_final_message")
-_OPEN_A_TURN = ("vllm", "sglang")  # even after one of the assistant's, unless told otherwise
+# By default these start a new assistant turn even if the last message is the assistant's.
+_ADD_GENERATION_PROMPT = ("vllm", "sglang")
 
 
 def read_prompt(
@@ -23,10 +24,11 @@ def read_prompt(
 ) -> tuple[Prompt, int | None, list[str]]:
     """The prompt, the server's count of its tokens where only that is known, and notes.
 
-    The prompt has no ids if they are unknown. Made-up ids come with no `size`.
+    The prompt has no ids if they are unknown. `size`, the vocabulary's, is None if the reply's
+    ids are made up, since the prompt's real ones would not fit them.
     """
     as_json = json.dumps(given_prompt(reply, request), ensure_ascii=False)
-    given = normalise_prompt(json.loads(whole_characters(as_json)))
+    given = normalise_prompt(json.loads(without_surrogates(as_json)))
     listed = reply.prompt_ids or (given if given and type(given[0]) is int else ())
     if listed and size:
         check_ids("the prompt", listed, size)
@@ -82,13 +84,13 @@ def _gemini_chat(request: Mapping[str, Any]) -> list[dict[str, Any]]:
     contents = request["contents"]
     items = contents if isinstance(contents, list) else [contents]
     turns = [
-        {"role": "assistant" if _is_models(item) else "user", "content": _text(item)}
+        {"role": "assistant" if _is_model_turn(item) else "user", "content": _text(item)}
         for item in items
     ]
     return _chat(_text(request.get("system_instruction")), turns)
 
 
-def _is_models(item: Any) -> bool:
+def _is_model_turn(item: Any) -> bool:
     return isinstance(item, Mapping) and item.get("role") == "model"
 
 
@@ -102,7 +104,7 @@ def _template_settings(reply: Reply, request: Mapping[str, Any]) -> Settings:
     arguments = request.get("chat_template_kwargs") or {}
     if not isinstance(arguments, Mapping):
         raise ValueError("chat_template_kwargs in the request must be a mapping")
-    if reply.engine in _OPEN_A_TURN and not request.get("continue_final_message"):
+    if reply.engine in _ADD_GENERATION_PROMPT and not request.get("continue_final_message"):
         arguments = {"add_generation_prompt": True, **arguments}
     stated = {key: request[key] for key in _TEMPLATE_KEYS if request.get(key) not in (None, [])}
     return Settings(chat_template_kwargs={**arguments, **stated} or None)

@@ -14,21 +14,21 @@ from decodekit.config.settings import Settings
 from decodekit.engines.vllm import with_extra_body
 from decodekit.models.base import Model, check_model
 from decodekit.models.identity import UNKNOWN_IDENTITY
-from decodekit.recorders.given import follow, with_seed, with_shown, with_unknown
+from decodekit.recorders.given import follow, with_seed, with_unknown, with_values
 from decodekit.recorders.responses.exchanges import Exchange, exchanges, request_in
-from decodekit.recorders.responses.formats import naming_fields
+from decodekit.recorders.responses.formats import field_errors
+from decodekit.recorders.responses.outputs import Outputs, from_entries, from_split, without_echo
 from decodekit.recorders.responses.prompt import read_prompt
 from decodekit.recorders.responses.reply import Choice
-from decodekit.recorders.responses.routes import Routes, from_entries, from_split, without_echo
 from decodekit.recorders.responses.scanning import Found, Skipped
 from decodekit.recorders.responses.sources import values_in
-from decodekit.recorders.responses.stated import read_stated, reading_of
-from decodekit.recorders.text.reading import route_of
+from decodekit.recorders.responses.stated import read_stated, row_mapper
+from decodekit.recorders.text.reading import output_of
 from decodekit.tokens.prefix import Prompt
 from decodekit.trace import Trace
 
 REPLY = "reply"  # the origin of a setting that only the reply shows
-_MOST_CHUNKS = 4 * limits.OPEN_ENDED_STEPS
+_MAX_CHUNKS = 4 * limits.OPEN_ENDED_STEPS
 _ENDINGS = {
     "error": "The server ended the reply with an error",
     "content_filter": "A content filter ended the reply",
@@ -47,13 +47,13 @@ def from_response(response: Any, request: Any = None, model: Model | None = None
     if request is not None:
         exchange = exchange._replace(request=_only_request(request), is_whole_request=True)
     choices = exchange.reply.choices.values()
-    with _reading():
+    with _reply_errors():
         has_entries = any(choice.positions() for choice in choices)
     if not has_entries:
-        endings = "".join(f"{ending} " for ending in map(_ending, choices) if ending)
+        endings = "".join(f"{ending} " for ending in map(_ending_note, choices) if ending)
         raise ValueError(
-            f"{endings}The reply has no log-probabilities. Set {exchange.reply.asks_with} in the "
-            "request, or open its text with dk.read_log([reply])[0]."
+            f"{endings}The reply has no log-probabilities. Set {exchange.reply.logprobs_fields} in "
+            "the request, or open its text with dk.read_log([reply])[0]."
         )
     trace, lost = trace_of(exchange, model)
     for message in lost:
@@ -69,35 +69,37 @@ def trace_of(
     settings = inherit(with_seed(settings), model.generation_config if model else {})
     settings = settings if has_settings else with_unknown(settings)
     reply, request = exchange.reply, with_extra_body(exchange.request)
-    with _reading():
-        choices = [choice for _, choice in sorted(reply.choices.items())]
-        entered = [choice for choice in choices if uses_entries and choice.positions()]
-        if entered and (lacking := len(choices) - len(entered)):
+    with _reply_errors():
+        choices = reply.sorted_choices
+        with_logprobs = [choice for choice in choices if uses_entries and choice.positions()]
+        if with_logprobs and (lacking := len(choices) - len(with_logprobs)):
             notes.append(f"The trace leaves out {plural(lacking, 'choice')} with no entries.")
-        choices = entered or choices
+        choices = with_logprobs or choices
         if choices[1:] and not settings.sampling:
             choices = choices[:1]
             notes.append("The request is greedy, so only the first choice is kept.")
         vocabulary = model.vocabulary if model else None
-        found = from_entries(reply, request, choices, settings, vocabulary) if entered else None
+        found = (
+            from_entries(reply, request, choices, settings, vocabulary) if with_logprobs else None
+        )
         size = model.vocab_size if model else found and found.has_ids and found.vocabulary.size
         prompt, count, caveats = read_prompt(reply, request, model, size or None)
         tokens_from = "engine"
         if not found:
             found, tokens_from = _from_texts(exchange, choices, settings, model, prompt)
-    settings = _fitted(settings, found, is_counted=tokens_from == "engine")
+    settings = _with_reply_values(settings, found, is_exact=tokens_from == "engine")
     plan = make_plan(settings, found.vocabulary, len(prompt.ids))
     if tokens_from == "model":
-        run, sequences = follow(plan, prompt, found.routes)
+        run, sequences = follow(plan, prompt, found.outputs)
     else:
-        engine = reply.engine if entered else ""
-        plan, reading, remarks = reading_of(plan, engine, has_settings, found.has_ids)
-        (run, sequences), notes = follow(plan, prompt, found.routes, reading), notes + remarks
+        engine = reply.engine if with_logprobs else ""
+        plan, map_rows, remarks = row_mapper(plan, engine, has_settings, found.has_ids)
+        (run, sequences), notes = follow(plan, prompt, found.outputs, map_rows), notes + remarks
     trace = replace(
         Trace.of(run, model) if model else Trace(plan, prompt, tuple(run.steps), (), ""),
         sequences=sequences,
         engine=reply.engine,
-        notes=(*filter(None, map(_ending, choices)), *caveats, *notes, *lost, *found.notes),
+        notes=(*filter(None, map(_ending_note, choices)), *caveats, *notes, *lost, *found.notes),
         tokens_from=tokens_from,  # type: ignore[arg-type]
         has_settings=has_settings,
         has_vocabulary=model is not None,
@@ -118,56 +120,59 @@ def _from_texts(
     settings: Settings,
     model: Model | None,
     prompt: Prompt,
-) -> tuple[Routes, str]:
+) -> tuple[Outputs, str]:
     """The model can say how likely a text is only if it has all that came before."""
     texts = [without_echo(exchange.reply, exchange.request, choice.written) for choice in choices]
-    reasons = [choice.finish_reason or "unknown" for choice in choices]
+    reasons = [choice.reason for choice in choices]
     if not (model and prompt.ids) or any(choice.calls or choice.reasoning for choice in choices):
         found = from_split(texts, reasons, model.vocabulary if model else None)
         if any(choice.written != choice.text for choice in choices):
             found.notes.append("Its tool calls, or its reasoning, are written out as text.")
         return found, "split"
-    routes, notes = [], [f"The reply has no log-probabilities, so these are {model.name}'s."]
+    outputs, notes = [], [f"The reply has no log-probabilities, so these are {model.name}'s."]
     for text, reason in zip(texts, reasons, strict=True):
-        # With no stop string to meet, only the model can have ended it.
+        # With no stop strings, "stop" can only mean that the model wrote EOS.
         is_known = exchange.is_whole_request and settings.eos_token_id and not settings.stop_strings
         reason = "eos" if reason == "stop" and is_known else reason
         reason = "stop" if reason == "eos" and not settings.eos_token_id else reason
-        route, assumed = route_of(model, prompt, settings, text, reason, settings.eos_token_id)
-        routes.append(route)
+        output, assumed = output_of(model, prompt, settings, text, reason, settings.eos_token_id)
+        outputs.append(output)
         notes += [note for note in assumed if note not in notes]
-    return Routes(routes, model.vocabulary, True, [], notes), "model"
+    return Outputs(outputs, model.vocabulary, True, [], notes), "model"
 
 
-def _fitted(settings: Settings, found: Routes, is_counted: bool) -> Settings:
-    """Add what the reply shows. The tokens that were found for a text may outnumber its own."""
-    if len(found.routes) != settings.num_return_sequences:
-        settings = settings.replace(num_return_sequences=len(found.routes))
+def _with_reply_values(settings: Settings, found: Outputs, is_exact: bool) -> Settings:
+    """Add what the reply shows. `is_exact` is False if its text was tokenised here."""
+    if len(found.outputs) != settings.num_return_sequences:
+        settings = settings.replace(num_return_sequences=len(found.outputs))
     shown: dict[str, Any] = {}
     if set(found.ends) - set(settings.eos_token_id):
         shown["eos_token_id"] = tuple(dict.fromkeys([*settings.eos_token_id, *found.ends]))
-    longest, limit = max(len(route.token_ids) for route in found.routes), wanted_steps(settings, 0)
-    is_cut = any(route.finish_reason == "length" for route in found.routes)
+    longest, limit = (
+        max(len(output.token_ids) for output in found.outputs),
+        wanted_steps(settings, 0),
+    )
+    is_cut = any(output.finish_reason == "length" for output in found.outputs)
     if "max_new_tokens" not in settings.given:
         if is_cut or longest >= limit:
             shown["max_new_tokens"] = max(longest + (not is_cut), settings.min_new_tokens, 1)
-    elif longest > limit and is_counted:
+    elif longest > limit and is_exact:
         raise ValueError(
             f"The reply has {longest:,} tokens, but the request allows {limit:,}. Is it another "
             "reply's request?"
         )
-    return with_shown(settings, shown, REPLY)
+    return with_values(settings, shown, REPLY)
 
 
-def _ending(choice: Choice) -> str:
+def _ending_note(choice: Choice) -> str:
     what = _ENDINGS.get(choice.finish_reason or "")
     return f"{what}{f': {choice.error}'.rstrip('.') * bool(choice.error)}." if what else ""
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _reply_errors() -> Iterator[None]:
     try:
-        with naming_fields():
+        with field_errors():
             yield
     except ValueError as error:
         raise ValueError(f"Could not read the reply: {str(error).rstrip('.')}.") from None
@@ -222,7 +227,7 @@ def _limited(source: Any, what: str) -> Iterator[Found | Skipped]:
 
     try:
         for count, item in enumerate(values_in(source, on_read), 1):
-            limits.check(f"The number of chunks in the {what}", count, _MOST_CHUNKS)
+            limits.check(f"The number of chunks in the {what}", count, _MAX_CHUNKS)
             yield item
     except OverflowError:
         raise ValueError(

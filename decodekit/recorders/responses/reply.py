@@ -16,12 +16,12 @@ _ENGINES = {"ollama-v1": "ollama", "openai-responses": "openai", "sglang-generat
 
 
 class Part(NamedTuple):
-    """What one chunk adds to a choice. A log's table needs no entries, so they are read later."""
+    """What one chunk adds to a choice. `logprobs` is parsed later: a log's table needs none."""
 
     text: str
     reasoning: str = ""
     logprobs: Any = None
-    ids: Any = None  # if the server lists them apart
+    ids: Any = None  # if the server lists them separately
     line: int = 0
     time: str = ""
 
@@ -35,11 +35,11 @@ class Choice:
 
     @property
     def text(self) -> str:
-        return whole_characters("".join([part.text for part in self.parts]))
+        return without_surrogates("".join([part.text for part in self.parts]))
 
     @property
     def reasoning(self) -> str:
-        return whole_characters("".join([part.reasoning for part in self.parts]))
+        return without_surrogates("".join([part.reasoning for part in self.parts]))
 
     @property
     def written(self) -> str:
@@ -49,7 +49,12 @@ class Choice:
             lines.append(f'{{"name": {json.dumps(name)}, "arguments": {arguments or "{}"}}}')
         if not lines and self.reasoning:
             return f"<think>{self.reasoning}" + "</think>" * (self.finish_reason in ("stop", "eos"))
-        return whole_characters("\n".join(lines))
+        return without_surrogates("\n".join(lines))
+
+    @property
+    def reason(self) -> str:
+        """The finish reason as a trace has it."""
+        return self.finish_reason or "unknown"
 
     @property
     def has_content(self) -> bool:
@@ -64,10 +69,10 @@ class Choice:
 
 @dataclass(slots=True)
 class Reply:
-    form: str = "openai"  # by which its request is read
+    form: str = "openai"  # the key in `SOURCES` by whose rules its request is read
     choices: dict[int, Choice] = field(default_factory=dict)
     model_name: str | None = None
-    asks_with: str = CHAT_FIELDS  # the request's fields for log-probabilities
+    logprobs_fields: str = CHAT_FIELDS  # what a request needs for log-probabilities
     # What the server says that it really ran.
     settings: Mapping[str, Any] | None = None
     prompt_ids: tuple[int, ...] = ()
@@ -77,32 +82,36 @@ class Reply:
     # Its place in a stream.
     stream_id: str | None = None
     is_chunk: bool | None = False  # None if it could be a whole reply, or a stream's last chunk
-    opens: bool = False  # whether it can only be a stream's first chunk
-    sums_up: bool = False  # whether it repeats all that the stream has said
+    is_first_chunk: bool = False  # whether it can only be a stream's first chunk
+    is_cumulative: bool = False  # whether it repeats all the earlier chunks
 
     @property
     def engine(self) -> str:
         return _ENGINES.get(self.form, self.form)
 
     @property
+    def sorted_choices(self) -> list[Choice]:
+        return [self.choices[index] for index in sorted(self.choices)]
+
+    @property
     def is_finished(self) -> bool:
         return bool(self.choices) and all(c.finish_reason for c in self.choices.values())
 
-    def goes_on_with(self, chunk: Reply) -> bool:
+    def is_continued_by(self, chunk: Reply) -> bool:
         if chunk.is_chunk is False:
             return False
         for index, new in chunk.choices.items():
             old = self.choices.get(index, Choice())
             ends_again = new.finish_reason and not chunk.stream_id
-            if old.finish_reason and (new.has_content or ends_again or chunk.opens):
+            if old.finish_reason and (new.has_content or ends_again or chunk.is_first_chunk):
                 return False
-            if old.has_content and chunk.opens:
+            if old.has_content and chunk.is_first_chunk:
                 return False
-        return not (chunk.opens and not chunk.choices and self.choices)
+        return not (chunk.is_first_chunk and not chunk.choices and self.choices)
 
     def extend(self, chunk: Reply) -> None:
         for index, new in chunk.choices.items():
-            if chunk.sums_up or index not in self.choices:
+            if chunk.is_cumulative or index not in self.choices:
                 self.choices[index] = new
                 continue
             old = self.choices[index]
@@ -114,15 +123,15 @@ class Reply:
         for name in ("prompt_ids", "prompt_text"):
             if len({getattr(self, name), getattr(chunk, name)} - {None, ()}) > 1:
                 raise ValueError("it answers several prompts. Keep the choices of one")
-        for name in _FACTS:
+        for name in _MERGED:
             setattr(self, name, getattr(chunk, name) or getattr(self, name))
         self.form = self.form if chunk.form == "openai" else chunk.form
 
 
-_FACTS = ("model_name", "settings", "prompt_ids", "prompt_text", "prompt_length", "output_length")
+_MERGED = ("model_name", "settings", "prompt_ids", "prompt_text", "prompt_length", "output_length")
 
 
-def whole_characters(text: str) -> str:
+def without_surrogates(text: str) -> str:
     """JSON can hold half of a surrogate pair, whose other half is in the next chunk or is lost."""
     if text.isascii():
         return text

@@ -10,8 +10,8 @@ from decodekit.checks import limits
 from decodekit.checks.wording import shortened
 
 _CHUNK = 2**20  # characters read at a time
-_AHEAD = 2**14  # kept in hand, so that no framing is cut in two
-_LONGEST_SKIPPED = 4 * limits.REPLY_CHARACTERS  # a line that goes on beyond this is no log's
+_AHEAD = 2**14  # characters of lookahead, so that no framing is cut in two
+_LONGEST_SKIPPED = 4 * limits.REPLY_CHARACTERS  # a longer line means that this is no log
 # Between values: space, commas, server-sent events, a code fence, and the head of `curl -i`.
 _BETWEEN = re.compile(
     r"(?:[\s,\ufeff]++|data:|\[DONE\]|(?:event|id|retry|):.*+|```\w*+"
@@ -36,25 +36,25 @@ class Skipped(NamedTuple):
 
 def scan(stream: IO[str]) -> Iterator[Found | Skipped]:
     """A value that cannot be read is reported, and the next is looked for on the lines after it."""
-    window = _Window(stream)
-    window.pass_framing()
-    in_array, place = window.enter_array(), 0
-    while window.pass_framing():
-        if in_array and window.text[window.at] == "]":
-            window.move(window.at + 1)
+    buffer = _Buffer(stream)
+    buffer.skip_framing()
+    in_array, place = buffer.enter_array(), 0
+    while buffer.skip_framing():
+        if in_array and buffer.text[buffer.at] == "]":
+            buffer.move(buffer.at + 1)
             in_array = False
             continue
         place += 1
-        line = place if in_array else window.line
+        line = place if in_array else buffer.line
         try:
-            yield Found(line, window.read_value())
+            yield Found(line, buffer.read_value())
         except ValueError as error:
             yield Skipped(line, str(error))
-            window.pass_record()
+            buffer.skip_record()
 
 
-class _Window:
-    """The part of the stream that is in hand."""
+class _Buffer:
+    """A buffer over the stream, with a position and its line number."""
 
     def __init__(self, stream: IO[str]) -> None:
         self.text, self.at, self.line = "", 0, 1
@@ -64,7 +64,7 @@ class _Window:
         self.line += self.text.count("\n", self.at, to)
         self.at = to
 
-    def pass_framing(self) -> bool:
+    def skip_framing(self) -> bool:
         """False at the end of the stream."""
         while True:
             self.move(_end(_BETWEEN, self.text, self.at))
@@ -94,7 +94,7 @@ class _Window:
         self.move(end)
         return value
 
-    def pass_record(self) -> None:
+    def skip_record(self) -> None:
         """Go to the next line that is not indented under this one, and closes nothing."""
         start, passed, line = self._next_record(), 0, self.line
         while not (found := start.search(self.text, self.at)):
@@ -145,7 +145,7 @@ class _Window:
         return re.compile(rf"\n[ \t]{{0,{indent}}}[^\s}}\]]")
 
     def _read_more(self) -> bool:
-        """It reads as much again as is in hand, so that a long value takes linear time."""
+        """Doubles the buffer, so that a long value takes linear time. False at the end."""
         if not self._is_last:
             size = min(max(len(self.text) - self.at, _CHUNK), limits.REPLY_CHARACTERS // 4)
             more, kept = self._stream.read(size), max(self.at - 64, 0)

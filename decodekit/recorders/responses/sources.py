@@ -13,12 +13,12 @@ from decodekit.checks.sources import as_text, is_path
 from decodekit.recorders.responses.scanning import Found, Skipped, scan
 
 _GZIP = b"\x1f\x8b"
-# Past this many bytes, a file may be only so many times as large as it is when compressed.
-_ANY_RATIO, _MOST_RATIO = 2**28, 200
+# Against gzip bombs: past the first size in bytes, the compression ratio is limited.
+_ANY_RATIO, _MAX_RATIO = 2**28, 200
 
 
 def values_in(source: Any, on_read: Callable[[int], object] = int) -> Iterator[Found | Skipped]:
-    """`on_read` is told of each further piece of a file's own bytes."""
+    """`on_read` gets the size of each read from a file, before any decompression."""
     if is_path(source):
         path = Path(source).expanduser()
         if path.is_dir():
@@ -69,7 +69,7 @@ def _in_bytes(file: Any, on_read: Callable[[int], object]) -> Iterator[Found | S
         return scan(as_text(stream, "surrogateescape"))
 
     def check(_: int) -> None:
-        most = min(max(_ANY_RATIO, _MOST_RATIO * own.count), limits.LOG_BYTES)
+        most = min(max(_ANY_RATIO, _MAX_RATIO * own.count), limits.LOG_BYTES)
         if inflated.count > most:
             raise OverflowError(f"The file is too large: it inflates to over {most:,} bytes.")
 
@@ -90,7 +90,7 @@ def _with_damage(found: Iterator[Found | Skipped], file: "_Counted") -> Iterator
 
 
 class _Counted(io.RawIOBase):
-    """Counts what it reads, and leaves its stream open. A damaged gzip file ends where it does."""
+    """Counts the bytes read, and leaves its stream open. Damage in a gzip file acts as its end."""
 
     def __init__(self, stream: Any, on_read: Callable[[int], object]) -> None:
         self.count, self.damage = 0, ""

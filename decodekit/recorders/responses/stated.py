@@ -8,7 +8,7 @@ from decodekit.config.options import setting_ids
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
 from decodekit.engines.reading import SOURCES, import_settings
-from decodekit.recorders.given import Reading
+from decodekit.recorders.given import RowMapper
 from decodekit.recorders.responses.exchanges import Exchange
 from decodekit.results.partial_row import PartialRow
 from decodekit.results.row import Row
@@ -47,9 +47,9 @@ def read_stated(exchange: Exchange) -> tuple[Settings, bool, list[str], list[str
     return found.settings, True, [_OLLAMA] * assumes_penalty, lost
 
 
-def reading_of(
+def row_mapper(
     plan: Plan, engine: str, has_settings: bool, has_ids: bool
-) -> tuple[Plan, Reading, list[str]]:
+) -> tuple[Plan, RowMapper, list[str]]:
     """How a reply's entries become a step's rows. The plan may gain a stage to hold them."""
     blank: Row = PartialRow(plan.vocabulary.size)
     notes, unknown = [], []
@@ -72,22 +72,18 @@ def reading_of(
         return plan, lambda rows: (rows, {at: [blank] * len(rows) for at in unknown}), notes
 
     def processed(rows: list[Row]) -> tuple[list[Row], dict[int, list[Row]]]:
-        first, blanks = early[0], [blank] * len(rows)
-        is_only_scaled = isinstance(first, Temperature) and not early[1:]
-        raw = (
-            [_unscaled(row, plan.settings.temperature) for row in rows]
-            if is_only_scaled
-            else blanks
-        )
-        return list(raw), {at: list(blanks) for at in range(len(early) - 1)} | {
-            len(early) - 1: rows
-        }
+        """SGLang's rows are the output of the last stage before the filters."""
+        last = len(early) - 1
+        effects = {at: [blank] * len(rows) for at in range(last)} | {last: rows}
+        if last == 0 and isinstance(early[0], Temperature):
+            return [_unscaled(row, plan.settings.temperature) for row in rows], effects
+        return [blank] * len(rows), effects
 
     return plan, processed, [*notes, _SGLANG]
 
 
 def _unscaled(row: Row, temperature: float) -> Row:
-    """The gaps between the listed tokens come back, but not the others' share of the mass."""
+    """Undo the temperature. That restores the listed tokens' gaps, but not the others' mass."""
     values, ceiling = row.values * temperature, row.ceiling * temperature
     listed = PartialRow.listing(row.size, row.ids, values, math.nan, ceiling, row.alive)
     return replace(listed, is_logprobs=True)

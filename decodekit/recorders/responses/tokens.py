@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from decodekit.backends.server.entries import Entry, Position
 from decodekit.checks import limits
+from decodekit.recorders.responses.fragments import REPLACEMENT
 from decodekit.results.partial_row import PartialRow
 from decodekit.tokens.vocabulary import ListedVocabulary, Vocabulary, visible
 
@@ -12,7 +13,6 @@ from decodekit.tokens.vocabulary import ListedVocabulary, Vocabulary, visible
 # holds for smaller ones.
 ASSUMED_SIZE = 2**18
 _LARGEST_ID = 2**20
-_LOST = "\ufffd".encode()
 
 
 class TokenTable:
@@ -50,35 +50,35 @@ class TokenTable:
         seen = Counter[bytes | None]()
         for entry in dict.fromkeys((position.chosen, *position.top)):
             if self._model:
-                ids[entry] = self._required(entry) if not ids else self._known(entry)
+                ids[entry] = self._required_model_id(entry) if not ids else self._model_id(entry)
             elif self.real_ids and entry.token_id is not None:
                 ids[entry] = entry.token_id
                 self._pieces |= {} if entry.piece is None else {entry.token_id: entry.piece}
             else:
                 # Two tokens can read the same, such as parts of characters.
-                ids[entry] = self._number(entry.piece, seen[entry.piece])
+                ids[entry] = self._made_up_id(entry.piece, seen[entry.piece])
                 seen[entry.piece] += 1
         return ids[position.chosen] or 0, position.row(self.size, ids.get)
 
-    def _number(self, piece: bytes | None, twin: int) -> int:
-        """From the top down, where a server has no ids of its own."""
+    def _made_up_id(self, piece: bytes | None, occurrence: int) -> int:
+        """A made-up id. They count down from the top, to stay clear of the server's own."""
         limits.check("The number of different tokens", len(self._numbers), self.size // 2)
-        token_id = self._numbers.setdefault((piece, twin), self.size - 1 - len(self._numbers))
+        token_id = self._numbers.setdefault((piece, occurrence), self.size - 1 - len(self._numbers))
         self._pieces[token_id] = piece or b""
         return token_id
 
-    def _known(self, entry: Entry) -> int | None:
+    def _model_id(self, entry: Entry) -> int | None:
         assert self._model
         if entry.token_id is None:
             return self._find(entry.piece)
         if entry.token_id >= self.size:
             return None
         own = self._model.piece(entry.token_id)
-        is_fragment = _LOST in own.decode(errors="replace").encode()  # servers blur these
+        is_fragment = REPLACEMENT in own.decode(errors="replace").encode()  # its text is lost
         return entry.token_id if is_fragment or entry.piece in (None, b"", own) else None
 
-    def _required(self, entry: Entry) -> int:
-        if (token_id := self._known(entry)) is None:
+    def _required_model_id(self, entry: Entry) -> int:
+        if (token_id := self._model_id(entry)) is None:
             number = "" if entry.token_id is None else f" with the id {entry.token_id}"
             raise ValueError(
                 f"the model has no token “{visible(entry.piece or b'')}”{number}, so the reply "

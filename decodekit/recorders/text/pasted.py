@@ -1,4 +1,4 @@
-"""Take from a pasted text what the model did not write: the prompt, padding, another line end."""
+"""Strip from a pasted text what the model did not write: the prompt, padding and CRLF."""
 
 import re
 from collections.abc import Collection

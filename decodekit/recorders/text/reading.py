@@ -11,7 +11,7 @@ from decodekit.config.plan import make_plan, wanted_steps
 from decodekit.config.settings import UNKNOWN, Settings
 from decodekit.loop import prepare
 from decodekit.models.base import Model
-from decodekit.recorders.given import Route, follow, with_seed, with_shown, with_unknown
+from decodekit.recorders.given import Output, follow, with_seed, with_unknown, with_values
 from decodekit.recorders.text.pasted import read_pasted
 from decodekit.recorders.text.tokens import find_tokens
 from decodekit.results.row import Row
@@ -22,7 +22,7 @@ TEXT = "text"  # the origin of a setting that only the text shows
 _ENDINGS = {None: "unknown", True: "eos", False: "length"} | {
     reason: reason for reason in ("eos", "stop", "length")
 }
-_ROOM = 32  # tokens that a rerun or a fork may add, where the limit is unknown
+_EXTRA_TOKENS = 32  # that a rerun or a fork may add, where the limit is unknown
 _NOT_FOR_A_TEXT = ("num_beams", "num_return_sequences", "forced_token_ids")
 
 
@@ -61,10 +61,10 @@ def from_text(
         raise ValueError('The model has no eos_token_id to end on. Pass one, or ended="stop".')
     if not pasted.text and reason != "eos":
         raise ValueError("The text is empty. If the model ended it at once, pass ended=True.")
-    route, assumed = route_of(model, encoded, stated, pasted.text, reason, ends)
-    stated = _with_length(stated, encoded, route)
+    output, assumed = output_of(model, encoded, stated, pasted.text, reason, ends)
+    stated = _with_length(stated, encoded, output)
     plan = make_plan(stated, model.vocabulary, len(encoded.ids), model.context_length)
-    run, sequences = follow(plan, encoded, [route])
+    run, sequences = follow(plan, encoded, [output])
     if not is_known:
         known = (
             "Settings that were not given are" if {*stated.given} - {"seed"} else "The settings are"
@@ -80,9 +80,9 @@ def from_text(
     )
 
 
-def route_of(
+def output_of(
     model: Model, prompt: Prompt, settings: Settings, text: str, reason: str, ends: Sequence[int]
-) -> tuple[Route, list[str]]:
+) -> tuple[Output, list[str]]:
     """The text's tokens and rows, and what was assumed. With "eos", one of `ends` follows."""
     root, vocabulary, assumed = Prefix.root(prompt), model.vocabulary, []
     then = list(ends[:1]) if reason == "eos" else []
@@ -105,7 +105,7 @@ def route_of(
         assumed.append("The model is taken to have written a space first, which the text has lost.")
     elif spelled.strip(" ") != text.strip(" "):
         assumed.append("The model has no tokens for some of the text, so that part is changed.")
-    return Route(ids + then, _rows(model, root.extend_by(ids + then)), reason, spelled), assumed
+    return Output(ids + then, _rows(model, root.extend_by(ids + then)), reason, spelled), assumed
 
 
 def _rows(model: Model, last: Prefix) -> Iterator[Row]:
@@ -119,11 +119,11 @@ def _rows(model: Model, last: Prefix) -> Iterator[Row]:
         yield row
 
 
-def _with_length(settings: Settings, prompt: Prompt, route: Route) -> Settings:
-    count = len(route.token_ids)
+def _with_length(settings: Settings, prompt: Prompt, output: Output) -> Settings:
+    count = len(output.token_ids)
     if not (settings.given.get("max_new_tokens") or settings.given.get("max_length")):
-        room = 0 if route.finish_reason == "length" else _ROOM
-        return with_shown(settings, {"max_new_tokens": count + room}, TEXT)
+        room = 0 if output.finish_reason == "length" else _EXTRA_TOKENS
+        return with_values(settings, {"max_new_tokens": count + room}, TEXT)
     if count > (limit := wanted_steps(settings, len(prompt.ids))):
         raise ValueError(f"The text has {count:,} tokens, but the settings allow {limit:,}.")
     return settings

@@ -2,8 +2,9 @@
 
 A model does not always write a text in the tokens that its tokenizer would split it into, and the
 other split then looks wildly unlikely. So all spellings form a lattice, in which we look for the
-likeliest path. A pass along one path prices every token that could start at one of its boundaries.
-Other tokens get a hopeful price, so a path through them is tried only where it could win.
+likeliest path. A forward pass along one path gives the cost of every token that could start at
+one of its boundaries. Other tokens get an optimistic cost, so another path is tried only if it
+could win.
 """
 
 import math
@@ -22,12 +23,12 @@ from decodekit.results.row import Row
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
-# Costs are in nats.
-# Of a token at a boundary that no pass has had. It rises after each pass, to end the search.
-_UNSEEN = (4.0, 7.0, 9.0, 12.0, 16.0, 24.0, math.inf)
-_STRIPPED = 2.0  # of assuming that a leading space was lost
-_HIDDEN = 1.5  # the most that a special token may cost, to be tried where the text does not show it
-_UNLISTED = 3.0  # beyond the last of a server's top tokens
+# A cost is a negative log-probability, in nats.
+# For a token at a boundary that no pass has scored. It rises after each pass, to end the search.
+_UNSEEN_COSTS = (4.0, 7.0, 9.0, 12.0, 16.0, 24.0, math.inf)
+_LOST_SPACE_COST = 2.0  # for assuming that a leading space was lost
+_MAX_HIDDEN_COST = 1.5  # a likelier special token is tried even where the text does not show it
+_UNLISTED_COST = 3.0  # added to the cost of the last of a server's top tokens
 _START = -1  # in place of the token before the first
 
 _indexes: WeakKeyDictionary[Vocabulary, dict[bytes, list[int]]] = WeakKeyDictionary()
@@ -53,7 +54,7 @@ def find_tokens(
 ) -> list[int]:
     """The likeliest tokens after `before` that spell the text, and are followed by `then`.
 
-    The text may have lost a leading space, or some special tokens, only if that is said.
+    `may_lack_space` and `may_hide` allow a leading space and special tokens that the text lacks.
     """
     if not values.text("the text", text):
         raise ValueError("The text is empty.")
@@ -62,7 +63,7 @@ def find_tokens(
     spaced = may_lack_space and not text[:1].isspace()
     guess = _split(vocabulary, before, " " * (spaced and _wants_space(model, before, text)) + text)
     lattice = _Lattice(vocabulary, text, spaced, frozenset(may_hide))
-    path = lattice.path_of(guess) or lattice.best(_UNSEEN[0])
+    path = lattice.path_of(guess) or lattice.best(_UNSEEN_COSTS[0])
     if len(path or guess) + len(then) > room:
         raise ValueError(
             f"The text has {len(path or guess):,} tokens, but the model's context has room for "
@@ -76,7 +77,11 @@ def find_tokens(
         ids = [*(edge.token_id for edge in path), *then]
         rows = islice(model.cache.rows_along(before.extend_by(ids)), before.position, None)
         costs[path] = lattice.learn(path, rows) + sum(map(_cost, rows, then))
-        path = lattice.best(_UNSEEN[len(costs) - 1]) if len(costs) <= len(_UNSEEN) else None
+        path = (
+            lattice.best(_UNSEEN_COSTS[len(costs) - 1])
+            if len(costs) <= len(_UNSEEN_COSTS)
+            else None
+        )
     best = min(filter(lattice.spells_text, costs), key=costs.__getitem__, default=None)
     return [edge.token_id for edge in best] if best else guess
 
@@ -87,7 +92,7 @@ class _Lattice:
     ) -> None:
         self._vocabulary, self._may_hide = vocabulary, may_hide
         self._data = data = b" " * spaced + text.encode()
-        self._starts = {0: _STRIPPED, 1: 0.0} if spaced else {0: 0.0}  # offset -> its cost
+        self._starts = {0: _LOST_SPACE_COST, 1: 0.0} if spaced else {0: 0.0}  # offset -> its cost
         index = _index(vocabulary)
         sizes = sorted(set(map(len, index)))
 
@@ -98,9 +103,9 @@ class _Lattice:
 
         self._edges = edges_at
         # Each token's cost, by offset and the token before; and by offset, after any token.
-        self._seen: dict[tuple[int, int], dict[int, float]] = {}
-        self._near: dict[int, dict[int, float]] = {}
-        self._least: dict[int, float] = {}  # anywhere. A line break is often all but free.
+        self._by_state: dict[tuple[int, int], dict[int, float]] = {}
+        self._by_offset: dict[int, dict[int, float]] = {}
+        self._lowest: dict[int, float] = {}  # anywhere. A line break is often all but free.
 
     def path_of(self, ids: Sequence[int]) -> _Path | None:
         """None if they spell something else."""
@@ -118,16 +123,19 @@ class _Lattice:
         return shown.decode(errors="replace").encode() == self._data[path[0].start :]
 
     def learn(self, path: _Path, rows: Iterator[Row]) -> float:
-        """Note the prices along a path, and return its own."""
+        """Store the costs at each of a path's boundaries, and return the path's total."""
         total, last = self._starts[path[0].start], _START
         for edge, row in zip(path, rows, strict=False):
             for at in self._starts if last == _START else [edge.start]:
                 edges, hidden = self._edges(at), self._may_hide.intersection(row.best(1))
-                edges += {_Edge(at, at, i) for i in hidden if _cost(row, i) < _HIDDEN} - {*edges}
+                # This extends the cached list, so that `best` finds the hidden tokens too.
+                edges += {_Edge(at, at, i) for i in hidden if _cost(row, i) < _MAX_HIDDEN_COST} - {
+                    *edges
+                }
                 ids = [other.token_id for other in edges]
-                self._seen[at, last] = self._near[at] = _costs(row, ids)
-                for i, cost in self._near[at].items():
-                    self._least[i] = min(cost, self._least.get(i, math.inf))
+                self._by_state[at, last] = self._by_offset[at] = _costs(row, ids)
+                for i, cost in self._by_offset[at].items():
+                    self._lowest[i] = min(cost, self._lowest.get(i, math.inf))
             total, last = total + _cost(row, edge.token_id), edge.token_id
         return total
 
@@ -135,7 +143,7 @@ class _Lattice:
         """The cheapest path, by Dijkstra's method."""
         queue = [(cost, at, _START, (-1, -1)) for at, cost in self._starts.items()]
         queue.sort()
-        is_hopeful = unseen < math.inf
+        may_guess = unseen < math.inf
         came_from: dict[tuple[int, int], tuple[int, int]] = {}
         while queue:
             total, at, last, previous = heappop(queue)
@@ -143,17 +151,19 @@ class _Lattice:
                 continue
             came_from[at, last] = previous
             if at == len(self._data):
-                return _traced(came_from, (at, last))
+                return _backtrack(came_from, (at, last))
             is_hidden = previous[0] == at
-            prices = self._seen.get((at, last)) or ({} if is_hidden else self._near.get(at, {}))
+            costs = self._by_state.get((at, last)) or (
+                {} if is_hidden else self._by_offset.get(at, {})
+            )
             for _, end, token_id in self._edges(at):
-                hope = min(unseen, self._least.get(token_id, unseen)) if is_hopeful else unseen
-                if (cost := prices.get(token_id, hope)) < math.inf:
+                guess = min(unseen, self._lowest.get(token_id, unseen)) if may_guess else unseen
+                if (cost := costs.get(token_id, guess)) < math.inf:
                     heappush(queue, (total + cost, end, token_id, (at, last)))
         return None
 
 
-def _traced(came_from: dict[tuple[int, int], tuple[int, int]], state: tuple[int, int]) -> _Path:
+def _backtrack(came_from: dict[tuple[int, int], tuple[int, int]], state: tuple[int, int]) -> _Path:
     edges = []
     while state[1] != _START:
         edges.append(_Edge(came_from[state][0], *state))
@@ -166,7 +176,7 @@ def _costs(row: Row, ids: list[int]) -> dict[int, float]:
     scores = {i: row.score(i) for i in ids}
     # A bound keeps a text that the model rules out from having no path at all.
     return {
-        i: min(total - (row.ceiling - _UNLISTED if math.isnan(score) else score), 1e4)
+        i: min(total - (row.ceiling - _UNLISTED_COST if math.isnan(score) else score), 1e4)
         for i, score in scores.items()
     }
 
@@ -196,6 +206,6 @@ def _split(vocabulary: Vocabulary, before: Prefix, text: str) -> list[int]:
 
 
 def _wants_space(model: Model, before: Prefix, text: str) -> bool:
-    """A first guess, which saves a pass when it is right."""
+    """Guess whether a leading space was lost, which saves a pass when it is right."""
     last = model.vocabulary.piece(before.ids()[-1])
     return text[:1].isalnum() and not last[-1:].isspace()

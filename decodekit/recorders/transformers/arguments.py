@@ -14,7 +14,7 @@ from decodekit.tokens.prefix import Prompt
 
 NO_CONTINUOUS_BATCHING = "continuous batching is not supported"
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
-_UNDERSTOOD = ("inputs", "input_ids", "attention_mask", "decoder_input_ids", "inputs_embeds")
+_PROMPT_INPUTS = ("inputs", "input_ids", "attention_mask", "decoder_input_ids", "inputs_embeds")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,12 @@ class BatchSlot:
     padding: tuple[int, ...]  # the decoder's tokens that the mask hides
     model: Model
     unrepeatable: str | None  # what another run would need besides the prompt's ids
-    alarms: tuple[str, ...]
+    alarms: tuple[str, ...]  # notes that also draw a warning
+
+    @property
+    def span(self) -> slice:
+        """This prompt's rows among those of the batch."""
+        return slice(self.index * self.rows, (self.index + 1) * self.rows)
 
 
 class CallArguments:
@@ -93,10 +98,10 @@ class CallArguments:
                 for i, prompt in enumerate(prompts)
             ]
         texts = starts if model.decoder_start_id is None else self.encoder_ids.tolist()
-        unmasked = _unmasked_padding(texts, model) if self._sees_all() else [()] * batch
+        unmasked = _unmasked_padding(texts, model) if self._has_no_mask() else [()] * batch
         return [self._slot(i, batch, rows, starts[i], model, unmasked[i]) for i in range(batch)]
 
-    def _sees_all(self) -> bool:
+    def _has_no_mask(self) -> bool:
         return self.encoder_ids.ndim == 2 and (self.mask is None or bool(self.mask.all()))
 
     def _alarms(self) -> tuple[str, ...]:
@@ -156,7 +161,7 @@ class CallArguments:
             for name, value in self.arguments.items()
             if isinstance(value, Tensor)
             and name in inputs
-            and name not in _UNDERSTOOD
+            and name not in _PROMPT_INPUTS
             and (value.any() or not name.endswith("token_type_ids"))
         ]
 

@@ -1,4 +1,4 @@
-"""Beam search that takes another engine's word for which candidates go on."""
+"""Beam search that keeps the candidates that transformers kept."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from decodekit.search.beams import BeamSearch
 
 
 class RecordedBeams(BeamSearch):
-    """Sums alone cannot tell: ties fall either way, and some versions rank draws as drawn."""
+    """Scores cannot tell which: ties fall either way, and some versions keep the sampled order."""
 
     ended: tuple[Sequence, ...] = ()  # every finished hypothesis, evicted ones too
 

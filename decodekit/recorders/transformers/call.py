@@ -18,13 +18,13 @@ from decodekit.recorders.transformers.arguments import (
 )
 from decodekit.recorders.transformers.drafting import OpenRound
 from decodekit.recorders.transformers.processors import MODELLED, setting_of, snapshot
-from decodekit.recorders.transformers.replay import Observed, Replay, described
+from decodekit.recorders.transformers.replay import Observed, Replay, error_summary
 from decodekit.recorders.transformers.settings import plan_for
 from decodekit.trace import Trace
 
 
 class RunningCall:
-    """It is told of the two lists, then of each step's scores and tokens, then of the end.
+    """Its methods are events: the processors and criteria, each step, and then the end.
 
     Each event may return the reason why the call cannot be recorded.
     """
@@ -34,7 +34,7 @@ class RunningCall:
     def __init__(
         self, hf_model: Any, arguments: dict[str, Any], model: Callable[[], Model], base: Settings
     ) -> None:
-        self.hf_model, self.arguments, self.model_now, self.base = hf_model, arguments, model, base
+        self.hf_model, self.arguments, self.get_model, self.base = hf_model, arguments, model, base
         self.hooks = ExitStack()
         self.replays: list[Replay] = []
         self.traces: list[Trace] = []
@@ -64,7 +64,7 @@ class RunningCall:
             for place, processor in enumerate(processors)
             if self.call.is_own(processor) or setting_of(processor) not in MODELLED
         }
-        self.model = self.model_now()  # before the first pass, which must see edited weights
+        self.model = self.get_model()  # before the first pass, which must see edited weights
         if self.call.beams:
             # Beam search shows its processors log-probabilities, and not the logits.
             thread = get_ident()
@@ -118,8 +118,8 @@ class RunningCall:
                 self._advance(None)
             return
         assert self.logits is not None
-        grown = input_ids[:, self.replays[0].slot.width :].tolist()
-        self.pending = Observed(self.rows, self.logits, self.scores, grown, stops.tolist())
+        extended = input_ids[:, self.replays[0].slot.width :].tolist()
+        self.pending = Observed(self.rows, self.logits, self.scores, extended, stops.tolist())
         self.logits = None
         # Which of several tied beams go on shows only in the next step's rows.
         if not self.call.beams:
@@ -131,7 +131,7 @@ class RunningCall:
         self.hooks.close()
         self._advance(None)
         for replay in self.replays:
-            replay.notes += self._stateful_in_drafts() if self.round else []
+            replay.notes += self._stateful_processor_notes() if self.round else []
             if failure:
                 replay.interrupt(failure, self.logits, self.scores)
             elif not self.call.reads_text:
@@ -140,11 +140,11 @@ class RunningCall:
                 replay.confirm(getattr(result, "sequences", result))
         self._advance(None)  # nothing is pending, but the traces have changed
         if failure and not self.traces:
-            self.notes.append(f"A call has no trace, because it raised {described(failure)}")
-            self.notes += self._foreign_ids()
+            self.notes.append(f"A call has no trace, because it raised {error_summary(failure)}")
+            self.notes += self._out_of_range_notes()
         return None
 
-    def _stateful_in_drafts(self) -> list[str]:
+    def _stateful_processor_notes(self) -> list[str]:
         pairs = ((self.call.processors[at], before) for at, before in self.call.snapshots.items())
         return [
             f"{before.name} keeps state, and transformers calls it on the drafts too. A call "
@@ -159,9 +159,9 @@ class RunningCall:
             for slot in self.call.slots(input_ids, self.model)
         ]
 
-    def _foreign_ids(self) -> list[str]:
+    def _out_of_range_notes(self) -> list[str]:
         ids: Any = self.arguments.get("input_ids", self.arguments.get("inputs"))
-        size = self.model_now().vocab_size
+        size = self.get_model().vocab_size
         readable = isinstance(ids, Tensor) and ids.is_cpu and not ids.is_floating_point()
         if not (readable and (ids >= size).any()):
             return []
@@ -170,11 +170,11 @@ class RunningCall:
             "tokenizer is another model's, or has added tokens that need resize_token_embeddings."
         ]
 
-    def _advance(self, following: list[list[int]] | None) -> None:
+    def _advance(self, next_rows: list[list[int]] | None) -> None:
         observed, self.pending = self.pending, None
         for replay in self.replays:
             if observed and replay.prefixes:
-                replay.follow(observed, following)
+                replay.follow(observed, next_rows)
         shown = (replay for replay in self.replays if replay.steps or replay.failure)
         self.traces = [*self.earlier, *(replay.trace() for replay in shown)]
 
@@ -190,7 +190,7 @@ class CallRecorder:
         self._failures: list[str] = []
         self._running: RunningCall | None = running
 
-    def tell(self, event: Callable[..., str | None], *arguments: Any) -> bool:
+    def dispatch(self, event: Callable[..., str | None], *arguments: Any) -> bool:
         """`event` is a method of `RunningCall`. False once the call cannot be recorded."""
         if running := self._running:
             try:
@@ -208,14 +208,14 @@ class CallRecorder:
 
     def begin(self, processors: list[Any], built_from: dict[str, Any]) -> bool:
         """A call that cannot be recorded is named now, and not once it has run."""
-        is_recorded = self.tell(RunningCall.begin, processors, built_from)
+        is_recorded = self.dispatch(RunningCall.begin, processors, built_from)
         while self._failures:
             self._warn(self._failures.pop())
         return is_recorded
 
     def end(self, result: Any, failure: BaseException | None) -> list[str]:
         """Finish the traces, let go of the call's tensors, and return what deserves a warning."""
-        self.tell(RunningCall.finish, result, failure)
+        self.dispatch(RunningCall.finish, result, failure)
         replays, self._running = self._running.replays if self._running else [], None
         return list(dict.fromkeys([*self._failures, *(a for r in replays for a in r.alarms)]))
 

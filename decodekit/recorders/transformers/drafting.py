@@ -10,7 +10,7 @@ from decodekit.results.drafts import DraftRound
 
 
 class OpenRound:
-    """From its draft to its verdict."""
+    """A round whose draft the target model has not verified yet."""
 
     def __init__(self, before: Tensor, candidates: Tensor, draft_scores: Tensor | None) -> None:
         """`before` and `candidates` are [1, tokens], and `draft_scores` [1, drafts, vocabulary]."""
@@ -29,8 +29,8 @@ class OpenRound:
         for i in range(len(kept)):
             # A call with no processor shows only the final scores, which are then the logits.
             scores = self.scores[i] if self.scores else [final[:, i].detach().float().clone()]
-            rows, grown = [output[: step + i]], [output[: step + i + 1]]
-            steps.append(Observed(rows, scores[0], scores, grown, [False]))
+            rows, extended = [output[: step + i]], [output[: step + i + 1]]
+            steps.append(Observed(rows, scores[0], scores, extended, [False]))
         probs = _probs(final, self.drafts), self.draft_probs
         return DraftRound(step, tuple(self.drafts), accepted, *probs), steps
 

@@ -1,4 +1,4 @@
-"""What one recording has heard: its calls, and what it had to warn of."""
+"""The state of one recording: its model, its calls and its warnings."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,10 +35,10 @@ class Listener:
         self._model: Model | None = None
         self.calls: list[CallRecorder] = []
         self.warned: list[str] = []
-        self.unraised: list[str] = []
+        self.deferred: list[str] = []  # warnings to raise when the `with` block ends
 
     def begin(self, arguments: dict[str, Any]) -> CallRecorder:
-        running = RunningCall(self.hf_model, arguments, self._model_now, self._settings)
+        running = RunningCall(self.hf_model, arguments, self._current_model, self._settings)
         call = CallRecorder(running, self.warn)
         self.calls.append(call)
         return call
@@ -48,14 +48,14 @@ class Listener:
         try:
             warn(message)
         except Warning:  # a filter made it an error, which must not cost the user their result
-            self.unraised.append(message)
+            self.deferred.append(message)
 
     def _load(self) -> Model:
         if self.hf_model.main_input_name == "input_ids":
             return load(self._wrapped, self._tokenizer)
         return WatchedModel(self.hf_model, self._tokenizer)
 
-    def _model_now(self) -> Model:
+    def _current_model(self) -> Model:
         """A model holds a copy of the generation config, which users edit between calls."""
         config = self._wrapped.generation_config.to_diff_dict()
         if self._model is None or self._model.generation_config != config:

@@ -1,4 +1,4 @@
-"""Stand in for four methods of one model while it is recorded, and put them back.
+"""Replace four methods of one model while it is recorded, and put them back.
 
 No public hook shows the processors that transformers builds itself, or the scores that it draws
 from. So the private methods that build its lists and its drafts are wrapped, with `generate`.
@@ -139,7 +139,7 @@ class Patch:
         criteria = original(*args, **kwargs)
         if self._is_drafting():
             return criteria
-        watching = [c for c in self._calls.get() or () if c.tell(RunningCall.watch, criteria)]
+        watching = [c for c in self._calls.get() or () if c.dispatch(RunningCall.watch, criteria)]
         return _Criteria(criteria, watching) if watching else criteria
 
     def _drafter(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -152,7 +152,7 @@ class Patch:
 
 
 class _Drafter:
-    """Stands in for a candidate generator, and passes for one."""
+    """A proxy for a candidate generator, which passes `isinstance` checks for it."""
 
     def __init__(self, generator: Any, calls: list[CallRecorder]) -> None:
         self._generator, self._calls = generator, calls
@@ -173,12 +173,12 @@ class _Drafter:
             for call in self._calls:
                 call.is_drafting = False
         for call in self._calls:
-            call.tell(RunningCall.open_round, input_ids, *drafted)
+            call.dispatch(RunningCall.open_round, input_ids, *drafted)
         return drafted
 
     def update_candidate_strategy(self, input_ids: Tensor, scores: Tensor, matches: Any) -> Any:
         for call in self._calls:
-            call.tell(RunningCall.close_round, input_ids, scores)
+            call.dispatch(RunningCall.close_round, input_ids, scores)
         return self._generator.update_candidate_strategy(input_ids, scores, matches)
 
 
@@ -193,12 +193,12 @@ class _Processors(_Watched, LogitsProcessorList):
         if any(call.is_drafting for call in self.calls):  # prompt lookup asks what is banned
             return super().__call__(input_ids, scores, **kwargs)
         for call in self.calls:
-            call.tell(RunningCall.open_step, input_ids, scores)
+            call.dispatch(RunningCall.open_step, input_ids, scores)
         for processor, following in zip_longest(self, self[1:]):
             scores = LogitsProcessorList([processor])(input_ids, scores, **kwargs)
             pure = {type(processor), type(following)} <= _PURE
             for call in self.calls:
-                call.tell(RunningCall.processed, scores, not pure)
+                call.dispatch(RunningCall.processed, scores, not pure)
         return scores
 
 
@@ -206,5 +206,5 @@ class _Criteria(_Watched, StoppingCriteriaList):
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         stops = super().__call__(input_ids, scores, **kwargs)
         for call in self.calls:
-            call.tell(RunningCall.close_step, input_ids, stops)
+            call.dispatch(RunningCall.close_step, input_ids, stops)
         return stops

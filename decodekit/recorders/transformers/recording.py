@@ -42,8 +42,8 @@ class Recording:
         from decodekit.recorders.transformers.patch import detach
 
         detach(self._listener)
-        unraised, self._listener.unraised = self._listener.unraised, []
-        for message in unraised if kind is None else ():
+        deferred, self._listener.deferred = self._listener.deferred, []
+        for message in deferred if kind is None else ():
             warn(message)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""One prompt's run, led by what transformers did and checked against it."""
+"""One prompt's run, which takes transformers' picks and checks our stages against its scores."""
 
 import math
 from dataclasses import dataclass, replace
@@ -33,8 +33,8 @@ class Observed:
     rows: list[list[int]]
     logits: Tensor  # [rows, vocabulary]
     scores: list[Tensor]  # the same shape: before any processor, and then after each
-    grown: list[list[int]]  # each row with its new token or, in beam search, every candidate
-    stops: list[bool]  # one for each of `grown`
+    extended: list[list[int]]  # each row with its new token or, in beam search, every candidate
+    stops: list[bool]  # one for each of `extended`
 
 
 class Replay(Run):
@@ -50,14 +50,15 @@ class Replay(Run):
         self.rounds: list[DraftRound] = []
         self._differing: set[int] = set()
 
-    def follow(self, observed: Observed, following: list[list[int]] | None) -> None:
-        """Take the step that was observed. `following` holds the next step's rows, if known."""
-        first = self.slot.index * self.slot.rows
+    def follow(self, observed: Observed, next_rows: list[list[int]] | None) -> None:
+        """Take the step that was observed. `next_rows` holds the next step's rows, if known."""
         if self.plan.settings.has_beams:
-            rows, picks = self._beam_picks(observed, following)
+            rows, picks = self._beam_picks(observed, next_rows)
         else:
-            rows = [first + sample for sample in self.search.samples]
-            picks = [Pick(i, observed.grown[r][-1], observed.stops[r]) for i, r in enumerate(rows)]
+            rows = [self.slot.span.start + sample for sample in self.search.samples]
+            picks = [
+                Pick(i, observed.extended[r][-1], observed.stops[r]) for i, r in enumerate(rows)
+            ]
         whole = rows == list(range(len(observed.rows)))
         at = torch.tensor(rows, device=observed.logits.device)
         # Copies, so that one prompt's trace does not keep the whole batch alive.
@@ -65,7 +66,7 @@ class Replay(Run):
             tensor if whole else tensor.index_select(0, at)
             for tensor in (observed.logits, *observed.scores)
         )
-        differing, outputs = self._checked(logits, scores)
+        differing, outputs = self._stage_outputs(logits, scores)
         effects = {place: whole_rows(theirs) for place, theirs in differing.items()}
         step = self.advance(whole_rows(logits), picks, effects, outputs)
         if any(math.isnan(c.prefix.raw_logprob) for c in step.candidates):
@@ -83,13 +84,15 @@ class Replay(Run):
         ours: list[Any] = list(self.trace().cancelled().sequences)
         if isinstance(self.search, RecordedBeams):
             # Tied hypotheses can come in either order.
-            found = [next((s for s in self.search.ended if _spells(s, row)), None) for row in rows]
+            found = [
+                next((s for s in self.search.ended if _matches_row(s, row)), None) for row in rows
+            ]
             same = None not in found
             ours = list(dict.fromkeys(filter(None, found))) or ours
             same = same and len(ours) == len(rows)
             cause = "Beam search ran out of allowed sequences, and returned filler."
         else:
-            same = all(map(_spells, ours, rows))
+            same = all(map(_matches_row, ours, rows))
             cause = "With no EOS id, a row that has stopped is still extended."
             if self.rounds:
                 cause = "A stop string lay among accepted drafts, where transformers does not look."
@@ -106,10 +109,10 @@ class Replay(Run):
     def interrupt(self, error: BaseException, logits: Tensor | None, scores: list[Tensor]) -> None:
         """`logits` and `scores` are the whole batch's, if the call raised while picking a token."""
         self.notes.append(
-            f"The call ended with {described(error, f' after {len(self.steps)} steps')}"
+            f"The call ended with {error_summary(error, f' after {len(self.steps)} steps')}"
         )
         if logits is not None and self.prefixes:
-            own = slice(self.slot.index * self.slot.rows, (self.slot.index + 1) * self.slot.rows)
+            own = self.slot.span
             seen = {place: at for place, at in self.outputs.items() if at < len(scores)}
             stages = [self.plan.stages[place] for place in seen]
             try:
@@ -134,29 +137,29 @@ class Replay(Run):
         )
 
     def _beam_picks(
-        self, observed: Observed, following: list[list[int]] | None
+        self, observed: Observed, next_rows: list[list[int]] | None
     ) -> tuple[list[int], list[Pick]]:
         """transformers fills spare places with copies and impossible beams. They are left out."""
-        index, first = self.slot.index, self.slot.index * self.slot.rows
+        index, span = self.slot.index, self.slot.span
         live = [list(prefix.output()) for prefix in self.prefixes]
-        rows = [observed.rows.index(tokens, first, first + self.slot.rows) for tokens in live]
-        count = len(observed.grown) // self.slot.batch
+        rows = [observed.rows.index(tokens, span.start, span.stop) for tokens in live]
+        count = len(observed.extended) // self.slot.batch
         own = slice(index * count, (index + 1) * count)
         offered = [
             Pick(live.index(tokens[:-1]), tokens[-1], stop)
-            for tokens, stop in zip(observed.grown[own], observed.stops[own], strict=True)
+            for tokens, stop in zip(observed.extended[own], observed.stops[own], strict=True)
             if tokens[:-1] in live
         ]
         final = observed.scores[-1][[rows[p.row] for p in offered], [p.token_id for p in offered]]
         possible = (p for p, score in zip(offered, final.tolist(), strict=True) if score != REMOVED)
-        going_on = following and following[first : first + self.slot.rows]
+        kept = next_rows and next_rows[span]
         return rows, [
-            p._replace(dropped=bool(going_on and [*live[p.row], p.token_id] not in going_on))
+            p._replace(dropped=bool(kept and [*live[p.row], p.token_id] not in kept))
             for p in dict.fromkeys(possible)
         ]
 
-    def _checked(self, logits: Tensor, scores: list[Tensor]) -> tuple[dict[int, Tensor], ...]:
-        """The stages' outputs that a replay would not give, and then all of them."""
+    def _stage_outputs(self, logits: Tensor, scores: list[Tensor]) -> tuple[dict[int, Tensor], ...]:
+        """By stage: transformers' outputs where ours differ, and every stage's output."""
         history = self.plan.history(self.prefixes, logits, self.search.samples)
         effects: dict[int, Tensor] = {}
         outputs: dict[int, Tensor] = {}
@@ -168,10 +171,10 @@ class Replay(Run):
             theirs = outputs[place] = scores[self.outputs[place]]
             if not isinstance(stage, Custom) and not _same(ours := stage(before, history), theirs):
                 effects[place] = theirs
-                self._report(place, ours, theirs)
+                self._note_difference(place, ours, theirs)
         return effects, outputs
 
-    def _report(self, place: int, ours: Tensor, theirs: Tensor) -> None:
+    def _note_difference(self, place: int, ours: Tensor, theirs: Tensor) -> None:
         if place in self._differing:
             return
         moved = (ours.softmax(-1) - theirs.softmax(-1)).abs().sum(-1) / 2  # [rows]
@@ -204,7 +207,7 @@ class Replay(Run):
                 self.notes.append(note)
 
 
-def described(error: BaseException, when: str = "") -> str:
+def error_summary(error: BaseException, when: str = "") -> str:
     reason = shortened(str(error).strip().partition("\n")[0], 200)
     return f"{type(error).__name__}{when}" + (f": {reason}" if reason else ".")
 
@@ -221,7 +224,7 @@ def _swaps_ties(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a[differ].sort().values, b[differ].sort().values)
 
 
-def _spells(sequence: Sequence, row: list[int]) -> bool:
+def _matches_row(sequence: Sequence, row: list[int]) -> bool:
     """Whether the row is the sequence, followed by nothing but one padding token."""
     ids = sequence.token_ids
     return row[: len(ids)] == ids and len(set(row[len(ids) :])) <= 1

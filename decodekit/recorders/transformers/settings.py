@@ -19,7 +19,7 @@ _SEARCH = (
     *("eos_token_id", "stop_strings"),
 )
 _ID_LISTS = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens")
-_UNDERSTOOD = (EosTokenCriteria, MaxLengthCriteria, StopStringCriteria)
+_MODELLED_CRITERIA = (EosTokenCriteria, MaxLengthCriteria, StopStringCriteria)
 
 
 def plan_for(
@@ -71,7 +71,7 @@ def plan_for(
 def _values(
     call: CallArguments, criteria: Any, slot: BatchSlot, base: Settings
 ) -> tuple[dict[str, Any], list[str]]:
-    """The values in force, bent to what `Settings` allows in ways that change no score."""
+    """The values in force, adjusted to what `Settings` allows in ways that change no score."""
     config, notes = call.config, []
     values = {name: plain(getattr(config, name, None)) for name in (*_SEARCH, *MODELLED)}
     values["do_sample"] = bool(config.do_sample)
@@ -82,7 +82,7 @@ def _values(
     for criterion in criteria:
         if type(criterion) is StopStringCriteria and not values["stop_strings"]:
             values["stop_strings"] = criterion.stop_strings
-        elif type(criterion) not in _UNDERSTOOD:
+        elif type(criterion) not in _MODELLED_CRITERIA:
             name = name_of(criterion)
             notes.append(f"The stopping criterion {name} does not apply if this is run again.")
 

@@ -1,4 +1,4 @@
-"""A reply's choices as tokens and rows: from its entries, or else from its text."""
+"""A reply's choices as tokens and rows: from its log-probabilities, or else from its text."""
 
 import math
 import re
@@ -10,8 +10,8 @@ from decodekit.backends.server.entries import Entry, Position
 from decodekit.checks import limits
 from decodekit.checks.wording import plural
 from decodekit.config.settings import Settings
-from decodekit.recorders.given import Route
-from decodekit.recorders.responses.fragments import Mender, is_blurred
+from decodekit.recorders.given import Output
+from decodekit.recorders.responses.fragments import ByteRestorer, is_ambiguous
 from decodekit.recorders.responses.reply import Choice, Reply
 from decodekit.recorders.responses.tokens import TokenTable
 from decodekit.results.partial_row import PartialRow
@@ -21,8 +21,8 @@ _WORD = re.compile(r"[\u2e80-\ud7ff]| ?[^\W\u2e80-\ud7ff]{1,24}| ?[^\w\s]|\s")
 _MARKER = re.compile(rb"<\|[^<>\s]+\|>")
 
 
-class Routes(NamedTuple):
-    routes: list[Route]
+class Outputs(NamedTuple):
+    outputs: list[Output]
     vocabulary: Vocabulary
     has_ids: bool  # whether they are the model's or the server's, and not made up
     ends: list[int]  # the end tokens that the reply shows
@@ -40,22 +40,22 @@ def from_entries(
     choices: Sequence[Choice],
     settings: Settings,
     vocabulary: Vocabulary | None,
-) -> Routes:
-    mender, notes, mended, texts = Mender(reply.form, vocabulary), [], [], []
+) -> Outputs:
+    restorer, notes, restored, texts = ByteRestorer(reply.form, vocabulary), [], [], []
     for choice in choices:
         positions, text = _after_echo(reply, request, choice)
         limits.check(
             "The number of tokens in a choice", len(positions), limits.OPEN_ENDED_STEPS - 1
         )
-        positions = mender.mended(positions, choice.reasoning + text, choice.token_ids())
-        while vocabulary and positions and is_blurred(positions[-1].chosen):
+        positions = restorer.restore(positions, choice.reasoning + text, choice.token_ids())
+        while vocabulary and positions and is_ambiguous(positions[-1].chosen):
             notes.append("The reply does not say which its last token is, so that is left out.")
             positions.pop()
-        mended.append(positions)
+        restored.append(positions)
         texts.append(text)
-    table = TokenTable([p for each in mended for p in each], vocabulary, mender.find)
-    routes, ends, unwritten = [], list[int](), []
-    for choice, positions, text in zip(choices, mended, texts, strict=True):
+    table = TokenTable([p for each in restored for p in each], vocabulary, restorer.find)
+    outputs, ends, unwritten = [], list[int](), []
+    for choice, positions, text in zip(choices, restored, texts, strict=True):
         read = list(map(table.read, positions))
         ids, rows = [i for i, _ in read], [row for _, row in read]
         pieces = [p.chosen.piece for p in positions]
@@ -63,25 +63,27 @@ def from_entries(
             pieces = [
                 vocabulary.piece(i) if p is None else p for i, p in zip(ids, pieces, strict=True)
             ]
-        reason = choice.finish_reason or "unknown"
-        if reason in ("stop", "eos") and ids and _is_end(pieces, text, settings):
+        reason = choice.reason
+        if reason in ("stop", "eos") and ids and _ends_in_eos(pieces, text, settings):
             reason, ends = "eos", [*ends, ids[-1]]
         marks = (at for at, piece in enumerate(pieces) if _MARKER.fullmatch(piece or b""))
         unwritten += [ids[at] for at in marks if (pieces[at] or b"") not in text.encode()]
         spelled = b"".join(p or b"" for p in pieces[: len(pieces) - (reason == "eos")])
-        routes.append(Route(ids, rows, reason, text if _agree(spelled, text, reason) else None))
-    if gaps := sum(not row.entries for route in routes for row in route.rows):
+        outputs.append(
+            Output(ids, rows, reason, text if _spells_text(spelled, text, reason) else None)
+        )
+    if gaps := sum(not row.entries for output in outputs for row in output.rows):
         notes.append(f"The reply has no probabilities for {plural(gaps, 'token')} of its text.")
     own = table.vocabulary([*ends, *unwritten])
-    spellings = (own.decode(r.token_ids) if r.text is None else r.text for r in routes)
+    spellings = (own.decode(r.token_ids) if r.text is None else r.text for r in outputs)
     if any(spelled.strip() != text.strip() for spelled, text in zip(spellings, texts, strict=True)):
         notes.append("The text is that of the reply's tokens, which differs from its content.")
-    return Routes(routes, own, table.real_ids, ends, list(dict.fromkeys(notes)))
+    return Outputs(outputs, own, table.real_ids, ends, list(dict.fromkeys(notes)))
 
 
 def from_split(
     texts: Sequence[str], reasons: Sequence[str], vocabulary: Vocabulary | None
-) -> Routes:
+) -> Outputs:
     """With no probabilities at all: the tokenizer's split, or else words."""
     if vocabulary:
         ids = [vocabulary.encode_inside(text) if text else [] for text in texts]
@@ -90,19 +92,19 @@ def from_split(
         entries = ([Entry(None, w.encode(), math.nan) for w in _WORD.findall(t)] for t in texts)
         ids = [[table.read(Position(entry, (), 0.0))[0] for entry in each] for each in entries]
     own = vocabulary or table.vocabulary(())
-    routes = [
-        Route(each, [PartialRow(own.size)] * len(each), reason, text)
+    outputs = [
+        Output(each, [PartialRow(own.size)] * len(each), reason, text)
         for each, reason, text in zip(ids, reasons, texts, strict=True)
     ]
     how = "as the model's tokenizer would" if vocabulary else "into words"
     note = f"The reply has no log-probabilities, so its text is only split {how}."
-    return Routes(routes, own, vocabulary is not None, [], [note])
+    return Outputs(outputs, own, vocabulary is not None, [], [note])
 
 
 def _after_echo(
     reply: Reply, request: Mapping[str, Any], choice: Choice
 ) -> tuple[list[Position], str]:
-    """An echo puts the prompt first. Nothing comes before its first token, so that has no entry."""
+    """The output without an echoed prompt, which shows by a first token with no probability."""
     positions, text = choice.positions(), choice.text
     first = positions[0] if positions else None
     counted = len(positions) == (reply.prompt_length or 0) + (reply.output_length or 0)
@@ -121,8 +123,8 @@ def _after_echo(
     return positions[count:], text.encode()[size:].decode(errors="replace")
 
 
-def _is_end(pieces: Sequence[bytes | None], text: str, settings: Settings) -> bool:
-    """Whether the last token ended the text, and is no part of it or of a stop string."""
+def _ends_in_eos(pieces: Sequence[bytes | None], text: str, settings: Settings) -> bool:
+    """Whether the last token is an EOS: it is neither in the text nor part of a stop string."""
     *before, last = pieces
     if not last:
         return last is not None
@@ -131,7 +133,7 @@ def _is_end(pieces: Sequence[bytes | None], text: str, settings: Settings) -> bo
     return is_unwritten and not any(stop in last or stop.startswith(last) for stop in stops)
 
 
-def _agree(spelled: bytes, text: str, reason: str) -> bool:
+def _spells_text(spelled: bytes, text: str, reason: str) -> bool:
     """Servers list none, some or all of a stop string's tokens, so either may be the longer."""
     data = text.encode()
     is_stopped = reason == "stop" and (spelled.startswith(data) or data.startswith(spelled))
