@@ -315,6 +315,25 @@ def test_beams_that_differ_only_at_the_end_have_collapsed(preset):
     assert find(run(constant([3.0, 0, 0]), num_beams=3, max_new_tokens=3), "beam_collapse") is None
 
 
+def test_counts_of_one_and_two_read_as_english():
+    model = dk.FunctionModel(lambda ids: [3.0, 0, 0, 0] if len(ids) < 11 else [0, 0.1, 0.2, 0.3], 4)
+    for beams, words in ((2, "Both finished beams share"), (3, "All 3 finished beams share")):
+        assert find(run(model, num_beams=beams), "beam_collapse").message.startswith(words)
+    short = run(ends_after(3), do_sample=False, max_new_tokens=1)
+    assert "after 1 token by" in find(short, "truncated").message
+    text = dk.from_text(constant([5.0, 0]), [0], " 1", False, do_sample=False)
+    assert "at step 0, yet it is in the text. The" in find(text, "ignored_setting").message
+
+
+def test_more_room_for_a_constraint_leaves_no_idle_length_limit():
+    pytest.importorskip("llguidance")
+    model = constant([0, 1.0, 0], 2, tokens=["a", "b", "</s>"])
+    trace = dk.generate(model, [0], regex="b{9}", max_length=4, do_sample=False)
+    finding = cured(trace, "constraint_unfinished")
+    assert finding.suggestion == {"max_new_tokens": 256, "max_length": None}
+    assert find(trace.rerun(**finding.suggestion), "inert_setting") is None
+
+
 def test_a_sampled_run_that_ends_by_itself_has_no_finding():
     for seed in range(20):
         assert dk.diagnose(run(toy(), seed=seed, top_p=0.95, max_new_tokens=200)) == []

@@ -1,1 +1,1 @@
-"""The checks behind `diagnose`. Each is named after the kind of finding that it returns."""
+"""The checks behind `diagnose`. `checks.py` lists them all, and `trials.py` tries their cures."""

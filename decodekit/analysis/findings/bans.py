@@ -7,7 +7,13 @@ from itertools import accumulate, islice
 from typing import Any
 from unicodedata import east_asian_width
 
-from decodekit.analysis.findings.base import Changes, Evidence, Finding, probability
+from decodekit.analysis.findings.base import (
+    Changes,
+    Evidence,
+    Finding,
+    displacing_stage,
+    probability,
+)
 from decodekit.checks.wording import percent
 from decodekit.config.banned import banned_words
 from decodekit.config.plan import Plan
@@ -27,7 +33,7 @@ _HARSH: dict[str, Callable[[Any], bool]] = {
 # Code, JSON, markup or a table, in which the right text repeats its symbols and names.
 _STRUCTURE = re.compile(r'[{}=]|":|</\w+>|\| .* \||(,\w+){2}\n|\n(    |\t)\S|\nimport ')
 _NEARBY = 24  # tokens
-_LOOSE_WORD = re.compile(r"\s*[.,!?]?\s*| [^\W\dA-Z]+|'[a-z]{1,2}")  # one of many that would do
+_INTERCHANGEABLE = re.compile(r"\s*[.,!?]?\s*| [^\W\dA-Z]+|'[a-z]{1,2}")  # filler, easily replaced
 _CURLY = "“".encode()[:2]  # the start of curly quotes and dashes, which is often a token
 _SPELLINGS = 200  # the most that are suggested for one word
 
@@ -39,26 +45,26 @@ def overruled(facts: Evidence) -> Finding | None:
     def suspect(stage: Stage | None) -> bool:
         return stage is not None and (_is_penalty(stage.name) or stage.name in bans)
 
-    def blow(t: int, plan: Plan | None = None) -> StageResult | None:
+    def displacer_at(t: int, plan: Plan | None = None) -> StageResult | None:
         sure = _sure_token(facts.raw(t), facts.settings.eos_token_id)
         result = None if sure is None else _displacer(facts.distribution(t, plan), sure)
         return result if result and suspect(result.stage) else None
 
     if not any(map(suspect, facts.trace.stages)):
         return None
-    doubtful = (t for t in facts.free if facts.logprobs[t] < math.log(1 - _SURE))
-    blows = {t: result for t in doubtful if (result := blow(t))}
-    if not blows:
+    unlikely = (t for t in facts.free if facts.logprobs[t] < math.log(1 - _SURE))
+    displaced = {t: result for t in unlikely if (result := displacer_at(t))}
+    if not displaced:
         return None
-    favourites = {t: next(iter(facts.favourites(t, 1).items())) for t in blows}
+    favourites = {t: next(iter(facts.favourites(t, 1).items())) for t in displaced}
     # A ban is meant to remove its tokens, and a penalty to stop the text from repeating itself.
-    unmeant = [
+    harmful = [
         t
-        for t, result in blows.items()
+        for t, result in displaced.items()
         if _is_penalty(result.name) and _does_harm(facts, t, favourites[t][0], result)
     ]
-    t = (unmeant or list(blows))[0]
-    (favourite, before), result = favourites[t], blows[t]
+    t = (harmful or list(displaced))[0]
+    (favourite, before), result = favourites[t], displaced[t]
     assert result.stage
     after = probability(result, favourite)
     effect = f"left it {percent(after)}" if result.keep[favourite] else "ruled it out"
@@ -69,18 +75,20 @@ def overruled(facts: Evidence) -> Finding | None:
     if result.name == "repetition_penalty" and not facts.settings.ranks_beams:
         old, new = (float(r.scores[favourite]) for r in (facts.raw(t), result))
         message += f" It scales the logit, which went from {old:.1f} to {new:.1f}."
-    if len(blows) > 1:
-        message += f" Sure tokens were displaced at {len(blows)} steps."
+    if len(displaced) > 1:
+        message += f" Sure tokens were displaced at {len(displaced)} steps."
 
     def culprit(plan: Plan) -> Stage | None:
-        return next((found.stage for t in unmeant or blows if (found := blow(t, plan))), None)
+        return next(
+            (found.stage for t in harmful or displaced if (found := displacer_at(t, plan))), None
+        )
 
     changes = facts.repair(culprit, lambda stage: [])
-    return Finding("overruled", message, tuple(blows), changes, bool(unmeant))
+    return Finding("overruled", message, tuple(displaced), changes, bool(harmful))
 
 
 def _is_penalty(name: str) -> bool:
-    """A recorded processor against repeats counts too. Others, like grammars, are meant to rule."""
+    """A user's processor against repeats counts too. Others, like grammars, mean to overrule."""
     return name in _PENALTIES or bool(re.search("repe(at|tition)", name, re.IGNORECASE))
 
 
@@ -93,37 +101,36 @@ def _sure_token(raw: StageResult, eos: tuple[int, ...]) -> int | None:
 
 
 def _displacer(d: Distribution, favourite: int) -> StageResult | None:
-    """The stage that took the first place from the model's favourite for good."""
-    blamed = None
-    for result in d.stages:
-        lost = result.scores[favourite] < result.scores.nan_to_num(-math.inf).max()
-        blamed = (blamed or result) if lost else None
+    """The stage that displaced the model's favourite, if the favourite lost enough by it."""
+    blamed = displacing_stage(d, [favourite])
     before = float(d.raw.probs[favourite])
     most = before if before >= _CERTAIN else before / _FALL
     return blamed if blamed and float(blamed.probs[favourite]) < most else None
 
 
-def _does_harm(facts: Evidence, t: int, token_id: int, blow: StageResult) -> bool:
+def _does_harm(facts: Evidence, t: int, token_id: int, penalty: StageResult) -> bool:
     """In prose, a mild penalty only picks another wording, which is how it breaks a loop."""
     prompt, output = facts.trace.prompt_ids, facts.ids[:t]
     phrase = [*prompt[-2:], *output[-2:], token_id][-3:]
-    word, in_prompt = facts.spelled([token_id]), _holds(prompt, phrase)
+    word, in_prompt = facts.spelled([token_id]), _contains(prompt, phrase)
     is_worded = all(facts.spelled([i]).strip().isalnum() for i in phrase[:-1])
-    is_repeat = _holds(output, phrase) or (_holds(output, phrase[1:]) and len(set(phrase[1:])) == 1)
+    is_repeat = _contains(output, phrase) or (
+        _contains(output, phrase[1:]) and len(set(phrase[1:])) == 1
+    )
     if _STRUCTURE.search(facts.spelled([*prompt[-_NEARBY:], *output[-_NEARBY:], token_id])):
         return not (is_repeat and is_worded and not in_prompt)
     is_asked = facts.written.messages or facts.trace.prompt.source or t < len(phrase)
     if is_repeat and not (in_prompt and is_asked):
         return False
-    if _HARSH.get(blow.name, lambda value: False)(getattr(facts.settings, blow.name, None)):
+    if _HARSH.get(penalty.name, lambda value: False)(getattr(facts.settings, penalty.name, None)):
         return True
     is_quote = any(facts.trace.vocabulary.piece(i).endswith(_CURLY) for i in phrase[-2:])
-    if is_quote or _LOOSE_WORD.fullmatch(word):
+    if is_quote or _INTERCHANGEABLE.fullmatch(word):
         return bool(in_prompt and is_asked and not word.isspace())
-    return _holds(prompt, phrase[1:]) or not word.strip().isalnum()
+    return _contains(prompt, phrase[1:]) or not word.strip().isalnum()
 
 
-def _holds(ids: list[int], phrase: list[int]) -> bool:
+def _contains(ids: list[int], phrase: list[int]) -> bool:
     return any(ids[i : i + len(phrase)] == phrase for i in range(len(ids)))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -53,14 +53,14 @@ class Finding:
 
 
 class Evidence:
-    """One sequence of a trace."""
+    """One sequence of a trace, with the figures and phrases that several checks need."""
 
     def __init__(self, trace: TraceData, sequence: int) -> None:
         self.trace, self.settings, self.route = trace, trace.settings, trace.route(sequence)
         self.index = int(sequence) % len(trace.sequences)
         self.sequence = trace.sequences[self.index]
         self.ids, self.logprobs = self.sequence.token_ids, self.sequence.logprobs
-        # The steps at which the search had a say.
+        # The steps whose tokens were not forced.
         self.free = range(len(self.settings.forced_token_ids), len(self.ids))
 
     @cached_property
@@ -105,7 +105,7 @@ class Evidence:
         return tuple(range(max(min(first, last), 0), min(final, last) + 1))
 
     def longer(self, least: int) -> Changes:
-        """A length limit with room to spare."""
+        """Changes that raise the length limit fourfold, and to at least `least`."""
         settings = self.settings
         most = min(limits.STEPS, limits.RUN_TOKENS // settings.max_rows)
         count = max(len(self.ids), settings.max_new_tokens or 0)
@@ -161,7 +161,10 @@ class Evidence:
     def repair(
         self, culprit: Callable[[Plan], Stage | None], gentler: Callable[[Stage], list[Changes]]
     ) -> Changes:
-        """Ease or switch off stages, one at a time, until `culprit` finds none to blame."""
+        """Change stages, one at a time, until `culprit` finds none to blame.
+
+        A stage's `gentler` changes are tried first, and then it is switched off.
+        """
         changes: Changes = {}
         plan, tried = self.trace.plan, []
         try:
@@ -181,6 +184,19 @@ def probability(result: StageResult, token_id: int) -> float:
     """In float64, as for a partial row, so that a compact trace rounds to the same figure."""
     score = result.row.score(token_id)
     return 0.0 if score == -math.inf else math.exp(score - result.row.normaliser())
+
+
+def displacing_stage(d: Distribution, token_ids: Sequence[int]) -> StageResult | None:
+    """The stage that took the first place from these tokens, if no later stage gave it back.
+
+    A token whose score is unknown counts as first for as long as its upper bound allows.
+    """
+    blamed = None
+    for result in d.stages:
+        rival = result.scores.nan_to_num(-math.inf).max()
+        is_first = result.survivors != 0 and result.highest[list(token_ids)].max() >= rival
+        blamed = None if is_first else blamed or result
+    return blamed
 
 
 def _switched_off(plan: Plan, stage: Stage) -> Iterator[Changes]:

@@ -18,7 +18,7 @@ from decodekit.analysis.findings import (
 )
 from decodekit.analysis.findings.base import Evidence, Finding
 
-_MODEL = (weights.training_mode, weights.clueless_model, weights.idle_adapter)
+_MODEL = (weights.training_mode, weights.near_uniform_model, weights.idle_adapter)
 _PROMPT = (
     *(prompt.padding, prompt.double_bos, template.prompt_cut, template.chat_template),
     *(prompt.trailing_space, prompt.unknown_tokens),
@@ -33,24 +33,24 @@ _SETTINGS = (
     *(configuration.hidden_default, choices.tail_draw, choices.beam_collapse, choices.near_tie),
     *(endings.truncated, configuration.ignored_setting),
 )
-# A text that is merely split has no figures, and no real tokens.
-_OF_A_TEXT = (
+# For a text that was split with no tokenizer, and so has no real tokens and no probabilities.
+_WITHOUT_TOKENS = (
     *(texts.broken_off, texts.leaked_markup, texts.repeats_turn, loops.loop),
     *(texts.unclosed_thinking, endings.empty_reply, texts.invalid_json, endings.truncated),
     configuration.inert_setting,
 )
 _WITHOUT_LOGITS = (endings.empty_reply, loops.loop, configuration.inert_setting)
-_ASIDES = ("tail_draw", "beam_collapse", "near_tie", "truncated")
+_MINOR_NOTES = ("tail_draw", "beam_collapse", "near_tie", "truncated")
 
-_RUINOUS = ("tokenizer_mismatch", "non_finite", "broken_model", "training_mode")
-_BASIC = (*_RUINOUS, "padding", "double_bos", "prompt_cut", "chat_template", "trailing_space")
+_FATAL = ("tokenizer_mismatch", "non_finite", "broken_model", "training_mode")
+_BASIC = (*_FATAL, "padding", "double_bos", "prompt_cut", "chat_template", "trailing_space")
 # A symptom -> the kinds that can explain it, likeliest first.
 _CAUSES = {
     "chat_template": ("padding",),
     "loop": (*_BASIC, "eos_suppressed", "never_ends", "constraint_forced"),
     "empty_reply": _BASIC,
     "leaked_markup": (*_BASIC, "eos_suppressed"),
-    "invalid_json": (*_RUINOUS, "prompt_cut", "overruled"),
+    "invalid_json": (*_FATAL, "prompt_cut", "overruled"),
     "eos_suppressed": ("tokenizer_mismatch", "chat_template"),
     "never_ends": _BASIC,
     "truncated": ("broken_model", "never_ends", "unclosed_thinking", "loop"),
@@ -65,24 +65,24 @@ def raw_findings(facts: Evidence) -> list[Finding]:
     early = [mismatch] if mismatch else [check(facts) for check in (*_MODEL, *_PROMPT)]
     checks: tuple[texts.Check, ...] = _SETTINGS
     if facts.trace.tokens_from == "split" or not facts.ids:
-        checks = _OF_A_TEXT
+        checks = _WITHOUT_TOKENS
     elif broken and broken.steps:  # nothing else matters to a text that was picked from NaN
         checks = _WITHOUT_LOGITS
     later = _earlier_first([finding for check in checks if (finding := check(facts))])
     return [*filter(None, (*early, broken)), *later]
 
 
-def linked(found: list[Finding], acquitted: Container[tuple[str, str]]) -> list[Finding]:
+def linked(found: list[Finding], unrelated: Container[tuple[str, str]]) -> list[Finding]:
     """Alarms first. A symptom names its cause, and leaves the cure to it.
 
-    `acquitted` has the pairs of a cause and a symptom that an experiment has told apart.
+    `unrelated` has the pairs of a cause and a symptom where the symptom outlasted the cause's cure.
     """
     alarms = {finding.kind: finding for finding in found if finding.alarm}
-    if not alarms.keys().isdisjoint(_BASIC):  # notes on the text would not outlast its cure
-        found = [finding for finding in found if finding.alarm or finding.kind not in _ASIDES]
+    if not alarms.keys().isdisjoint(_BASIC):  # curing that will change the text anyway
+        found = [finding for finding in found if finding.alarm or finding.kind not in _MINOR_NOTES]
     findings = []
     for finding in found:
-        kinds = (k for k in _CAUSES.get(finding.kind, ()) if (k, finding.kind) not in acquitted)
+        kinds = (k for k in _CAUSES.get(finding.kind, ()) if (k, finding.kind) not in unrelated)
         causes = (alarms[kind] for kind in kinds if kind in alarms)
         if cause := next((cause for cause in causes if _explains(cause, finding)), None):
             message = (
@@ -106,7 +106,7 @@ def _explains(cause: Finding, symptom: Finding) -> bool:
 
 
 def _earlier_first(findings: list[Finding]) -> list[Finding]:
-    """One penalty can displace both EOS and other tokens. The first blow led to the rest."""
+    """One penalty can displace both EOS and other tokens. The earlier finding is the cause."""
     rivals = [f for f in findings if f.kind in ("eos_suppressed", "overruled")]
     ordered = iter(sorted(rivals, key=lambda finding: finding.steps[0]))
     return [next(ordered) if finding in rivals else finding for finding in findings]

@@ -1,4 +1,4 @@
-"""Findings about single choices: a freak draw, a near tie, beams that stopped differing."""
+"""Findings about single choices: a very unlikely draw, a near tie, beams that stopped differing."""
 
 from os.path import commonprefix
 
@@ -8,7 +8,7 @@ from decodekit.checks.wording import figure, percent
 _TAIL_MASS = 0.01  # of the token and all that are less likely
 _TAIL_RATIO = 0.01  # of its probability to the best token's
 _TIE = 0.005  # between two logits
-_SHARED, _SHARED_TOKENS = 0.75, 4
+_SHARED, _SHARED_TOKENS = 0.75, 4  # the least share and count that collapsed beams have in common
 
 
 def tail_draw(facts: Evidence) -> Finding | None:
@@ -80,8 +80,9 @@ def beam_collapse(facts: Evidence) -> Finding | None:
     shared = facts.free[: max(len(commonprefix(beams)) - facts.free.start, 0)]  # noqa: RUF071
     if len(beams) < 2 or len(shared) < max(_SHARED_TOKENS, _SHARED * len(facts.free)):
         return None
+    every = "Both" if len(beams) == 2 else f"All {len(beams)}"
     message = (
-        f"All {len(beams)} finished beams share their first {shared.stop} tokens, of the winner's "
+        f"{every} finished beams share their first {shared.stop} tokens, of the winner's "
         f"{len(facts.ids)}, so they are one text with different endings."
     )
     distinct = settings.engine.has("stochastic_beams")

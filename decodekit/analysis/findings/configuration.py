@@ -120,7 +120,7 @@ def inert_setting(facts: Evidence) -> Finding | None:
         )
     alarm = any(facts.settings.origin(name) == ARGUMENT for name in inert)
     changes: Changes = {}
-    while inert:  # dropping one setting can strand another that depends on it
+    while inert:  # dropping one setting can leave another, which needs it, with no effect
         changes |= {name: OPTIONS[name].default for name in inert}
         if "max_length" in changes:  # changing it alone would drop the limit that does act
             changes["max_new_tokens"] = facts.settings.max_new_tokens
@@ -145,9 +145,10 @@ def ignored_setting(facts: Evidence) -> Finding | None:
         "greedy search" if name == "greedy" or not facts.settings.sampling else facts.setting(name)
     )
     other = ", or another model or prompt wrote it" * (facts.trace.logits_from != "reply")
+    more = f", like {plural(len(steps) - 1, 'other token')}" if len(steps) > 1 else ""
     message = (
-        f"{rule} rules out {facts.token(facts.ids[t])} at step {t}, yet it is in the text, like "
-        f"{plural(len(steps) - 1, 'other token')}. The engine ran with other settings{other}."
+        f"{rule} rules out {facts.token(facts.ids[t])} at step {t}, yet it is in the text{more}. "
+        f"The engine ran with other settings{other}."
     )
     return Finding("ignored_setting", message, tuple(steps), {})
 

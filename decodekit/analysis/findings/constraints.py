@@ -3,12 +3,12 @@
 import math
 
 from decodekit.analysis.findings.base import Changes, Evidence, Finding
-from decodekit.checks import limits
 from decodekit.checks.wording import percent, plural
 from decodekit.stages.constraints import Constraint
 from decodekit.tokens.grammar import satisfies
 
 _ALLOWED = 0.01  # the model's mass on all that the constraint allows, under which it is forced
+_AMPLE_TOKENS = 256
 
 
 def constraint_forced(facts: Evidence) -> Finding | None:
@@ -46,8 +46,7 @@ def constraint_unfinished(facts: Evidence) -> Finding | None:
     changes: Changes = {}
     if ran_out:
         message += f": the length ran out after {plural(count, 'token')}."
-        more = min(max(4 * count, 256), limits.STEPS, limits.RUN_TOKENS // facts.settings.max_rows)
-        changes = {} if reason == "context" else {"max_new_tokens": more}
+        changes = {} if reason == "context" else facts.longer(_AMPLE_TOKENS)
     elif reason == "eos":
         message += "." if not facts.settings.forced_token_ids else ": a forced token broke it."
     else:

@@ -3,15 +3,12 @@
 import math
 import re
 
-import torch
-
 from decodekit.analysis.findings import symptoms
-from decodekit.analysis.findings.base import Changes, Evidence, Finding
+from decodekit.analysis.findings.base import Changes, Evidence, Finding, displacing_stage
 from decodekit.analysis.replay import context_of
-from decodekit.checks.wording import percent, shortened
+from decodekit.checks.wording import percent, plural, shortened
 from decodekit.config.plan import Plan
 from decodekit.config.settings import ARGUMENT
-from decodekit.results.distributions import Distribution
 from decodekit.stages.base import Stage
 
 _SHORT_REPLY, _AMPLE_TOKENS = 8, 256
@@ -55,29 +52,33 @@ def _demoted_end(facts: Evidence) -> Finding | None:
         and facts.summaries[t].rank != 1
         and not set(eos).isdisjoint(facts.raw(t).best(1))
     ]
-    blamed = {t: stage for t in wanted if (stage := _demoter(facts.distribution(t), eos))}
+
+    def demoter(t: int, plan: Plan | None = None) -> Stage | None:
+        result = displacing_stage(facts.distribution(t, plan), eos)
+        return result.stage if result else None
+
+    blamed = {t: stage for t in wanted if (stage := demoter(t))}
     if not blamed:
         return None
 
     def culprit(plan: Plan) -> Stage | None:
-        stages = (_demoter(facts.distribution(t, plan), eos) for t in wanted)
-        return next(filter(None, stages), None)
+        return next(filter(None, (demoter(t, plan) for t in wanted)), None)
 
     t, stage = next(iter(blamed.items()))
     in_prompt = any(token_id in facts.trace.prompt.ids for token_id in eos)
 
-    def for_the_prompt(stage: Stage) -> bool:
+    def penalizes_prompt_eos(stage: Stage) -> bool:
         return in_prompt and bool(stage.parameters.get("penalize_prompt"))
 
     def gentler(stage: Stage) -> list[Changes]:
-        spares = for_the_prompt(stage) and settings.engine.has("penalize_prompt")
+        spares = penalizes_prompt_eos(stage) and settings.engine.has("penalize_prompt")
         return [{"penalize_prompt": False}] if spares else []
 
     d = facts.distribution(t)
-    blow = next(result for result in d.stages if result.stage is stage)
-    before, after = (float(result.probs[list(eos)].sum()) for result in (d.raw, blow))
+    demoted = next(result for result in d.stages if result.stage is stage)
+    before, after = (float(result.probs[list(eos)].sum()) for result in (d.raw, demoted))
     effect = f"left it {percent(after)}" if after else "ruled it out"
-    why = ", because the prompt contains it" if for_the_prompt(stage) else ""
+    why = ", because the prompt contains it" if penalizes_prompt_eos(stage) else ""
     more = f" That happened at {len(blamed)} steps." if len(blamed) > 1 else ""
     message = (
         f"At step {t} EOS was the model's first choice, with {percent(before)}, but "
@@ -93,23 +94,14 @@ def _demoted_end(facts: Evidence) -> Finding | None:
     )
 
 
-def _demoter(d: Distribution, eos: tuple[int, ...]) -> Stage | None:
-    """The stage that took the first place from EOS for good."""
-    blamed = None
-    for result in d.stages:
-        # It is first unless it is known not to be.
-        rival = result.scores.nan_to_num(-torch.inf).max()
-        first = result.survivors != 0 and result.highest[list(eos)].max() >= rival
-        blamed = None if first else blamed or result.stage
-    return blamed
-
-
 def empty_reply(facts: Evidence) -> Finding | None:
     settings, sequence, t = facts.settings, facts.sequence, len(facts.ids) - 1
     is_shown = not sequence.text.strip() and t in facts.free and facts.trace.tokens_from != "split"
     if not is_shown:
         found = symptoms.empty_reply(facts.written) if facts.trace.is_secondhand else None
-        return found and Finding(found.kind, found.message, facts.steps_of(None), _not_yet(facts))
+        return found and Finding(
+            found.kind, found.message, facts.steps_of(None), _min_length(facts)
+        )
     if sequence.finish_reason == "stop":
         written = facts.spelled(facts.ids)
         stop = next((stop for stop in settings.stop_strings if stop in written), None)
@@ -121,7 +113,7 @@ def empty_reply(facts: Evidence) -> Finding | None:
     message = f"The reply is empty: it ends with {facts.token(facts.ids[t])} at step {t}"
     prob = math.exp(facts.logprobs[t])
     message += "." if math.isnan(prob) else f", to which the model gave {percent(prob)}."
-    changes = _not_yet(facts)
+    changes = _min_length(facts)
     if not changes and settings.engine.has("logit_bias"):
         changes["logit_bias"] = dict(settings.logit_bias) | {facts.ids[t]: -100.0}
     return Finding("empty_reply", message, (t,), changes)
@@ -141,8 +133,8 @@ def stop_in_word(facts: Evidence) -> Finding | None:
     return Finding("stop_in_word", message, (len(facts.ids) - 1,), changes)
 
 
-def _not_yet(facts: Evidence) -> Changes:
-    """Hosted APIs are read by vLLM's rules, but have no least length."""
+def _min_length(facts: Evidence) -> Changes:
+    """Changes that forbid so early an end. Hosted APIs use vLLM's preset, but lack the setting."""
     is_hosted = facts.trace.engine in ("openai", "gemini")
     if is_hosted or not facts.settings.engine.has("min_new_tokens"):
         return {}
@@ -168,7 +160,7 @@ def truncated(facts: Evidence) -> Finding | None:
     prompt_length = len(trace.prompt.ids)
     # A reply is meant to end. Special tokens inside a prompt are the mark of a chat template.
     templated = not trace.vocabulary.special_ids.isdisjoint(trace.prompt.ids[1:])
-    answers = trace.prompt.is_chat or bool(trace.prompt.source) or templated
+    is_reply = trace.prompt.is_chat or bool(trace.prompt.source) or templated
     changes = facts.longer(_AMPLE_TOKENS)
     if facts.sequence.finish_reason == "context":
         limit, alarm = f"the end of the model's context ({context_of(trace):,} tokens)", True
@@ -177,9 +169,9 @@ def truncated(facts: Evidence) -> Finding | None:
     else:
         name = "max_new_tokens" if settings.max_new_tokens == count else "max_length"
         limit = facts.setting(name) if getattr(settings, name) else "the default length limit"
-        alarm = answers and settings.origin(name) != ARGUMENT
-    message = f"The text was cut off after {count} tokens by {limit}."
-    if not answers and not settings.stop_strings and (stop := _stop_string(facts.sequence.text)):
+        alarm = is_reply and settings.origin(name) != ARGUMENT
+    message = f"The text was cut off after {plural(count, 'token')} by {limit}."
+    if not is_reply and not settings.stop_strings and (stop := _stop_string(facts.sequence.text)):
         message += " A model that continues plain text rarely ends it without a stop string."
         changes["stop_strings"] = stop
     return Finding("truncated", message, (count - 1,), changes, alarm)

@@ -20,7 +20,7 @@ _BROKEN = 0.001  # the chance of that many more repeats, below which a penalty i
 
 
 def loop(facts: Evidence) -> Finding | None:
-    """In its tokens if they are known, and else in its text."""
+    """Look for a loop in the tokens, if they are known, and then in the characters."""
     is_open, spell = facts.sequence.finish_reason != "eos", facts.trace.vocabulary.spell
     found = None if facts.trace.tokens_from == "split" else longest_loop(facts.ids, is_open)
     if found and _is_mere_layout(facts, *found):
@@ -45,28 +45,25 @@ def cures(facts: Evidence, finding: Finding) -> list[Changes]:
     """What this engine has against a loop, mildest first."""
     settings, forced = facts.settings, finding.suggestion.get("forced_token_ids")
     phrase = facts.trace.vocabulary.spell(facts.ids[t] for t in finding.steps)
-    options = _penalties(settings, phrase)
+    options: list[Changes]
     if settings.engine.has("no_repeat_ngram_size"):
         options = [{"no_repeat_ngram_size": size} for size in (4, 3, 2)]
-    elif not settings.engine.has("dry_multiplier"):
-        name = (
-            "frequency_penalty"
-            if settings.engine.has("frequency_penalty")
-            else "repetition_penalty"
-        )
-        options.insert(
-            0, {name: round(getattr(settings, name) + (0.5 if name[0] == "f" else 0.1), 2)}
-        )
-        options = [o for o in options if o.get("frequency_penalty", 0) <= 2]
+    elif settings.engine.has("dry_multiplier"):
+        options = _penalties(settings, phrase)
+    else:
+        has_frequency = settings.engine.has("frequency_penalty")
+        name, rise = ("frequency_penalty", 0.5) if has_frequency else ("repetition_penalty", 0.1)
+        options = [{name: round(getattr(settings, name) + rise, 2)}, *_penalties(settings, phrase)]
+        options = [option for option in options if option.get("frequency_penalty", 0) <= 2]
     return [option | ({"forced_token_ids": forced} if forced else {}) for option in options]
 
 
 def _is_mere_layout(facts: Evidence, length: int, period: int, start: int) -> bool:
-    """A table's border or a row of zeros, which the text gets out of."""
+    """Whether the repeat is a table's border or a row of zeros, after which the text goes on."""
     repeated = facts.spelled(facts.ids[start : start + length])
-    is_left = start + length < len(facts.ids)
+    goes_on = start + length < len(facts.ids)
     has_marks = any(not (c.isalnum() or c.isspace()) for c in repeated)
-    return is_left and has_marks and is_rule(repeated) and len(repeated) < LONG_RULE
+    return goes_on and has_marks and is_rule(repeated) and len(repeated) < LONG_RULE
 
 
 def scored_loop(frame: pd.DataFrame) -> list[Finding]:
@@ -87,10 +84,12 @@ def _described(phrase: str, found: tuple[int, int, int], probs: np.ndarray) -> s
     message = (
         f"“{shortened(phrase, 60)}” comes {length // period} times in a row from step {start}."
     )
-    belief = float(probs[start + length - period : start + length].mean())
-    if math.isnan(belief):
+    mean_prob = float(probs[start + length - period : start + length].mean())
+    if math.isnan(mean_prob):
         return message
-    return f"{message} In the last round, the model gives its tokens {percent(belief)} on average."
+    return (
+        f"{message} In the last round, the model gives its tokens {percent(mean_prob)} on average."
+    )
 
 
 def longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | None:
@@ -112,11 +111,11 @@ def longest_loop(ids: list[int], open_ended: bool) -> tuple[int, int, int] | Non
 
 
 def _remedy(facts: Evidence, repeats: tuple[int, ...], phrase: bytes) -> Changes:
-    """The mildest that this engine has, of those that break the loop at its start and its end."""
+    """This engine's mildest change that makes both the first and the last repeats unlikely."""
     if facts.settings.engine.has("no_repeat_ngram_size"):
         return {"no_repeat_ngram_size": 4}
     for changes in _penalties(facts.settings, phrase):
-        if any(math.isnan(facts.logprobs[t]) for t in repeats):  # nothing speaks against it
+        if any(math.isnan(facts.logprobs[t]) for t in repeats):  # it cannot be checked
             break
         plan = replan(facts.trace, changes)
         chances = (

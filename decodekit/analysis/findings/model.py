@@ -7,8 +7,9 @@ import torch
 from decodekit.analysis.findings.base import Evidence, Finding
 from decodekit.checks.wording import listing
 
-# The share of twins matched. A model's own tokenizer gets most, another next to none.
-_STRANGERS = 0.3
+# Tokens that differ only in case have similar embeddings. With a model's own tokenizer most such
+# pairs match, and with another next to none.
+_LEAST_MATCHED = 0.3
 
 
 def tokenizer_mismatch(facts: Evidence) -> Finding | None:
@@ -26,7 +27,7 @@ def tokenizer_mismatch(facts: Evidence) -> Finding | None:
             f"Its EOS id is {known.tokenizer_eos_id}, and the model's is "
             f"{listing([str(i) for i in eos])}."
         )
-    if twins and twins.matched < _STRANGERS * twins.pairs:
+    if twins and twins.matched < _LEAST_MATCHED * twins.pairs:
         evidence.append(
             f"Of {twins.pairs} pairs of its tokens that differ only in case, the model's "
             f"embeddings pair up {twins.matched}; with the right tokenizer it would be most."

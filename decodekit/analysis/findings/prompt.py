@@ -26,7 +26,7 @@ def _masked_padding(facts: Evidence) -> Finding | None:
             'last of those. Set tokenizer.padding_side = "left".'
         )
         return facts.about_prompt("padding", message, after, prompt.given)
-    start = _run(range(len(row)), masked)
+    start = _count_leading(range(len(row)), masked)
     inside = [position for position in masked if position > start]
     if not (chat and inside) or chat.end_id in prompt.ids or row[inside[0]] != chat.end_id:
         return None
@@ -59,7 +59,7 @@ def _read_padding(facts: Evidence) -> list[int]:
     ids, pad = facts.trace.prompt_ids, known.pad_id
     if pad not in facts.trace.vocabulary.special_ids or set(ids) <= {pad}:
         return []
-    left, right = _run(ids, {pad}), _run(reversed(ids), {pad})
+    left, right = _count_leading(ids, {pad}), _count_leading(reversed(ids), {pad})
     # A pad token that is also BOS or EOS may come once, and a second BOS has its own kind.
     ends = pad in (*known.model_eos_ids, known.tokenizer_eos_id)
     left = 0 if left <= (2 if pad == known.bos_id else ends) else left
@@ -69,7 +69,7 @@ def _read_padding(facts: Evidence) -> list[int]:
 
 def double_bos(facts: Evidence) -> Finding | None:
     ids, bos = facts.trace.prompt_ids, facts.trace.conventions.bos_id
-    count = _run(ids, {bos})
+    count = _count_leading(ids, {bos})
     if count < 2 or bos not in facts.trace.vocabulary.special_ids or _read_padding(facts):
         return None
     message = (
@@ -144,6 +144,6 @@ def _trimmed(facts: Evidence, count: int) -> Any:
     return facts.trace.prompt_ids[:-count]
 
 
-def _run(items: Iterable[int], among: Any) -> int:
+def _count_leading(items: Iterable[int], among: Any) -> int:
     """How many of the first items are among these."""
     return len(list(takewhile(among.__contains__, items)))

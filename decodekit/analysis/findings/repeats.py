@@ -29,7 +29,7 @@ class Repeat(NamedTuple):
 
 
 def find_repeat(text: str, is_open: bool) -> Repeat | None:
-    """`is_open` says that the text may have gone on. One that got out needs more evidence."""
+    """`is_open` says that the text was cut off. A loop that ended by itself needs more repeats."""
     data, best, hits = text.encode(), None, 0
     size = min(_PROBE, len(data) // 2)
     places = range(len(data) - size, 0, -max(16, len(data) // _PROBES)) if size else ()

@@ -26,6 +26,8 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class Written(NamedTuple):
+    """A reply's text, and what is known of its request."""
+
     text: str
     finish_reason: str | None
     messages: Sequence[Mapping[str, Any]] = ()  # the chat that it answers
@@ -48,7 +50,7 @@ class Symptom(NamedTuple):
 
 
 def first_symptom(written: Written) -> Symptom | None:
-    for check in CHECKS:
+    for check in _CHECKS:
         if symptom := check(written):
             return symptom
     return None
@@ -158,7 +160,7 @@ def truncated(w: Written) -> Symptom | None:
 
 
 # A cause comes before its symptoms.
-CHECKS: tuple[Callable[[Written], Symptom | None], ...] = (
+_CHECKS: tuple[Callable[[Written], Symptom | None], ...] = (
     *(broken_off, leaked_markup, repeats_turn, loop, unclosed_thinking, empty_reply),
     *(invalid_json, truncated),
 )
@@ -185,12 +187,14 @@ def _meant_as_json(w: Written) -> Iterator[tuple[str, bool]]:
     elif w.must_be_json:
         yield text, True
     elif start := _JSON_START.match(text):
-        yield from [(text[start.end() :], False)] * (not _is_illustration(text))
+        if not _is_illustration(text):
+            yield text[start.end() :], False
     elif calls := [*_CALL.finditer(text)]:
         yield from ((text[call.end() :], False) for call in calls)
     elif (start := _OBJECT.search(text)) and "json" in w.asked.lower():
         is_code = re.search(r"```(?!json|\s)", text[: start.start()])
-        yield from [(text[start.start() :], False)] * (not is_code and not _is_illustration(text))
+        if not is_code and not _is_illustration(text):
+            yield text[start.start() :], False
 
 
 def _is_illustration(text: str) -> bool:

@@ -39,6 +39,7 @@ def prompt_cut(facts: Evidence) -> Finding | None:
 
 
 def _cut_end(facts: Evidence) -> str | None:
+    """A phrase for the end at which a written-out chat was cut off, if it was."""
     trace, chat = facts.trace, facts.trace.conventions.chat
     if not chat or trace.prompt.is_chat or trace.prompt.source or trace.unrepeatable:
         return None

@@ -13,6 +13,8 @@ _AMPLE_THOUGHT = 2048  # tokens
 
 
 def _from(check: Callable[[Written], Symptom | None]) -> Callable[[Cure], Check]:
+    """Turn a function that returns a symptom's cure into a check that returns its finding."""
+
     def with_cure(cure: Cure) -> Check:
         @wraps(cure)
         def finding(facts: Evidence) -> Finding | None:
@@ -28,7 +30,7 @@ def _from(check: Callable[[Written], Symptom | None]) -> Callable[[Cure], Check]
 
 
 def broken_off(facts: Evidence) -> Finding | None:
-    """A run of one's own is cancelled on purpose."""
+    """Only for a pasted or logged reply: a run in decodekit is cancelled on purpose."""
     found = symptoms.broken_off(facts.written) if facts.trace.is_secondhand else None
     return found and Finding(found.kind, found.message, facts.steps_of(None), {})
 
@@ -53,7 +55,7 @@ def repeats_turn(facts: Evidence, found: Symptom) -> Changes:
 
 @_from(symptoms.invalid_json)
 def invalid_json(facts: Evidence, found: Symptom) -> Changes:
-    """A schema describes the whole text, so it can serve only where a value starts with that."""
+    """A schema constrains the whole text, so it is suggested only if the JSON starts there."""
     source = found.detail or facts.sequence.text
     is_whole = found.detail or facts.written.before.rstrip().endswith(":")
     if not is_whole or facts.settings.json_schema or facts.settings.regex:

@@ -1,6 +1,6 @@
 """Show a cause by experiment: take it away, and see whether the symptom goes.
 
-Every function here yields often, so that the explorer can drop it.
+The generators yield after each step, so that the explorer can cancel them there.
 """
 
 from collections.abc import Callable, Generator, Iterator
@@ -18,13 +18,13 @@ from decodekit.trace import Trace
 
 Result = TypeVar("Result")
 Work = Generator[None, None, Result]
-_SEEDS, _MAY_FAIL = 4, 1  # when sampling
-# These often wait behind another fault, so their cures are added to its cure.
+_SEEDS, _MAY_FAIL = 4, 1  # a sampled cure is tried with this many seeds, of which one may fail
+# Curing one fault often reveals these, so their cures are added to its cure.
 _REVEALED = ("inert_setting", "truncated", "loop")
 
 
 class Bench:
-    """Where the trials run."""
+    """How a trial's runs are started and driven. The explorer overrides it."""
 
     def __init__(self, trace: Trace, model: Model) -> None:
         self.trace, self.model = trace, model
@@ -37,7 +37,7 @@ class Bench:
         return drive(self.model, runs)
 
     def holding(self) -> AbstractContextManager[None]:
-        """Around any other use of the model."""
+        """A context to enter around passes of the model that are not part of a run."""
         return nullcontext()
 
 
@@ -52,7 +52,8 @@ class _Trial(NamedTuple):
 def other_model(trace: Trace) -> str | None:
     """Why a cure on the trace's model would prove nothing.
 
-    A server's figures are always a little off, and dropout and padding are faults of the call.
+    A mismatch is expected, and ignored, for a server's reply and for a call with dropout or
+    padding.
     """
     is_expected = (
         trace.logits_from == "reply" or trace.identity.facts.dropout or trace.prompt.masked
@@ -63,6 +64,7 @@ def other_model(trace: Trace) -> str | None:
 def trying(
     bench: Bench, sequence: int, is_wanted: Callable[[Finding], bool] = lambda finding: True
 ) -> Work[list[Finding]]:
+    """Try the suggestion of each wanted finding, and return the findings ranked by the results."""
     facts = Evidence(bench.trace, sequence)
     found = raw_findings(facts)
     yield
@@ -70,15 +72,15 @@ def trying(
         found = list(filter(is_wanted, _probed(facts, found, bench.model)))
     alarms = {finding.kind for finding in found if finding.alarm}
     tried: dict[str, Finding] = {}
-    acquitted: set[tuple[str, str]] = set()  # a cause, and a symptom that outlasted its cure
+    unrelated: set[tuple[str, str]] = set()  # a cause, and a symptom that outlasted its cure
     while waiting := [
-        f for f in linked(found, acquitted) if f.kind not in tried and not f.caused_by
+        f for f in linked(found, unrelated) if f.kind not in tried and not f.caused_by
     ]:
         finding = tried[waiting[0].kind] = yield from _tested(bench, facts, waiting[0], alarms)
-        if isinstance(finding.after, Trace):
-            left = raw_findings(Evidence(finding.after, _own(finding.after, sequence)))
-            acquitted |= {(finding.kind, f.kind) for f in left if f.alarm}
-    results = [tried.get(finding.kind, finding) for finding in linked(found, acquitted)]
+        if finding.after is not None:
+            left = raw_findings(Evidence(finding.after, _clamped(finding.after, sequence)))
+            unrelated |= {(finding.kind, f.kind) for f in left if f.alarm}
+    results = [tried.get(finding.kind, finding) for finding in linked(found, unrelated)]
     return sorted(results, key=lambda f: (not f.alarm, f.caused_by is not None, f.cured is False))
 
 
@@ -107,25 +109,17 @@ def _tested(bench: Bench, facts: Evidence, finding: Finding, alarms: set[str]) -
     if not (finding.suggestion or finding.kind == "training_mode"):  # a rerun is in eval mode
         return finding
     cures = loops.cures(facts, finding) if finding.kind == "loop" else [finding.suggestion]
-    trials: list[_Trial] = []
+    best = None
     for cure in cures:
-        if trial := (
-            yield from _with_revealed(bench, facts, finding, alarms, _as_it_was(facts) | cure)
-        ):
-            trials.append(trial)
-            if trial.cured:
-                break
-    if not trials:
+        trial = yield from _with_revealed(
+            bench, facts, finding, alarms, _greedy_if_it_was(facts) | cure
+        )
+        if trial and trial.cured:
+            best = yield from _smallest(bench, facts, finding, alarms, cure, trial)
+            break
+        best = best or trial
+    if best is None:
         return finding
-    best = trials[-1] if trials[-1].cured else trials[0]
-    for name in cure if best.cured and len(cure) > 1 else ():  # the smallest change that cures
-        fewer = {key: value for key, value in best.changes.items() if key != name}
-        if (
-            len(fewer.keys() & cure.keys())
-            and (trial := (yield from _trial(bench, facts, finding, alarms, fewer)))
-            and trial.cured
-        ):
-            best = trial
     result = replace(
         finding, suggestion=best.changes, cured=best.cured, after=best.after, outcome=best.outcome
     )
@@ -134,9 +128,22 @@ def _tested(bench: Bench, facts: Evidence, finding: Finding, alarms: set[str]) -
     return replace(result, alarm=False) if is_needed and "loop" not in alarms else result
 
 
+def _smallest(
+    bench: Bench, facts: Evidence, finding: Finding, alarms: set[str], cure: Changes, best: _Trial
+) -> Work[_Trial]:
+    """Drop each setting of a cure that works without it, but keep at least one."""
+    for name in cure:
+        fewer = {key: value for key, value in best.changes.items() if key != name}
+        if fewer.keys() & cure.keys():
+            trial = yield from _trial(bench, facts, finding, alarms, fewer)
+            best = trial if trial and trial.cured else best
+    return best
+
+
 def _with_revealed(
     bench: Bench, facts: Evidence, finding: Finding, alarms: set[str], cure: Changes
 ) -> Work[_Trial | None]:
+    """Try a cure and, if it reveals new alarms, try it again with their cures added."""
     first = trial = yield from _trial(bench, facts, finding, alarms, cure)
     revealed = _REVEALED[:-1] if finding.kind in ("overruled", "loop") else _REVEALED
     for _ in revealed:
@@ -154,8 +161,8 @@ def _trial(
     """None if the run cannot be made, as with a stage that is known only by its record."""
     try:
         [(after, found)] = yield from _runs(bench, facts, [changes])
-        fault, left = _fault(finding, alarms, found), [f for f in found if f.alarm]
-        # The run that is shown has to be a cured one. What a note says does not rest on chance.
+        fault, left = _why_not_cured(finding, alarms, found), [f for f in found if f.alarm]
+        # The trace's own seed must be cured. Other seeds are tried only for an alarm that samples.
         if fault or not (after.settings.sampling and finding.alarm):
             return _Trial(changes, after, left, not fault, fault or "that cures it")
         seeds = [{"seed": (after.plan.seed + i) % 2**64} for i in range(1, _SEEDS)]
@@ -164,7 +171,7 @@ def _trial(
         return None
     # Another seed writes another text, in which a note of this one can be an alarm.
     usual = alarms | {f.kind for f in found}
-    faults = [fault for _, own in others if (fault := _fault(finding, usual, own))]
+    faults = [fault for _, own in others if (fault := _why_not_cured(finding, usual, own))]
     if len(faults) > _MAY_FAIL:
         outcome = f"with {len(faults)} of {_SEEDS} seeds, {faults[0]}"
         return _Trial(changes, after, left, False, outcome)
@@ -180,13 +187,15 @@ def _runs(
         yield
     for run in runs:
         after = Trace.of(run, bench.model)
-        results.append((after, linked(raw_findings(Evidence(after, _own(after, facts.index))), ())))
+        results.append(
+            (after, linked(raw_findings(Evidence(after, _clamped(after, facts.index))), ()))
+        )
         yield
     return results
 
 
-def _fault(finding: Finding, alarms: set[str], found: list[Finding]) -> str:
-    """Why a run is not cured. A cut-off text is that whoever set the limit."""
+def _why_not_cured(finding: Finding, alarms: set[str], found: list[Finding]) -> str:
+    """Why a run is not cured, or "". A truncated text counts even where that is only a note."""
     is_any_kind = not finding.alarm or finding.kind == "truncated"
     if any(f.kind == finding.kind and (f.alarm or is_any_kind) for f in found):
         return "it stays"
@@ -194,7 +203,7 @@ def _fault(finding: Finding, alarms: set[str], found: list[Finding]) -> str:
     return f"it goes, but “{new.replace('_', ' ')}” comes" if new else ""
 
 
-def _as_it_was(facts: Evidence) -> Changes:
+def _greedy_if_it_was(facts: Evidence) -> Changes:
     """A text whose every token is the model's favourite was greedy, and is tried that way."""
     settings: Settings = facts.settings
     is_unknown = settings.origin("do_sample") == settings.origin("temperature") == UNKNOWN
@@ -202,5 +211,6 @@ def _as_it_was(facts: Evidence) -> Changes:
     return {"do_sample": False} if is_greedy else {}
 
 
-def _own(trace: Trace, sequence: int) -> int:
+def _clamped(trace: Trace, sequence: int) -> int:
+    """A cure can leave fewer sequences, as when it ends a beam search."""
     return min(sequence, len(trace.sequences) - 1)

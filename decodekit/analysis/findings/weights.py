@@ -16,9 +16,9 @@ from decodekit.tokens.prefix import Prefix, Prompt
 _PROBE = " ".join(["The children walked home from school and had dinner with their parents."] * 2)
 _PROMPT_TOKENS = 64
 # As shares of the loss of guessing, which is the logarithm of the vocabulary's size.
-_BROKEN_PROBE, _BROKEN_PROMPT, _CLUELESS = 0.42, 0.5, 0.9
+_BROKEN_PROBE, _BROKEN_PROMPT, _NEAR_UNIFORM = 0.42, 0.5, 0.9
 _REAL_VOCABULARY = 1000
-_NO_END, _SURE_ANSWER, _RUNS_ON = 0.02, 0.5, 6
+_NO_END, _SURE_ANSWER, _TOKENS_AFTER_END = 0.02, 0.5, 6
 _ANSWER_END = re.compile(rb"[.!?\n][\"')]*\s*\Z")
 _REQUEST_END = re.compile(r"[:?]\s*\Z")
 _LABEL = re.compile(r"[^\n:]{1,24}:")  # such as "Question:"
@@ -27,7 +27,7 @@ _COMPLETE = (
     ("Thanks, that is all. Goodbye!", "You're welcome. Goodbye!"),
     ("Hello", "Hello! How can I help you today?"),
 )
-_CHECK = "Check the checkpoint, its conversion, its quantisation and any warning about its keys."
+_ADVICE = "Check the checkpoint, its conversion, its quantisation and any warning about its keys."
 
 
 def training_mode(facts: Evidence) -> Finding | None:
@@ -55,17 +55,17 @@ def idle_adapter(facts: Evidence) -> Finding | None:
     return Finding("idle_adapter", message, (), {}, is_idle)
 
 
-def clueless_model(facts: Evidence) -> Finding | None:
-    """What the record alone can show of a broken model."""
+def near_uniform_model(facts: Evidence) -> Finding | None:
+    """A model with almost the entropy of guessing. It needs no pass, unlike `failed_probe`."""
     if not _is_real(facts) or len(facts.ids) < 4:
         return None
     guess = math.log(facts.trace.vocabulary.size)
     least = min(facts.raw(t).entropy for t in range(min(len(facts.ids), 8)))
-    if not least > _CLUELESS * guess:
+    if not least > _NEAR_UNIFORM * guess:
         return None
     message = (
         f"The model has no favourite at any step: its entropy is {least:.1f} nats or more, where "
-        f"guessing has {guess:.1f}. {_CHECK}"
+        f"guessing has {guess:.1f}. {_ADVICE}"
     )
     return Finding("broken_model", message, (), {})
 
@@ -88,7 +88,7 @@ def failed_probe(facts: Evidence, model: Model) -> Finding | None:
     on_prompt = "" if math.isnan(loss) else f"{loss:.1f} nats a token on the prompt, and "
     message = (
         f"The model cannot predict ordinary text. Its loss is {on_prompt}{probe:.1f} on a plain "
-        f"sentence said twice, where guessing has {guess:.1f}. {_CHECK}"
+        f"sentence said twice, where guessing has {guess:.1f}. {_ADVICE}"
     )
     return Finding("broken_model", message, (), {})
 
@@ -130,13 +130,13 @@ def never_ends(facts: Evidence) -> Finding | None:
     """A model that continues text rarely ends it either, so this needs signs of tuning too."""
     if not _may_lack_eos(facts):
         return None
-    pieces = map(facts.trace.vocabulary.piece, facts.ids[: -_RUNS_ON or None])
+    pieces = map(facts.trace.vocabulary.piece, facts.ids[: -_TOKENS_AFTER_END or None])
     end = next((t for t, piece in enumerate(pieces) if t and _ANSWER_END.search(piece)), None)
     if end is None:
         return None
     is_sure = fmean(map(math.exp, facts.logprobs[: end + 1])) >= _SURE_ANSWER
     is_asked = bool(facts.written.messages or _REQUEST_END.search(facts.written.before))
-    # A reply can be long by right, and so can the text of a model that was merely saved.
+    # A chat reply may rightly be long, and a model from a folder may never have been tuned.
     if facts.written.messages or facts.trace.identity.facts.weights == "folder":
         is_evident = is_sure and is_asked and _starts_over(facts)
     else:
@@ -178,7 +178,7 @@ def _most_eos(facts: Evidence) -> float:
 
 
 def _chance_to_end(facts: Evidence, model: Model) -> float | None:
-    """None unless the prompt is a chat."""
+    """The highest probability of EOS after a few complete replies. None unless it is a chat."""
     if not (facts.written.messages and facts.trace.conventions.chat):
         return None
     chances = []
@@ -191,7 +191,7 @@ def _chance_to_end(facts: Evidence, model: Model) -> float | None:
 
 
 def _is_real(facts: Evidence) -> bool:
-    """A toy has no language to fail at."""
+    """Whether it is a language model whose own logits were recorded, and not a toy."""
     size = facts.trace.conventions.tokenizer_size
     return facts.trace.logits_from != "reply" and (size or 0) >= _REAL_VOCABULARY
 
