@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from decodekit.checks.values import Number, check_ids, expect, token_ids
 from decodekit.checks.wording import percent, plural
 from decodekit.plots import style
-from decodekit.plots.lettering import SANS, columns, font, legible, write
+from decodekit.plots.lettering import SANS, columns, font, legible, write, write_title
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, RED, SKY, Figure
 from decodekit.results.distributions import Distribution
 from decodekit.results.stage_result import StageResult
@@ -38,7 +38,7 @@ def stages(distribution: Distribution, top: int = 10, tokens: Iterable[int] = ()
             if others:
                 axes.axhline(len(ids) - 0.5, color=FAINT, linewidth=1)
             title = f"{stage_title(results[place])}\n{plural(results[place].survivors, 'token')}"
-            axes.set_title(title, fontsize=8.5, **font(title, SANS))
+            write_title(axes, title)
         grid[0, 0].set_yticks(range(len(labels)), labels, color=INK, **font("".join(labels)))
         grid[0, 0].set_ylim(len(labels) - 0.5, -0.6)
         if len(results) > 1:

@@ -21,7 +21,7 @@ from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import visible
 
 Ranks = Mapping[Prefix, int]  # of the finished beams that are held
-NODES = 3_000  # more would not fit on any page
+_MOST_NODES = 3_000  # more would not fit on any page
 
 _BOX, _GAP, _TALL, _ROW = 0.96, 0.28, 0.16, 0.205
 _LEFT, _HEAD, _BAND_HEAD, _LINE = 0.36, 0.52, 0.3, 0.19
@@ -50,7 +50,7 @@ def lattice(
     if not shown:
         raise ValueError(f"There are no steps to plot: the trace has {len(trace.steps)}.")
     nodes = sum(len(column.nodes) for column in shown)
-    limits.check("The number of nodes (pick fewer with steps=slice(...))", nodes, NODES)
+    limits.check("The number of nodes (pick fewer with steps=slice(...))", nodes, _MOST_NODES)
 
     bands = [shown[start : start + wrap] for start in range(0, len(shown), wrap)]
     heights = [_BAND_HEAD + _ROW * max(map(_depth, band)) for band in bands]

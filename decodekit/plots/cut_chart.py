@@ -12,7 +12,7 @@ from decodekit.checks.values import expect
 from decodekit.checks.wording import figure, percent
 from decodekit.plots import style
 from decodekit.plots.bars import WANTED, stage_title
-from decodekit.plots.lettering import SANS, font
+from decodekit.plots.lettering import write_title
 from decodekit.plots.style import BLUE, FAINT, GREY, RED, Figure
 from decodekit.results.distributions import Distribution
 from decodekit.results.stage_result import StageResult
@@ -49,8 +49,7 @@ def _cut(upper: Axes, lower: Axes, before: StageResult, after: StageResult) -> f
     name = "nothing is cut" if before is after else stage_title(after)
     counts = f"keeps {figure(after.survivors)} of {figure(before.survivors)}"
     if not order or np.isnan(probs).any() or after.unknown[order].any():
-        title = f"{name}\n{counts}; the cut is unknown"
-        upper.set_title(title, fontsize=8.5, **font(title, SANS))
+        write_title(upper, f"{name}\n{counts}; the cut is unknown")
         return _FLOOR
     # A log axis cannot show every rank, but each edge of the kept set has to be exact.
     sparse = np.geomspace(1, len(probs), 400).astype(int) - 1
@@ -68,8 +67,7 @@ def _cut(upper: Axes, lower: Axes, before: StageResult, after: StageResult) -> f
     mass = math.nan if after.unknown.any() else float(before.probs[after.keep].sum().clamp(max=1))
     share = percent(1.0 if before is after else mass)
     cut_short = f"\n(only the top {len(probs):,} are known)" * bool(before.scores.isnan().any())
-    title = f"{name}\n{counts}, {share} of the mass{cut_short}"
-    upper.set_title(title, fontsize=8.5, **font(title, SANS))
+    write_title(upper, f"{name}\n{counts}, {share} of the mass{cut_short}")
     threshold = _rule(upper, lower, before, after.stage)
     weakest = probs[keep].min() if keep.any() and not keep[-1] else 1
     return max(min(max(probs.min(), _FLOOR), weakest, threshold or 1) / 10, 1e-38)

@@ -18,9 +18,9 @@ def drafts(table: pd.DataFrame) -> Figure:
     with style.styled():
         page, grid = style.panels(6.8, 3.6, 1, 1)
         axes = grid[0, 0]
-        for (heat, rows), colour in zip(table.groupby("temperature"), cycle(SERIES)):
+        for (temperature, rows), colour in zip(table.groupby("temperature"), cycle(SERIES)):
             rows = rows.sort_values("length")
-            name = f"temperature {rows['temperature'].iloc[0]:g}" if heat else "greedy"
+            name = f"temperature {rows['temperature'].iloc[0]:g}" if temperature else "greedy"
             label = f"{name}: {rows['acceptance'].iloc[0]:.0%} accepted"
             axes.plot(rows["length"], rows["tokens_per_pass"], "o-", color=colour, label=label)
         axes.set(xlabel="tokens drafted a round", ylabel="tokens for each pass of the target")

@@ -1,5 +1,6 @@
 """Draw a model's or a user's text as it is: never as maths, and never as an empty box."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 from unicodedata import east_asian_width
@@ -7,8 +8,12 @@ from unicodedata import east_asian_width
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.text import Text
+from matplotlib.ticker import MaxNLocator
+
+from decodekit.plots.style import INK
 
 SANS, MONO = "DejaVu Sans", "DejaVu Sans Mono"  # matplotlib ships both
+MOST_LABELS = 80  # more tokens than this do not fit along an axis
 
 # These map characters to placeholders, bitmaps or unrelated symbols.
 _UNUSABLE = ("Last Resort", "LastResort", "Emoji", "cm", "STIXNonUnicode", "dings", "Symbol")
@@ -42,6 +47,20 @@ def font(text: str, family: str = MONO) -> dict[str, Any]:
 
 def write(axes: Axes, x: float, y: float, text: str, family: str = MONO, **options: Any) -> Text:
     return axes.text(x, y, text, va="center", **font(text, family), **options)
+
+
+def write_title(axes: Axes, text: str) -> None:
+    axes.set_title(text, fontsize=8.5, **font(text, SANS))
+
+
+def label_tokens(axes: Axes, labels: Sequence[str], otherwise: str) -> None:
+    """Write the tokens along the x axis. If they do not fit, number them under that title."""
+    if len(labels) <= MOST_LABELS:
+        shown = [legible(label, 14) for label in labels]
+        axes.set_xticks(range(len(shown)), shown, rotation=90, color=INK, **font("".join(shown)))
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set_xlabel(otherwise)
 
 
 @cache

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch, Rectangle
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import PercentFormatter
 
 from decodekit.analysis.futures.icicle import icicle
 from decodekit.analysis.futures.tree import Futures
 from decodekit.checks.values import Number, expect
 from decodekit.checks.wording import percent
 from decodekit.plots import style
-from decodekit.plots.lettering import SANS, font, legible, write
+from decodekit.plots.lettering import SANS, label_tokens, legible, write
 from decodekit.plots.style import BLUE, FAINT, GREY, INK, MUTED, PALE_BLUE, RED, SERIES, Figure
 
 _WIDTH, _LETTER = 9.0, 0.066  # inches
@@ -79,11 +79,6 @@ def pivots(table: pd.DataFrame) -> Figure:
         axes.set(ylim=(-0.03, 1.03), ylabel="probability of the outcome\nafter the token")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(axis="y")
-        if len(x) <= 80:
-            labels = ["(prompt)", *(legible(str(token), 14) for token in table["token"])]
-            axes.set_xticks(x, labels, rotation=90, color=INK, **font("".join(labels)))
-        else:
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            axes.set_xlabel("tokens generated")
+        label_tokens(axes, ["(prompt)", *map(str, table["token"])], "tokens generated")
         page.legend(loc="outside upper right", ncols=2, labelcolor=MUTED)
     return page
