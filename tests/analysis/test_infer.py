@@ -6,7 +6,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 import torch
-from helpers import SMOL
+from helpers import SMOL, constant
 
 import decodekit as dk
 
@@ -73,6 +73,18 @@ def test_a_greedy_text_cannot_tell_what_made_it_so():
     result = dk.infer_settings(texts(trace, temperature=1.0))
     assert result.settings.temperature == 0 and "cannot tell" in repr(result)
     assert "every token is the best one" in result.findings[0].message
+
+
+def test_a_likely_draw_that_a_penalty_would_make_the_best_token_rules_nothing_out():
+    model = constant([2.0, 1.9])  # the prompt's token leads, and the other has 47.5%
+
+    def findings(**stated):
+        return dk.infer_settings(dk.from_text(model, [0], " 1", False, **stated)).findings
+
+    assert findings(temperature=1.0, repetition_penalty=1.0) == ()
+    for cut in ({"top_k": 1}, {"top_p": 0.5}, {"min_p": 0.95}):
+        [finding] = findings(temperature=1.0, repetition_penalty=1.0, **cut)
+        assert "repetition_penalty is off" in finding.message
 
 
 def test_a_few_tokens_cannot_tell_the_temperature():

@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from decodekit.analysis.findings.base import Finding
-from decodekit.analysis.inference.likelihood import Cuts, GridCell, Ranked, boiled_down
-from decodekit.analysis.inference.search import Fit, GridSearch, most_strays
+from decodekit.analysis.inference.likelihood import Cuts, GridCell, Ranked, compressed_row
+from decodekit.analysis.inference.search import Fit, GridSearch, most_outliers
 from decodekit.checks.values import expect
 from decodekit.checks.wording import listing, plural
 from decodekit.config.settings import UNKNOWN, Settings
 from decodekit.trace import Trace
 
 _MOST_TOKENS = 4000
-_AS_GOOD = 2.0  # nats of merit within which another explanation is given too
+_AS_GOOD = 2.0  # nats of score within which another explanation is given too
+_UNLIKELY = math.log(1e-4)  # a text that its stated settings give less often rules them out
 _OFF = {"temperature": 1, "top_k": math.inf, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
@@ -68,12 +69,14 @@ def infer_settings(traces: Trace | Iterable[Trace]) -> Inference:
         ranges |= {"min_p": (0.0, 1.0), "repetition_penalty": (min(penalties), max(penalties))}
         notes.append("Every token is the best one. The text cannot tell which setting saw to that.")
     else:
-        for _ in range(most_strays(len(rows))):
-            if (at := search.stray()) is None:
+        for _ in range(most_outliers(len(rows))):
+            if (at := search.outlier()) is None:
                 break
             search = GridSearch(search.rows[torch.arange(len(search.rows)) != at])
-        if strays := len(rows) - len(search.rows):
-            notes.append(f"{plural(strays, 'token')} fit nothing else, and may have been misread.")
+        if outliers := len(rows) - len(search.rows):
+            notes.append(
+                f"{plural(outliers, 'token')} fit nothing else, and may have been misread."
+            )
         search.explore()
         explanations, ranges = _alternatives(search.explanations()), search.ranges()
         notes += _limits(ranges, explanations[0])
@@ -83,7 +86,7 @@ def infer_settings(traces: Trace | Iterable[Trace]) -> Inference:
 
 
 def _steps(traces: Iterable[Trace], stated: list[Settings]) -> Iterator[Tensor]:
-    """It adds each trace's settings to `stated` as it comes to them."""
+    """A compressed row for each token that was drawn. Each trace's settings go into `stated`."""
     for trace in traces:
         expect(trace, Trace, "a Trace, as from dk.from_text")
         if trace.settings.has_beams:
@@ -97,14 +100,14 @@ def _steps(traces: Iterable[Trace], stated: list[Settings]) -> Iterator[Tensor]:
             history = list(trace.prompt.ids)
             for t, (row, token_id) in enumerate(zip(rows, sequence.token_ids, strict=True)):
                 if trace.plan.forced_at(t) is None:
-                    yield boiled_down(row.scores(), token_id, history)
+                    yield compressed_row(row.scores(), token_id, history)
                 history.append(token_id)
 
 
 def _alternatives(fits: list[Fit]) -> list[Settings]:
-    """A better explanation with one more setting thrown in is no other explanation."""
+    """The fits that are about as good as the best, unless one only adds settings to a better."""
     kept: dict[frozenset[str], Settings] = {}
-    for own in (_settings(fit) for fit in fits if fit.merit >= fits[0].merit - _AS_GOOD):
+    for own in (_settings(fit) for fit in fits if fit.score >= fits[0].score - _AS_GOOD):
         names = frozenset([*_used(own), *filter(None, [own.preset])])
         if not any(other <= names and kept[other].preset == own.preset for other in kept):
             kept[names] = own
@@ -151,6 +154,13 @@ def _ruled_out(
     is_greedy: bool,
 ) -> Iterator[Finding]:
     """Only what all the traces state alike is judged."""
+    would_vary = False
+    if is_greedy and (sampler := _stated_sampler(stated, search)):
+        cell, cuts = sampler
+        would_vary = cell.likelihood(cuts) < _UNLIKELY
+        # The ranges of a greedy fit say nothing against settings that could have drawn the text.
+        if not would_vary and cell.keeps_all(cuts):
+            return
     faults = []
     for name, (low, high) in ranges.items():
         said = {None if own.origin(name) == UNKNOWN else getattr(own, name) for own in stated}
@@ -163,17 +173,18 @@ def _ruled_out(
         if not (is_idle or low <= value <= high):
             asked = "off" if value == _OFF[name] and name != "temperature" else f"{value:g}"
             faults.append(f"{name} is {asked}, where the text allows {low:g} to {high:g}")
-    if is_greedy and not faults and _would_vary(stated, search):
+    if would_vary and not faults:
         faults.append("sampling is on, yet every token is the best one")
     if faults:
         message = f"The text rules out its stated settings: {listing(faults)}."
         yield Finding("ignored_setting", message, (), {})
 
 
-def _would_vary(stated: list[Settings], search: GridSearch) -> bool:
+def _stated_sampler(stated: list[Settings], search: GridSearch) -> tuple[GridCell, Cuts] | None:
+    """The first trace's settings on the search's rows, if all traces are known to sample."""
     own = stated[0]
     if own.origin("temperature") == UNKNOWN or not all(other.sampling for other in stated):
-        return False
+        return None
     cell = GridCell(Ranked(search.rows, own.repetition_penalty, False), own.temperature)
     top_k = own.top_k if own.top_k > 0 else math.inf
-    return cell.likelihood(Cuts(top_k, own.top_p, own.min_p)) < math.log(1e-4)
+    return cell, Cuts(top_k, own.top_p, own.min_p)

@@ -1,6 +1,6 @@
 """The likelihood of observed tokens under any temperature, penalty and cuts, from short rows.
 
-A row is boiled down to its top tokens, the tokens that a penalty sees, and a histogram of the rest.
+A row is compressed to its top tokens, the tokens that a penalty sees, and a histogram of the rest.
 The tighter a cut, the likelier the tokens that it keeps, so its best value is the tightest that
 keeps them all. That leaves only the temperature and the penalty to search.
 """
@@ -27,10 +27,11 @@ class Cuts(NamedTuple):
     min_p: float = 0.0
 
 
-def boiled_down(logits: Tensor, token_id: int, history: Sequence[int]) -> Tensor:
-    """[4, entries]: logits, counts, and whether the penalty sees each, and does in its window.
+def compressed_row(logits: Tensor, token_id: int, history: Sequence[int]) -> Tensor:
+    """[4, entries]: logits, counts, and two masks of the tokens that the penalty acts on.
 
-    The observed token is the first entry.
+    The first mask is for the whole history, and the second for llama.cpp's window. The observed
+    token is the first entry.
     """
     logits = logits.cpu().float().clamp(min=_ABSENT)
     seen, recent = (torch.zeros_like(logits) for _ in range(2))
@@ -87,29 +88,37 @@ class GridCell:
         return self.ranked.masses(self.temperature)
 
     @property
-    def _met(self) -> tuple[Tensor, float]:
-        """The masses and the temperature that the cuts meet."""
+    def _before_cuts(self) -> tuple[Tensor, float]:
+        """The masses that the cuts act on, and the temperature that has been applied to them."""
         if self.ranked.temperature_last:
             return self.ranked.plain_masses, 1.0
         return self._masses, self.temperature
 
     def shares_before(self, top_k: float) -> Tensor:
         """[steps, 1]: the share of likelier tokens, among those that this top-k keeps."""
-        own, masses = self.ranked.own, self._met[0]
+        own, masses = self.ranked.own, self._before_cuts[0]
         before = masses.gather(1, (own - 1).clamp(min=0)) * (own > 0)
         return before / masses.gather(1, self._last_of(top_k))
 
     def tightest(self, has_k: bool = True, has_p: bool = True, has_min: bool = True) -> Cuts:
+        """The tightest cuts that keep every observed token. Those that it does not have are off."""
         top_k = float(self.ranked.own_ranks.max()) if has_k else torch.inf
-        least = float((self.ranked.own_gaps.max() / -self._met[1]).exp())
+        least = float((self.ranked.own_gaps.max() / -self._before_cuts[1]).exp())
         return Cuts(top_k, self.least_p(top_k) if has_p else 1.0, least * (1 - 1e-5) * has_min)
 
     def least_p(self, top_k: float) -> float:
         return min(float(self.shares_before(top_k).max()) + 1e-6, 1.0)
 
+    def keeps_all(self, cuts: Cuts) -> bool:
+        """Whether every observed token survives these cuts."""
+        top_k, _, min_p = self.tightest()
+        return (
+            cuts.top_k >= top_k and cuts.min_p <= min_p and cuts.top_p >= self.least_p(cuts.top_k)
+        )
+
     def logprobs(self, cuts: Cuts) -> Tensor:
         """[steps, 1]: of each observed token, which the cuts are taken to keep."""
-        ranked, (masses, temperature) = self.ranked, self._met
+        ranked, (masses, temperature) = self.ranked, self._before_cuts
         last = self._last_of(cuts.top_k)
         if cuts.top_p < 1:
             last = last.minimum(torch.searchsorted(masses, cuts.top_p * masses.gather(1, last)))

@@ -17,9 +17,10 @@ PENALTIES = [p / 200 for p in (*range(200, 210), *range(210, 260, 4), *range(260
 # How much less likely than the best a fit may be, in nats. A cut's best value lies at an edge of
 # what is possible, where the likelihood falls off more slowly.
 _PLAUSIBLE, _PLAUSIBLE_CUT = 3.2, 5.0
-_EXPLORED, _MOST_CELLS = 6.0, 500
-_PRICE = 3.0  # in nats, of each setting that an explanation needs
-_STRAY, _MOST_STRAYS = 14.0, 0.01  # what one token has to cost the others, and their share
+_EXPLORED, _MOST_CELLS = 6.0, 500  # nats below the best, and cells, that the search covers
+_SETTING_COST = 3.0  # in nats, of each setting that an explanation needs
+# A token is an outlier if it costs the others this many nats. At most this share of tokens is.
+_OUTLIER_COST, _MOST_OUTLIERS = 14.0, 0.01
 _PROFILED = 10  # cells in which the cuts are varied
 
 Place = tuple[bool, int, int]  # temperature last, and indices of the penalty and the temperature
@@ -34,13 +35,15 @@ class Fit(NamedTuple):
 
     @property
     def uses(self) -> tuple[bool, ...]:
+        """Whether the penalty, top-k, top-p and min-p are on."""
         return self.repetition_penalty != 1, *(
             a != b for a, b in zip(self.cuts, Cuts(), strict=True)
         )
 
     @property
-    def merit(self) -> float:
-        return self.likelihood - _PRICE * sum(self.uses)
+    def score(self) -> float:
+        """The log-likelihood, less a cost for each setting that is on."""
+        return self.likelihood - _SETTING_COST * sum(self.uses)
 
 
 class GridSearch:
@@ -57,7 +60,7 @@ class GridSearch:
         return [p for p, own in ranked if float(own.own_gaps.max()) < 1e-3]
 
     def climb(self, last: bool) -> Place:
-        """To the best cell, by turns along each axis, in ever shorter strides."""
+        """Hill-climb to the best cell of one order of stages, in ever shorter strides."""
         place = (last, 0, TEMPERATURES.index(0.8))
         for stride in (8, 4, 2, 1):
             while (best := max(self._around(place, stride), key=self._likelihood)) != place:
@@ -67,10 +70,10 @@ class GridSearch:
     def explore(self) -> None:
         """Fit every cell that is joined to a best one, and not far below it."""
         peaks = {self.climb(last) for last in (False, True)}
-        while not self._flood(set(peaks)):  # few tokens leave a wide plain, which needs no detail
+        while not self._flood_fill(set(peaks)):  # with few tokens, too many cells fit
             self._stride *= 2
 
-    def _flood(self, waiting: set[Place]) -> bool:
+    def _flood_fill(self, waiting: set[Place]) -> bool:
         done: set[Place] = set()
         while waiting and len(done) < _MOST_CELLS:
             done.add(place := min(waiting))  # in order, so that a penalty's rows are sorted once
@@ -83,19 +86,19 @@ class GridSearch:
     def best(self) -> float:
         return max(fit.likelihood for fit in self.fits.values())
 
-    def stray(self) -> int | None:
+    def outlier(self) -> int | None:
         """A step whose token alone keeps the cuts wide, as a token that was misread would."""
         place = max((self.climb(last) for last in (False, True)), key=self._likelihood)
         cell = self.cell(place)
         at, whole = int(cell.ranked.own_ranks.argmax()), cell.logprobs(self.fits[place].cuts)
         others = GridSearch(self.rows[torch.arange(len(self.rows)) != at])
         gain = others._likelihood(place) - float(whole.sum() - whole[at, 0])
-        return at if gain > _STRAY else None
+        return at if gain > _OUTLIER_COST else None
 
     def explanations(self) -> list[Fit]:
-        """The best fit of each set of settings, simplest for its likelihood first."""
+        """The best fit of each set of settings, highest score first."""
         best: dict[tuple[bool, ...], Fit] = {}
-        for place in self._spread(_EXPLORED):
+        for place in self._sampled_places(_EXPLORED):
             cell = self.cell(place)
             for used in product((False, True), repeat=3):
                 cuts = cell.tightest(*used)
@@ -103,18 +106,18 @@ class GridSearch:
                 # The order of stages shows only in these.
                 key = fit.temperature_last and (fit.uses[0] or any(fit.uses[2:])), *fit.uses
                 best[key] = max(best.get(key, fit), fit, key=lambda own: own.likelihood)
-        return sorted(best.values(), key=lambda fit: -round(fit.merit, 6))
+        return sorted(best.values(), key=lambda fit: -round(fit.score, 6))
 
     def ranges(self, strict: bool = False) -> dict[str, tuple[float, float]]:
-        """Each reaches to the first value on either side that does not fit.
+        """Each setting's range, up to the first value on either side that does not fit.
 
-        With `strict`, only what is far less likely is left out, as an accusation needs.
+        With `strict`, only what is far less likely is left out, which a finding needs.
         """
         best = self.best - (_EXPLORED - _PLAUSIBLE) * strict
         places = [place for place, fit in self.fits.items() if fit.likelihood >= best - _PLAUSIBLE]
         _, penalties, temperatures = zip(*places, strict=True)
         fitting: tuple[list[float], ...] = ([], [], [])
-        for place in self._spread(self.best - best + _PLAUSIBLE_CUT):
+        for place in self._sampled_places(self.best - best + _PLAUSIBLE_CUT):
             for cuts in _plausible_cuts(self.cell(place), best - _PLAUSIBLE_CUT):
                 for values, value in zip(fitting, cuts, strict=True):
                     values.append(value)
@@ -132,7 +135,7 @@ class GridSearch:
         low, high = min(at) - self._stride, max(at) + self._stride
         return grid[low] if low >= 0 else floor, grid[high] if high < len(grid) else math.inf
 
-    def _spread(self, below: float) -> list[Place]:
+    def _sampled_places(self, below: float) -> list[Place]:
         """The best cells of each order, with and without a penalty, and those at the edges."""
         near = [place for place, fit in self.fits.items() if fit.likelihood >= self.best - below]
         near.sort(key=self._likelihood, reverse=True)
@@ -164,8 +167,8 @@ class GridSearch:
         ]
 
 
-def most_strays(steps: int) -> int:
-    return math.ceil(_MOST_STRAYS * steps) * (steps >= 100)
+def most_outliers(steps: int) -> int:
+    return math.ceil(_MOST_OUTLIERS * steps) * (steps >= 100)
 
 
 def _plausible_cuts(cell: GridCell, least: float) -> Iterator[Cuts]:
