@@ -334,6 +334,9 @@ def test_a_summary_can_group_by_settings_and_refuses_other_tables():
     for table, message in [(rows[:0], "no rows"), (rows.drop(columns="text"), "no 'text' column")]:
         with pytest.raises(ValueError, match=message):
             dk.summarize(table)
+    for options in ({"by": []}, {"measures": []}):
+        with pytest.raises(ValueError, match="at least one"):
+            dk.summarize(rows, **options)
 
 
 def test_threads_give_the_rows_of_the_serial_run():

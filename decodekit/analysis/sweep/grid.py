@@ -18,7 +18,7 @@ from decodekit.config.no_effect import InertSettingWarning, inert_settings, warn
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import inherit, switched_on
 from decodekit.config.settings import ARGUMENT, IMPORTED, Settings
-from decodekit.loop import Run
+from decodekit.loop import prepare
 from decodekit.models.base import Model
 from decodekit.models.prompts import encode_prompt
 from decodekit.stages.own.custom import Custom, number_names
@@ -68,7 +68,7 @@ def make_cells(
 ) -> list[Cell]:
     cells, seen = [], Counter[str]()
     encoded: dict[tuple[Any, Any], list[Prompt]] = {}
-    inert: dict[str, list[str | None]] = {}  # setting -> why it is idle, in each cell that sets it
+    inert: dict[str, list[str | None]] = {}  # setting -> why it is inert, in each cell that sets it
     for name, given in grid:
         changes = _changes(given)
         label = name or ", ".join(f"{k}={_short(k, v)}" for k, v in changes.items()) or "default"
@@ -85,13 +85,13 @@ def make_cells(
         with blaming(f"In the cell {label!r}"):
             # Of a prompt, only its length bears on whether settings are valid.
             for extreme in (min, max):
-                plan = Run.start(model, extreme(encoded[keep], key=_length), settings).plan
+                plan, _ = prepare(model, extreme(encoded[keep], key=_length), settings)
         reasons = inert_settings(plan)
         for setting in settings.given:
             if switched_on(settings, setting):
                 inert.setdefault(setting, []).append(reasons.get(setting))
         cells.append(Cell(label, settings, encoded[keep]))
-    # A product of settings is bound to idle some of them in some cells, as top_p at temperature 0.
+    # In a grid, a setting often has no effect in some cells, as top_p has none at temperature 0.
     for setting, why in inert.items():
         if all(why):
             warn(f"{setting} has no effect in any cell: {why[0]}.", InertSettingWarning)
@@ -211,6 +211,7 @@ def _prompt_name(prompts: Any, place: int) -> str:
 
 @contextmanager
 def blaming(what: str) -> Iterator[None]:
+    """Put `what`, such as a prompt's name, before the message of a `ValueError`."""
     try:
         yield
     except ValueError as error:

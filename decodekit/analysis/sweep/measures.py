@@ -11,18 +11,27 @@ from pandas.api.types import infer_dtype, is_numeric_dtype
 
 from decodekit.analysis.sweep.grid import setting_columns
 
-REFERENCES = 31  # self-BLEU compares a sample with at most this many others
+_MOST_REFERENCES = 31  # self-BLEU compares a sample with at most this many others
 DERIVED = ("logprob_per_token", "distinct_1", "distinct_2", "distinct_3", "self_bleu")
 _NOT_MEASURES = {"cell", "prompt", "sample", "text", "logprob"}
 
 Floats = NDArray[np.float64]
 
 
-def measures_in(rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
-    """`keys` are the columns that the rows will be grouped by."""
-    for name in (*keys, "prompt"):
+def require_columns(rows: pd.DataFrame, *names: str) -> None:
+    for name in names:
         if name not in rows.columns:
             raise ValueError(f"The table has no {name!r} column. Pass rows from dk.sweep.")
+
+
+def prompt_keys(rows: pd.DataFrame) -> "pd.Series[str]":
+    """Each row's prompt as text. A chat is a list, which cannot be grouped by."""
+    return rows["prompt"].map(repr)
+
+
+def measures_in(rows: pd.DataFrame, keys: Sequence[str]) -> list[str]:
+    """`keys` are the columns that the rows will be grouped by."""
+    require_columns(rows, *keys, "prompt")
     if rows.empty:
         raise ValueError("The table has no rows to summarize.")
     # A metric of True and False is a column of objects if it failed in some rows.
@@ -42,16 +51,15 @@ def fractions(
     """
     if name not in DERIVED:
         return _averaged(rows[name].to_numpy(float, na_value=np.nan))
-    for column in ("logprob", "length") if name == "logprob_per_token" else ("text",):
-        if column not in rows.columns:
-            raise ValueError(f"The table has no {column!r} column. Pass rows from dk.sweep.")
     if name == "logprob_per_token":
+        require_columns(rows, "logprob", "length")
         return rows[["logprob", "length"]].to_numpy(float)
+    require_columns(rows, "text")
     from sacrebleu.metrics import BLEU
 
     bleu, result = BLEU(tokenize=tokenize, effective_order=True), np.zeros((len(rows), 2))
     texts = rows["text"].fillna("").astype(str).to_numpy()  # a CSV file reads "" back as NaN
-    groups = rows.groupby([*keys, rows["prompt"].map(repr).to_numpy()], sort=False, observed=True)
+    groups = rows.groupby([*keys, prompt_keys(rows).to_numpy()], sort=False, observed=True)
     for places in groups.indices.values():
         own = list(texts[places])
         if name == "self_bleu":
@@ -76,7 +84,7 @@ def _distinct(texts: list[list[str]], n: int) -> Floats:
 def _self_bleu(texts: list[str], bleu: Any) -> list[float]:
     if len(texts) == 1:
         return [np.nan]
-    scores, count = [], min(len(texts) - 1, REFERENCES)
+    scores, count = [], min(len(texts) - 1, _MOST_REFERENCES)
     for place, text in enumerate(texts):
         others = [texts[(place + 1 + i) % len(texts)] for i in range(count)]
         # BLEU scores an empty text 0 even against itself, which would pass for variety.

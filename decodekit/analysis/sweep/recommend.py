@@ -11,7 +11,13 @@ import numpy as np
 import pandas as pd
 
 from decodekit.analysis.sweep.grid import setting_columns, settings_in
-from decodekit.analysis.sweep.measures import Floats, fractions, measures_in
+from decodekit.analysis.sweep.measures import (
+    Floats,
+    fractions,
+    measures_in,
+    prompt_keys,
+    require_columns,
+)
 from decodekit.analysis.sweep.summary import summarize
 from decodekit.checks.values import Number, expect, flag, unknown
 from decodekit.checks.wording import listing, number, plural
@@ -48,7 +54,7 @@ class Recommendation:
         return self._verdicts.join(self.summary)
 
     def __repr__(self) -> str:
-        best, prompts = self.summary.to_dict("index")[self.cell], _prompts(self.rows).nunique()
+        best, prompts = self.summary.to_dict("index")[self.cell], prompt_keys(self.rows).nunique()
         unit = "prompt" if prompts > 1 else "sample"
 
         def figure(name: str) -> str:
@@ -118,26 +124,26 @@ def recommend(
     verdicts = _ruled_out(means, metric, limits)
     ranked = means[metric].sort_values(ascending=is_lower, kind="stable")
     best, *rivals = [cell for cell in ranked.index if cell not in verdicts]
-    # Any of the cells could have come out on top, so each has its share of the risk.
+    # Any of the cells could have come out on top, so the risk is divided among them (Bonferroni).
     risk, own = (1 - confidence) / (1 + len(rivals)), parts[metric].loc[best]
-    cells, has_one_prompt = (
-        dict(list(rows.groupby("cell", observed=True))),
-        _prompts(rows).nunique() == 1,
-    )
+    cells = dict(list(rows.groupby("cell", observed=True)))
+    has_one_prompt = prompt_keys(rows).nunique() == 1
     records: dict[Any, tuple[Any, ...]] = {best: ("best", 0.0, None)}
     for cell in rivals:
         # With one prompt, its seeds are the trials, unless neither cell draws at random.
-        by_sample = has_one_prompt and any(map(_samples, (cells[best], cells[cell])))
+        by_sample = has_one_prompt and any(map(_is_sampled, (cells[best], cells[cell])))
         leads = _leads(own, parts[metric].loc[cell], by_sample) * (-1 if is_lower else 1)
         is_worse, gap = chance_of_lead(leads) <= risk, leads.mean() if len(leads) else math.nan
-        records[cell] = ("worse", gap, None) if is_worse else ("tie", gap, _more(leads, risk))
+        records[cell] = (
+            ("worse", gap, None) if is_worse else ("tie", gap, _pairs_needed(leads, risk))
+        )
     records |= {cell: (verdicts[cell], math.nan, None) for cell in ranked.index if cell in verdicts}
     table = pd.DataFrame.from_dict(records, "index", columns=["verdict", "behind", "more_prompts"])
     table = table.astype({"more_prompts": "Int64"}).rename_axis("cell")
     needed = table.more_prompts[table.verdict == "tie"]
     more = None if needed.isna().any() else int(max(needed, default=0))
     settings = settings_in(cells[best].iloc[0].drop("seed"))
-    ties, settings = list(needed.index), _plainest(settings)
+    ties, settings = list(needed.index), _without_neutral_values(settings)
     return Recommendation(
         best, settings, ties, more, metric, is_lower, limits, confidence, table, rows
     )
@@ -158,7 +164,7 @@ def chance_of_lead(leads: Floats) -> float:
     return float(np.mean(totals >= leads.sum() - 1e-9 * np.abs(leads).sum()))
 
 
-def _more(leads: Floats, risk: float) -> int | None:
+def _pairs_needed(leads: Floats, risk: float) -> int | None:
     """How many more pairs it would take, if they are like these."""
     if not leads.sum() > 1e-9 * np.abs(leads).sum():
         return None
@@ -169,17 +175,13 @@ def _more(leads: Floats, risk: float) -> int | None:
     return max(math.ceil(max((spread / leads.mean()) ** 2, fewest)) - len(leads), 1)
 
 
-def _prompts(rows: pd.DataFrame) -> "pd.Series[str]":
-    return rows["prompt"].map(repr)  # a chat is a list, which cannot be grouped by
-
-
-def _samples(rows: pd.DataFrame) -> bool:
+def _is_sampled(rows: pd.DataFrame) -> bool:
     return settings_in(rows.iloc[0]).sampling
 
 
 def _by_trial(rows: pd.DataFrame, name: str) -> pd.DataFrame:
     """A measure's numerator and denominator, by cell, prompt and seed."""
-    trials = [rows["cell"], _prompts(rows), rows["seed"]]
+    trials = [rows["cell"], prompt_keys(rows), rows["seed"]]
     parts = pd.DataFrame(fractions(rows, name), columns=["sum", "count"])
     return parts.groupby(trials, sort=False, observed=True).sum()
 
@@ -238,8 +240,7 @@ def _ruled_out(
 
 
 def _check_cells(rows: pd.DataFrame) -> None:
-    if "seed" not in rows.columns:
-        raise ValueError("The table has no 'seed' column to pair by. Pass rows from dk.sweep.")
+    require_columns(rows, "seed")
     for name in (name for name in setting_columns(rows) if name != "seed"):
         counts = rows[name].map(repr).groupby(rows["cell"], observed=True).nunique()
         if (counts > 1).any():
@@ -249,7 +250,7 @@ def _check_cells(rows: pd.DataFrame) -> None:
             )
 
 
-def _plainest(settings: Settings) -> Settings:
+def _without_neutral_values(settings: Settings) -> Settings:
     """Without the neutral values that are in the row only because other cells set them."""
     usual, from_model = Settings(settings.preset), settings.engine.from_config()
     given = settings.given.items()

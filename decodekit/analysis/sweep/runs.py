@@ -58,9 +58,9 @@ def run_batch(model: Model, tasks: Sequence[Task]) -> Iterator[Finished]:
             yield run.task.rows, run.sample()
 
 
-def repetition(ids: Sequence[int], n: int = 4) -> float:
-    """The share of n-grams that occurred earlier in the same output."""
-    grams = [tuple(ids[i : i + n]) for i in range(len(ids) - n + 1)]
+def repetition(ids: Sequence[int]) -> float:
+    """The share of 4-grams that occurred earlier in the same output."""
+    grams = [tuple(ids[i : i + 4]) for i in range(len(ids) - 3)]
     return 1 - len(set(grams)) / len(grams) if grams else 0.0
 
 

@@ -9,8 +9,14 @@ from pandas.api.types import infer_dtype
 
 from decodekit.analysis.intervals import independent_trials, wilson
 from decodekit.analysis.sweep.grid import is_nan, setting_columns
-from decodekit.analysis.sweep.measures import Floats, fractions, measures_in
-from decodekit.checks.values import SEED, Number, expect, one_of, plain, strings, unknown
+from decodekit.analysis.sweep.measures import (
+    Floats,
+    fractions,
+    measures_in,
+    prompt_keys,
+    require_columns,
+)
+from decodekit.checks.values import SEED, Number, expect, one_of, plain, several, strings, unknown
 from decodekit.config.presets import PRESETS
 
 _BLOCK = 2**16  # resampled rows held at a time
@@ -34,12 +40,15 @@ def summarize(
     Diversity is measured among the samples of one prompt. `tokenize` is how sacrebleu splits
     text into words: "13a", "intl", "zh", "char" or "none".
     """
-    keys = [by] if isinstance(by, str) else list(by)
+    keys = list(several("by", by))
     expect(rows, pd.DataFrame, "the DataFrame from dk.sweep")
     known = measures_in(rows, keys)
     measures = known if measures is None else list(strings("measures", measures))
-    for name in (name for name in measures if name not in known):
-        raise unknown("measure", name, known)
+    if not (keys and measures):
+        raise ValueError("Give at least one column to group by, and at least one measure.")
+    for name in measures:
+        if name not in known:
+            raise unknown("measure", name, known)
     tail = (1 - Number(0, 1, above=True)("confidence", confidence)) / 2
     resamples, seed = Number(1, 100_000, whole=True)("resamples", resamples), SEED("seed", seed)
     splitter = one_of("13a", "intl", "zh", "char", "none")("tokenize", tokenize)
@@ -90,8 +99,7 @@ class _Measured(NamedTuple):
 
 
 def _measure(rows: pd.DataFrame, measures: list[str], tokenize: str) -> _Measured:
-    # Prompts can be lists, which cannot be grouped by as they are.
-    rows = rows.assign(prompt=rows["prompt"].map(repr), seed=rows.get("seed", 0))
+    rows = rows.assign(prompt=prompt_keys(rows), seed=rows.get("seed", 0))
     rows = pd.concat([part for _, part in rows.groupby("prompt", sort=False)])
     values = np.stack([fractions(rows, name, tokenize, ()) for name in measures], 1)
     pairs = [rows["prompt"], rows["seed"], rows.groupby(["prompt", "seed"]).cumcount()]
@@ -99,8 +107,7 @@ def _measure(rows: pd.DataFrame, measures: list[str], tokenize: str) -> _Measure
 
 
 def _find(baseline: Any, labels: list[Any], rows: pd.DataFrame) -> Any:
-    if "seed" not in rows.columns:
-        raise ValueError("The table has no 'seed' column to pair by. Pass rows from dk.sweep.")
+    require_columns(rows, "seed")
     wanted = tuple(baseline) if isinstance(baseline, tuple | list) else (baseline,)
     if wanted not in labels:
         raise unknown("baseline", baseline, (", ".join(map(str, label)) for label in labels))
@@ -115,8 +122,8 @@ def _repeats(rows: pd.DataFrame) -> float:
     fixed = not sampling or values.get("temperature") == 0 or values.get("top_k") == 1
     if not fixed or "text" not in rows:
         return 1
-    outcomes = len({*zip(rows["prompt"].map(repr), rows["text"].fillna(""), strict=True)})
-    return len(rows) / outcomes if outcomes == rows["prompt"].map(repr).nunique() else 1
+    outcomes = len({*zip(prompt_keys(rows), rows["text"].fillna(""), strict=True)})
+    return len(rows) / outcomes if outcomes == prompt_keys(rows).nunique() else 1
 
 
 def _first_less_second(ratios: Floats) -> Floats:
