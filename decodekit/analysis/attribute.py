@@ -59,7 +59,7 @@ def attribute(
 def measuring(
     trace: Trace, model: Model, by: str, sequence: int, count: int | None = None
 ) -> Generator[None, None, Effects]:
-    """It yields after each pass."""
+    """Each part's effect on the first `count` tokens. It yields after each pass of the model."""
     parts, ids = parts_of(trace, by), trace.sequences[sequence].token_ids[:count]
     limits.check("The number of parts in the prompt", len(parts), _MOST_PARTS)
     variants = [_encoded(trace, model, part, len(ids)) for part in parts]
@@ -75,6 +75,7 @@ def measuring(
 
 
 def _encoded(trace: Trace, model: Model, part: PromptPart, count: int) -> Prompt | None:
+    """The first version without the part that encodes, and leaves room for `count` tokens."""
     for given in part.without:
         try:
             prompt = encode_prompt(model, given, None, trace.settings.chat_template_kwargs)

@@ -26,8 +26,8 @@ def size_in_words(kl: float) -> str:
 def kl_divergence(a: Row, b: Row) -> float:
     """KL(a ‖ b) in nats. With partial rows it is a lower bound, and never NaN.
 
-    The tokens that either row leaves out count as one, which can only hide a difference. To that
-    is added what a token must cost that one row lists high above the other's ceiling.
+    The tokens that either row leaves out are merged into one, which can only lower the figure.
+    A token that one row lists far above the other row's ceiling must differ, and adds to it.
     """
     if not (a.entries and b.entries):
         return 0.0
@@ -36,7 +36,7 @@ def kl_divergence(a: Row, b: Row) -> float:
         return max(_summed(log_p, log_q), 0.0)
     both = ~(log_p.isnan() | log_q.isnan())
     rest_p, rest_q = (max(1 - float(x[both].exp().sum()), 0.0) for x in (log_p, log_q))
-    # A server's probabilities can all be off by one factor, which is not held against it.
+    # Rounding in a server's softmax scales all its probabilities alike, so that is taken out.
     nearest = min(max(rest_p, rest_q - _SUM_ERROR), rest_q + _SUM_ERROR)
     if max(nearest, rest_q) < 0.5:
         log_q, rest_q = log_q + math.log((1 - nearest) / (1 - rest_q)), nearest
@@ -60,7 +60,7 @@ def _summed(log_p: Tensor, log_q: Tensor) -> float:
 
 
 def _logprobs(row: Row) -> tuple[Tensor, float]:
-    """With NaN for the tokens that are not listed, and the most that any of those has."""
+    """The log-probabilities, with NaN for unlisted tokens, and an upper bound on those."""
     total = row.normaliser()
     logprobs = row.scores().cpu().double() - total
     if not row.is_whole:

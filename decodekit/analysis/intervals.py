@@ -19,10 +19,10 @@ def wilson(hits: float, count: float, confidence: float = 0.95) -> tuple[float, 
 
 
 def independent_trials(hits: NDArray[np.float64], counts: NDArray[np.float64]) -> float:
-    """How many independent trials would tell as much as these, by prompt.
+    """The effective sample size, from each prompt's hits and trials (Kish's design effect).
 
-    The prompts are the sample. The more alike one prompt's outcomes are, the nearer this comes to
-    the number of prompts (Kish's design effect). When all agree, nothing shows that they are not.
+    The more alike one prompt's outcomes are, the nearer it is to the number of prompts. If all
+    outcomes agree, their correlation cannot be estimated, so each prompt counts once.
     """
     hits, counts = hits[counts > 0], counts[counts > 0]
     prompts, total = len(counts), counts.sum()

@@ -58,7 +58,7 @@ def _in_message(chat: list[Mapping[str, Any]], at: int, by: str) -> Iterator[Pro
             )
         return
     rest = [*chat[:at], *chat[at + 1 :]]
-    # Whoever spoke last has to be followed by the same speaker as before.
+    # The message can be dropped only if the model still starts a turn, or still continues one.
     can_go = rest and (rest[-1]["role"] == "assistant") == (chat[-1]["role"] == "assistant")
     yield PromptPart(text, at, role, (rest, with_text("")) if can_go else (with_text(""),))
 

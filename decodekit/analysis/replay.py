@@ -46,7 +46,7 @@ def context_of(trace: TraceData) -> int | None:
 
 
 def places(trace: TraceData) -> dict[Prefix, Place]:
-    """Where the logits after each prefix are."""
+    """The step and row that hold the logits after each prefix."""
     return {p: (step, row) for step in trace.steps for row, p in enumerate(step.prefixes)}
 
 
@@ -144,7 +144,7 @@ def pick(plan: Plan, position: int, scores: Tensor) -> int | None:
 
 
 def known_pick(plan: Plan, position: int, d: Distribution) -> tuple[int | None, bool]:
-    """`pick`, and whether it is known: it beats each unknown score at its highest."""
+    """`pick`, and whether it is known: it must win even if unknown scores are at their bounds."""
     token_id = pick(plan, position, highest([d.final])[0])
     is_free = plan.forced_at(position) is None
     if token_id is not None and is_free and math.isnan(d.final.row.score(token_id)):
@@ -167,7 +167,7 @@ def walk(plan: Plan, ids: list[int]) -> Iterator[Branch]:
 
 
 def ending(plan: Plan, ids: list[int]) -> tuple[int, str] | None:
-    """If the plan ends a run before the last of these tokens: its length, and the setting why."""
+    """If the plan ends a run before the last of these tokens: its length, and which setting."""
     for branch in walk(plan, ids[:-1]):
         if reason := branch.finish_reason:
             count = branch.prefix.position

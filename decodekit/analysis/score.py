@@ -12,7 +12,7 @@ from decodekit.checks import limits
 from decodekit.config.options import Keywords
 from decodekit.config.plan import Plan
 from decodekit.config.settings import Settings
-from decodekit.loop import Run
+from decodekit.loop import prepare
 from decodekit.models.base import Model
 from decodekit.models.prompts import encode_continuation
 from decodekit.results.distributions import Distribution
@@ -20,9 +20,10 @@ from decodekit.results.row import Row
 from decodekit.results.step import evaluate
 from decodekit.stages.base import REMOVED
 from decodekit.stages.filters import Xtc
-from decodekit.tokens.prefix import Prefix
+from decodekit.tokens.prefix import Prefix, Prompt
 
-# With Mirostat, each toss of XTC's coin leaves another state. Past this many, they are averaged.
+# XTC acts at random, and Mirostat's state depends on whether it did. Past this many states, they
+# are averaged.
 _STATES = 64
 
 Weighted = list[tuple[Prefix, float]]  # states of the same tokens, with their log-probabilities
@@ -40,8 +41,8 @@ def score(
     `prob` is the chance of the token given those before it, and `text_prob` the share of seeds
     whose output starts with the tokens so far.
     """
-    run, ids = _prepare(model, prompt, continuation, Settings.merge(settings, values))
-    plan, root, rows = run.plan, Prefix.root(run.prompt), []
+    plan, encoded, ids = _prepare(model, prompt, continuation, Settings.merge(settings, values))
+    root, rows = Prefix.root(encoded), []
     states: Weighted = [(root, 0.0)]
     total, (length, why) = 0.0, ending(plan, ids) or (len(ids), None)
     along = model.cache.rows_along(root.extend_by(ids), whole=True)
@@ -79,21 +80,21 @@ def score(
 
 def _prepare(
     model: Model, prompt: Any, continuation: Any, settings: Settings
-) -> tuple[Run, list[int]]:
-    run = Run.start(model, prompt, settings)
-    ids = encode_continuation(model.vocabulary, run.prompt, continuation)
+) -> tuple[Plan, Prompt, list[int]]:
+    plan, encoded = prepare(model, prompt, settings)
+    ids = encode_continuation(model.vocabulary, encoded, continuation)
     limits.check("The number of tokens in the continuation", len(ids), limits.STEPS - 1)
-    room = (model.context_length or math.inf) - len(run.prompt.ids) + 1
+    room = (model.context_length or math.inf) - len(encoded.ids) + 1
     if len(ids) > room:
         raise ValueError(
             f"The continuation has {len(ids):,} tokens, but the model's context has room for "
             f"{room:,} after the prompt."
         )
-    limited = run.plan.settings.max_new_tokens or run.plan.settings.max_length
-    if not limited and len(ids) > run.plan.max_steps:
+    limited = plan.settings.max_new_tokens or plan.settings.max_length
+    if not limited and len(ids) > plan.max_steps:
         # No limit was set, and the default one should not be what rules the text out.
-        run = Run.start(model, run.prompt, settings.replace(max_new_tokens=len(ids) + 1))
-    return run, ids
+        plan, _ = prepare(model, encoded, settings.replace(max_new_tokens=len(ids) + 1))
+    return plan, encoded, ids
 
 
 def _advance(

@@ -31,7 +31,7 @@ PENALTIES = (
 )
 _BY_RANK = (Temperature, TopK, TopP, MinP, Greedy)
 _BY_TOKEN = (bans.__name__, penalties.__name__)  # the modules of stages that never normalise
-_LIKELIEST, _LUCKIEST = 128, 256
+_LIKELIEST, _NOISIEST = 128, 256
 _BIN_GROWTH, _FEWEST_BINS = 1.03, 1024  # a bin spans at most this share of its rank, and of all
 _ROUNDING, _MARGIN = 1e-6, 2e-4  # of a score, as a share; and of a probability or its logarithm
 
@@ -49,7 +49,7 @@ class Sketch:
         """`plan` is the one that made the step. Other plans may differ in one setting."""
         self._logits, prefix = step.stored[row].scores()[None], step.prefixes[row]
         self._history = plan.history((prefix,), self._logits)
-        self._early, _ = _halves(plan.stages)
+        self._early, _ = _split_stages(plan.stages)
         scores = run_stages(self._early, self._logits, self._history)[-1].cpu()
         others = {
             *prefix.ids(),
@@ -58,8 +58,8 @@ class Sketch:
         }
         self._listed = listed = np.array([token_id, *others - {token_id}])
         values, size = scores[0].numpy(), scores.shape[-1]
-        lucky, most_noise = _luckiest(plan.seed, step.index, size)
-        ids = np.concatenate([listed, np.setdiff1d(lucky, listed)])
+        noisy, most_noise = _noisiest(plan.seed, step.index, size)
+        ids = np.concatenate([listed, np.setdiff1d(noisy, listed)])
         rest = values.copy()
         rest[listed] = REMOVED
         rest.sort()
@@ -76,8 +76,8 @@ class Sketch:
 
     def proves(self, name: str, *plans: Plan) -> bool:
         """Whether the token wins under one plan, or under all between two values of a penalty."""
-        (early, late), bins = _halves(plans[0].stages), self._bins
-        if name == "seed" or not all(map(self._follows, late)):
+        (early, late), bins = _split_stages(plans[0].stages), self._bins
+        if name == "seed" or not all(map(self._can_bound, late)):
             return False
         if plans[1:] or early != self._early:
             if name not in PENALTIES or any(type(s).__module__ not in _BY_TOKEN for s in early):
@@ -95,23 +95,25 @@ class Sketch:
         sure, maybe = _survivors(bins, late)
         return bool(sure[0]) and not (rivals & maybe).any()
 
-    def _follows(self, stage: Stage) -> bool:
-        is_refused = isinstance(stage, TopK) and stage.top_k > self._logits.shape[-1]  # by some
+    def _can_bound(self, stage: Stage) -> bool:
+        # Some presets refuse a top-k beyond the vocabulary.
+        is_refused = isinstance(stage, TopK) and stage.top_k > self._logits.shape[-1]
         return type(stage) in _BY_RANK and not (stage.from_step or is_refused)
 
     def _listed_under(self, plan: Plan) -> np.ndarray:
-        scores = run_stages(_halves(plan.stages)[0], self._logits, self._history)[-1]
+        scores = run_stages(_split_stages(plan.stages)[0], self._logits, self._history)[-1]
         return scores[0].cpu().numpy()[self._listed]
 
 
-def _halves(stages: tuple[Stage, ...]) -> tuple[tuple[Stage, ...], tuple[Stage, ...]]:
+def _split_stages(stages: tuple[Stage, ...]) -> tuple[tuple[Stage, ...], tuple[Stage, ...]]:
+    """The stages before the first that acts by rank, and the rest."""
     early = tuple(takewhile(lambda stage: type(stage) not in _BY_RANK, stages))
     return early, stages[len(early) :]
 
 
-def _luckiest(seed: int, position: int, size: int) -> tuple[np.ndarray, float]:
+def _noisiest(seed: int, position: int, size: int) -> tuple[np.ndarray, float]:
     """The tokens with the highest noise, and a bound on that of the others."""
-    share = min(_LUCKIEST / size, 0.5)
+    share = min(_NOISIEST / size, 0.5)
     bits = random_bits(torch.tensor([key(seed, 0, position)]), _all_ids(size)).numpy()
     return np.flatnonzero(bits < int(share * 2**63)), -math.log(share)
 
@@ -129,6 +131,7 @@ def _bin_starts(size: int) -> np.ndarray:
 
 
 def _padded(low: np.ndarray, high: np.ndarray, size: np.ndarray) -> _Bins:
+    """Bins that are widened by the error of float32."""
     low, high = low.astype(float), high.astype(float)
     lower, higher = 1 - np.sign(low) * _ROUNDING, 1 + np.sign(high) * _ROUNDING
     return _Bins(low * lower - _ROUNDING, high * higher + _ROUNDING, size)

@@ -44,7 +44,7 @@ def stable_spans(trace: TraceData, name: str, values: Iterable[float]) -> Iterat
 
 
 def searching(trace: TraceData, name: str, values: Iterable[float]) -> Iterator[Span | None]:
-    """`stable_spans`, with a None after each step replayed, so that it can be dropped there."""
+    """`stable_spans`, with a None after each step replayed, so that it can be cancelled there."""
     current = _current(trace, name)
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise ValueError(f"values must be a list of numbers, not {values!r:.80}.")
@@ -52,7 +52,7 @@ def searching(trace: TraceData, name: str, values: Iterable[float]) -> Iterator[
     for value in given:
         Number()(f"Each value of {name}", value)
     ordered = sorted(set(given))
-    _check_knowable(trace)
+    _check_replayable(trace)
     if trace not in _sketches:  # all sliders of the latest trace share them
         _sketches.clear()
         _sketches[trace] = {}
@@ -76,8 +76,9 @@ def _outwards(current: float, sides: list[_Direction]) -> Iterator[Span | None]:
 
 def _current(trace: TraceData, name: str) -> Any:
     expect(trace, TraceData, "a Trace")
-    if not isinstance(name, str) or name not in (*OPTIONS, *trace.settings.own_numbers):
-        raise unknown("setting", name, (*OPTIONS, *trace.settings.own_numbers))
+    names = (*OPTIONS, *trace.settings.own_numbers)
+    if not isinstance(name, str) or name not in names:
+        raise unknown("setting", name, names)
     if name == "max_input_length":
         raise ValueError("max_input_length changes the prompt, so it cannot be replayed.")
     steps = wanted_steps(trace.settings, len(trace.prompt.ids))
@@ -88,7 +89,7 @@ def _current(trace: TraceData, name: str) -> Any:
     return value
 
 
-def _check_knowable(trace: TraceData) -> None:
+def _check_replayable(trace: TraceData) -> None:
     if trace.approximate_steps and trace.logits_from == "model":
         raise ValueError(
             f"{len(trace.approximate_steps)} steps of this trace are approximate, so it cannot be "
@@ -111,12 +112,14 @@ class _Direction:
         self.trace, self.name, self.values, self.route = trace, name, values, trace.route()
         self.plan, self.names = cache(self._plan), cache(self._names)
         self.sketches = _sketches.get(trace, {})
-        self.safe = [-1] * len(self.route)  # each step keeps its token up to this index
-        self.broken = len(values)  # an index at which some step is known to flip
+        self.kept_until = [-1] * len(self.route)  # each step keeps its token up to this index
+        self.flips_at = len(values)  # an index at which some step is known to flip
         self.order = list(range(len(self.route)))  # the step likeliest to flip is first
+        # By step: the scores after the setting's stage, and the later rules, that last kept it.
         self.passed: dict[int, tuple[Any, ...]] = {}
 
     def holds(self, index: int) -> Generator[None, None, bool]:
+        """Whether the value at this index gives the same text. Ask for indices in order."""
         plan = self.plan(index)
         if plan is None:
             return False
@@ -126,12 +129,12 @@ class _Direction:
             return True
         if not self._stepwise(plan):
             return same_text(self.trace, plan)
-        for t in [t for t in self.order if self.safe[t] < index]:
+        for t in [t for t in self.order if self.kept_until[t] < index]:
             if not self._keeps(t, index):
                 # Another last token can spell the same text, if it ends the run too.
                 return t >= self._textless_from() and same_text(self.trace, plan)
             # Most spans end at once, so looking ahead only pays from the second value.
-            self.safe[t] = self._reach(t, index) if index else index
+            self.kept_until[t] = self._reach(t, index) if index else index
             yield
         return True
 
@@ -144,6 +147,8 @@ class _Direction:
     def _ends_alike(self, plan: Plan) -> bool:
         """A setting can move where a stop string counts, and yet change no step's token."""
         ids = self.trace.token_ids
+        if not ids:
+            return True
         own, other = (deque(walk(p, ids), maxlen=1)[0] for p in (self.trace.plan, plan))
         return (own.text.released, own.finish_reason) == (other.text.released, other.finish_reason)
 
@@ -170,6 +175,7 @@ class _Direction:
         return 0
 
     def _keeps(self, t: int, index: int) -> bool:
+        """Whether step `t` picks its recorded token with the value at this index."""
         plan, (step, row, token_id) = self.plan(index), self.route[t]
         assert plan
         if step.approximate:
@@ -209,28 +215,28 @@ class _Direction:
         if self.name not in names:
             return index
         last = index
-        while last + 1 < self.broken and self.names(last + 1) == names:
+        while last + 1 < self.flips_at and self.names(last + 1) == names:
             last += 1
 
         def is_sure(end: int) -> bool:
-            if _unbroken(names[names.index(self.name) :]):
+            if _can_bisect(names[names.index(self.name) :]):
                 return self._keeps(t, end)
             return self.name in PENALTIES and self._proves(t, self.plan(index), self.plan(end))
 
         if last == index or is_sure(last):
             return last
-        doubted = bisect_left(range(last), True, index + 1, key=lambda i: not is_sure(i))
-        if not self._keeps(t, doubted):
-            self.broken = doubted
+        first_unsure = bisect_left(range(last), True, index + 1, key=lambda i: not is_sure(i))
+        if not self._keeps(t, first_unsure):
+            self.flips_at = first_unsure
             self.order.insert(0, self.order.pop(self.order.index(t)))
-        return doubted - 1
+        return first_unsure - 1
 
     def _names(self, index: int) -> list[str]:
         plan = self.plan(index)
         return [stage.name for stage in plan.stages] if plan else []
 
 
-def _unbroken(names: list[str]) -> bool:
+def _can_bisect(names: list[str]) -> bool:
     """Whether a step keeps its token on one interval of the first stage's values."""
     own, *later = (STAGES[name] for name in names)
     if own.value_acts_as == "shift":

@@ -18,7 +18,7 @@ _SAMPLED_TOKENS = 256
 
 
 def vocabulary_difference(own: Vocabulary, other: Vocabulary, ids: Iterable[int]) -> str | None:
-    """A phrase for how they differ, in their real tokens' number or at one of these ids."""
+    """A phrase for how they differ: in their number of real tokens, or at one of these ids."""
     small, large = sorted((own, other), key=lambda vocabulary: vocabulary.size)
     if any(map(large.piece, range(small.size, large.size))):
         return size_difference(own, other)

@@ -64,15 +64,17 @@ def _work(
     work: Callable[..., Iterable[Result]], source: _Handle | _Recipes, batch: Any
 ) -> list[Result]:
     # A model runs one pass at a time, so threads that alternated would only fill its caches.
-    with source.turn:
+    with source.lock:
         return [] if source.abandoned else list(work(*source.models, batch))
 
 
 @dataclass(frozen=True)
 class _Recipes:
+    """What a `_Handle` becomes in another process. It builds each model on first use."""
+
     recipes: list[_Recipe] = field(repr=False)  # they may hold an access token
     abandoned = False
-    turn = Lock()  # one for the process, like the models
+    lock = Lock()  # one for the process, like the models
 
     @property
     def models(self) -> list[Model]:
@@ -88,7 +90,7 @@ class _Handle:
     """The models themselves for a thread. Pickled for another process, they turn into recipes."""
 
     def __init__(self, models: Sequence[Model]) -> None:
-        self.models, self.abandoned, self.turn = models, False, Lock()
+        self.models, self.abandoned, self.lock = models, False, Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Recipes, (self._recipes,)
@@ -161,5 +163,5 @@ def _reload(
 
 
 def _spelling(model: Model) -> str:
-    """How a few tokens read."""
+    """The text of a few tokens, as a cheap check that two tokenizers are the same."""
     return model.vocabulary.decode([model.vocab_size * eighth // 8 for eighth in (1, 2, 3)])

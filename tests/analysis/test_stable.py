@@ -184,6 +184,12 @@ def test_a_cancelled_run_is_judged_on_its_text_so_far():
     assert dk.stable_range(steps.trace, "temperature", [0.5, 1.5]) == (0.5, 1.5)
 
 
+@pytest.mark.parametrize("stop", [None, "x"])
+def test_a_run_with_no_steps_is_stable_throughout(stop):
+    trace = dk.stream(toy(), [1], seed=0, stop_strings=stop).trace
+    assert dk.stable_range(trace, "temperature", [0.5, 1.5]) == (0.5, 1.5)
+
+
 def test_another_engines_greedy_run_has_a_range_but_its_samples_do_not():
     model = constant([1.0, 0.0])
     greedy = replace(dk.generate(model, [1], do_sample=False, max_new_tokens=2), engine="other")

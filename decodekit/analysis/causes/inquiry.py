@@ -1,4 +1,4 @@
-"""Each cause needs evidence of its own, from the step where the runs part."""
+"""Name why two runs part. Each cause needs evidence of its own, from the step where they do."""
 
 import math
 from collections.abc import Sequence
@@ -24,18 +24,23 @@ from decodekit.trace import Trace
 
 Cause = Literal["prompt", "reporting", "weights", "settings", "noise", "unexplained"]
 
-_MANY = 2  # the largest of many rounding errors, against the usual one
-_CAST = 4  # the same, between a model and its own copy in 16 bits
-_FITTED_STEPS, _STRAIGHT = 8, 0.15  # steps through which a line is fitted, and its largest residual
+# The tolerance for logits, in multiples of the usual rounding error: the largest of many errors
+# exceeds that, and more so between a model and its own copy in 16 bits.
+_TOLERANCE, _CAST_TOLERANCE = 2, 4
+_FITTED_STEPS, _MOST_RESIDUAL = 8, 0.15  # of a line that is fitted through both sides' entries
 _DRAWABLE = 1e-6  # the least probability of a token that chance is blamed for
-_IDLE = ("seed", "max_trace_bytes", "num_return_sequences", "do_sample", "chat_template_kwargs")
+_NOT_BLAMED = (
+    "seed",
+    "max_trace_bytes",
+    "num_return_sequences",
+    "do_sample",
+    "chat_template_kwargs",
+)
 _ENDING = ("max_new_tokens", "max_length", "eos_token_id", "stop_strings")
 _ENDINGS = {"length": _ENDING[:2], "eos": ("eos_token_id",), "stop": ("stop_strings",)}
 _SEARCH = ("num_beams", "length_penalty", "early_stopping", "stochastic_beams", "forced_token_ids")
-# They never remove the best token, so a greedy run is not put down to them.
-_SPARE_THE_BEST = tuple(
-    n for n, s in STAGES.items() if s.sampling_only and s.value_acts_as == "cut"
-)
+# They never remove the best token, so they cannot explain a greedy run.
+_KEEP_THE_BEST = tuple(n for n, s in STAGES.items() if s.sampling_only and s.value_acts_as == "cut")
 
 
 @dataclass
@@ -62,8 +67,8 @@ class Inquiry:
             "settings": self._settings(t, other_id, logits_agree=not (prompt or here)),
         }
         named = {cause: text for cause, text in causes.items() if text}
-        if "weights" in named and "settings" in named and not self._logits_move(t):
-            named["weights"] = named.pop("weights")
+        if "weights" in named and "settings" in named and not self._logits_change_pick(t):
+            named["weights"] = named.pop("weights")  # listed last, so the settings are the cause
         if not named:
             noise = self._noise(t, other_id)
             named = {"noise": noise} if noise else {"unexplained": self._unexplained(t)}
@@ -71,12 +76,17 @@ class Inquiry:
         return next(iter(named)), [*(f"{cause}: {text}." for cause, text in named.items()), *aside]
 
     @property
-    def _has_own_dice(self) -> bool:
+    def _noise_differs(self) -> bool:
         """Whether either side drew with random numbers that the other did not have."""
         b = self.side.trace
         if replay.is_foreign_draw(self.a) or (b and replay.is_foreign_draw(b)):
             return True
         return bool(b and b.settings.sampling and b.settings.seed != self.a.settings.seed)
+
+    @property
+    def _has_text(self) -> bool:
+        """Whether either side's tokens were read from a text, and not reported by an engine."""
+        return any(x and x.tokens_from != "engine" for x in (self.a, self.side.trace))
 
     def _sides(self, t: int) -> tuple[Distribution, Distribution]:
         (step, row), record = self.places[t]
@@ -127,7 +137,7 @@ class Inquiry:
         for place, stage in enumerate([None, *plan.stages]):
             rows = [(d.raw, *d.stages)[place].row for d in own]
             line = logits.line_through([pair[at] for pair in pairs], rows)
-            if line and line.slope > 0 and line.residual <= _STRAIGHT * max(line.slope, 1):
+            if line and line.slope > 0 and line.residual <= _MOST_RESIDUAL * max(line.slope, 1):
                 steps = [stage.name] if stage else []
                 if abs(line.slope - 1) > 0.03:
                     steps.append(f"a temperature of {1 / line.slope:.2g}")
@@ -156,12 +166,14 @@ class Inquiry:
         if here.gap > self._tolerance(here):
             return here
         # A beam search weighs all of its steps together.
-        is_decided = other_id is not None and not self._has_own_dice and self._logits_move(t)
+        is_decided = (
+            other_id is not None and not self._noise_differs and self._logits_change_pick(t)
+        )
         return self._worst() if is_decided or self.a.settings.has_beams else None
 
-    def _logits_move(self, t: int) -> bool:
+    def _logits_change_pick(self, t: int) -> bool:
         """Whether a's settings would pick otherwise from b's logits, as far as that is known."""
-        if t >= len(self.places) or self._has_own_dice or self.a.settings.has_beams:
+        if t >= len(self.places) or self._noise_differs or self.a.settings.has_beams:
             return True
         try:
             swapped = self.places[t][1].distribution(0, self.a.plan)
@@ -215,9 +227,10 @@ class Inquiry:
             dtypes.append("float16")  # a server's KV cache, whatever its weights
         if a.weights and a.weights == b.weights:
             dtypes.append(a.dtype or "float32")  # a quantised model against itself
-        return (_CAST if is_cast else _MANY) * rounding(drift.logit, *dtypes)
+        return (_CAST_TOLERANCE if is_cast else _TOLERANCE) * rounding(drift.logit, *dtypes)
 
     def _settings(self, t: int, other_id: int | None, logits_agree: bool) -> str | None:
+        """Which settings part the runs at step `t`: stated ones, or else a server's own."""
         own, other = self.a.settings, self.side.plan.settings
         if other_id is None and (ending := self._ending(t)):
             return ending
@@ -227,7 +240,7 @@ class Inquiry:
             or other.has_beams
             or any(changes(own, other, _SEARCH))
         ):
-            names = [name for name in OPTIONS if name not in (*_IDLE, *_ENDING)]
+            names = [name for name in OPTIONS if name not in (*_NOT_BLAMED, *_ENDING)]
             modes = ["one samples and the other does not"] * (own.sampling != other.sampling)
             rules = ["their presets' stages differ"] * (self.a.stages != self.side.plan.stages)
             return listing([*modes, *changes(own, other, names)] or rules) or None
@@ -239,11 +252,12 @@ class Inquiry:
         if other_id is not None and self._is_tie(t, other_id):
             return None
         # A text has no logits of its own, so another model could have written it just as well.
-        texts = [x and x.tokens_from != "engine" for x in (self.a, self.side.trace)]
-        if any(unknown) and (logits_agree or not any(texts)):
+        if any(unknown) and (logits_agree or not self._has_text):
             found = ruled_out if unknown[0] else self._ruled_out(a, "a", other_id, t)
-            return found if not any(texts) or self._is_plausible(t, other_id, raw=True) else None
-        if any(texts):
+            return (
+                found if not self._has_text or self._is_plausible(t, other_id, raw=True) else None
+            )
+        if self._has_text:
             return None
         unstated = self._ruled_out(a, "a", token_id, t) or self._ruled_out(b, "b", other_id, t)
         if logits_agree and self.a.logits_from == "reply" and self.drifts[t:]:
@@ -257,7 +271,7 @@ class Inquiry:
         own = record.stored[0] if step.approximate else step.stored[row]
         prefix = record.prefixes[0] if step.approximate else step.prefixes[row]
         return Swaps(
-            (self.a.plan, record.plan), self._sides(t), prefix, own, not self._has_own_dice
+            (self.a.plan, record.plan), self._sides(t), prefix, own, not self._noise_differs
         )
 
     def _ending(self, t: int) -> str | None:
@@ -274,7 +288,7 @@ class Inquiry:
         stage = None if token_id is None else d.removed_by(token_id)
         if token_id is None or stage in (None, UNKNOWN):
             return None
-        if stage == "greedy" or (stage in _SPARE_THE_BEST and d.final.name == "greedy"):
+        if stage == "greedy" or (stage in _KEEP_THE_BEST and d.final.name == "greedy"):
             stage = "greedy search"  # whichever filter came before it
         return f"{name}'s {stage} rules out “{self.a.vocabulary.label(token_id)}” at step {t}"
 
@@ -301,12 +315,13 @@ class Inquiry:
         )
 
     def _noise(self, t: int, other_id: int | None) -> str | None:
+        """Whether other random numbers, or rounding, part the runs at step `t`."""
         b, here = self.side.trace, next(iter(self.drifts[t:]), None)
         gap = here.gap if here else 0.0
         agree = f"the log-probabilities agree to {gap:.1g}" if gap else "the logits are the same"
         if not (here or self.side.shares_logits):
             agree = "the logits there cannot be compared"
-        if self._has_own_dice and self._is_plausible(t, other_id):
+        if self._noise_differs and self._is_plausible(t, other_id):
             if b and not (replay.is_foreign_draw(self.a) or replay.is_foreign_draw(b)):
                 return f"{agree}, but the seeds are {self.a.settings.seed} and {b.settings.seed}"
             unknown = not (self.a.has_settings and (b or self.a).has_settings)
@@ -317,7 +332,7 @@ class Inquiry:
         own, other = self._leads(t, other_id)
         room = self._tolerance(here) if here else rounding(0.0)
         # Rounding can also move a token across a cut, or tip a draw or a search.
-        is_nudged = bool(gap) and (self.a.settings.has_beams or self._logits_move(t))
+        is_nudged = bool(gap) and (self.a.settings.has_beams or self._logits_change_pick(t))
         is_nudged &= (
             self.a.settings.sampling
             or self.a.settings.has_beams
@@ -335,8 +350,7 @@ class Inquiry:
         )
 
     def _unexplained(self, t: int) -> str:
-        is_text = any(x and x.tokens_from != "engine" for x in (self.a, self.side.trace))
-        if is_text:
+        if self._has_text:
             return (
                 f"a text has no logits of its own, so at step {t} another model, prompt or setting "
                 "cannot be told apart. Ask the server for log-probabilities"

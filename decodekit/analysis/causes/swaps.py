@@ -18,7 +18,7 @@ from decodekit.stages.own.custom import Custom, number_names
 from decodekit.tokens.prefix import Prefix
 
 Stages = tuple[Stage, ...]
-SAME = 1e-4  # total variation
+_SAME = 1e-4  # total variation
 _ORDER = ""  # in place of a stage's name
 
 
@@ -37,7 +37,10 @@ class Swaps:
         self._shares_noise = shares_noise
 
     def blamed(self) -> list[str]:
-        """A phrase for each difference that moves the step. Those that move it both ways win."""
+        """A phrase for each difference that moves the step.
+
+        If some move it from a to b and also from b to a, only those are named.
+        """
         own, other = (plan.stages for plan in self._plans)
         if not self._moves(own, other, by_pick=False):
             return list(self._recorded())
@@ -70,7 +73,7 @@ class Swaps:
             picks = [replay.known_pick(plan, t, d) for d in (a, b)]
             if all(is_known for _, is_known in picks):
                 return picks[0] != picks[1]
-        return not total_variation(a.final, b.final) <= SAME
+        return not total_variation(a.final, b.final) <= _SAME
 
     def _after(self, stages: Stages) -> Distribution:
         return evaluate(replace(self._plans[0], stages=stages), self._prefix, self._row, {})
@@ -94,7 +97,11 @@ class Swaps:
             for other in (result for result in b.stages if result.name == own.name):
                 before = total_variation(inputs[0][own.name], inputs[1][own.name])
                 is_explained = self._own_numbers(own.name)
-                if not is_explained and before <= SAME and total_variation(own, other) > 10 * SAME:
+                if (
+                    not is_explained
+                    and before <= _SAME
+                    and total_variation(own, other) > 10 * _SAME
+                ):
                     yield f"the stage {own.name} gave other scores in a than in b for one input"
 
     def _phrase(self, name: str) -> str:

@@ -20,7 +20,7 @@ from decodekit.stages.filters import Xtc
 from decodekit.tokens.prefix import Prefix, Prompt
 
 _BATCH = 16  # prefixes taken at a time
-_COMPANY = 0.1  # the least probability, against the best one's, that joins a batch
+_BATCH_RATIO = 0.1  # the least probability, against the best one's, that joins a batch
 
 # The tokens worth following after a branch (None for all), or True if it is a result as it is.
 Guide = Callable[[Branch], list[int] | bool | None]
@@ -72,15 +72,15 @@ class Growth:
         self._queue: list[tuple[float, int, Future, NextTokens, int]] = []
         self._order = count()
         self._unlisted = -math.inf  # the best log-probability that a dropped child can have
-        self._elsewhere = -math.inf  # and one that `grow_below` has set aside
+        self._set_aside = -math.inf  # and one that `grow_below` has set aside
         # An interrupt can come while a node is in none of these lists. None is likelier than this.
-        self._in_hand = -math.inf
+        self._in_transit = -math.inf
         self._add(self._root)
 
     @property
     def bound(self) -> float:
         """No output outside `finished` has a higher log-probability."""
-        return max(self._unlisted, self._elsewhere, self._in_hand, self._best_open())
+        return max(self._unlisted, self._set_aside, self._in_transit, self._best_open())
 
     @property
     def has_skipped(self) -> bool:
@@ -98,19 +98,19 @@ class Growth:
         skipped: list[Future] = []
         try:
             while len(self.expanded) < budget and (self._waiting or self._queue) and not done():
-                self._in_hand = self._best_open()
+                self._in_transit = self._best_open()
                 self._take(min(_BATCH, budget - len(self.expanded)))
                 wanted = [n for n in self._waiting if only is None or only(n.branch.prefix)]
                 wanted.sort(key=_position)
                 for _, group in groupby(wanted, lambda n: self.model.pads_rows or _position(n)):
                     batch = list(group)
-                    self._work_out(batch)
+                    self._compute_choices(batch)
                     for node in batch:
                         self._expand(node)
                         self._waiting.remove(node)
                     yield
                 skipped, self._waiting = skipped + self._waiting, []
-                self._in_hand = -math.inf
+                self._in_transit = -math.inf
                 if only is not None and len(skipped) > budget:
                     break
         finally:
@@ -128,18 +128,18 @@ class Growth:
         waiting = [node for node in waiting if not inside(node)]
         queue = [entry for entry in queue if not inside(entry[2])]
         # `bound` must still count what is set aside.
-        self._elsewhere = max([-math.inf, *(n.logprob for n in waiting), *(-e[0] for e in queue)])
+        self._set_aside = max([-math.inf, *(n.logprob for n in waiting), *(-e[0] for e in queue)])
         try:
             yield from self.grow(len(self.expanded) + more, lambda: False)
         finally:
             self._waiting, self._queue = self._waiting + waiting, sorted(self._queue + queue)
-            self._elsewhere = -math.inf
+            self._set_aside = -math.inf
 
     def _take(self, most: int) -> None:
         """Move the likeliest queued children into the tree."""
         floor = self._best_open()
         for _ in range(most - len(self._waiting)):
-            if not self._queue or -self._queue[0][0] < floor + math.log(_COMPANY):
+            if not self._queue or -self._queue[0][0] < floor + math.log(_BATCH_RATIO):
                 return
             _, _, parent, tokens, place = heapq.heappop(self._queue)
             self._enqueue(parent, tokens, place + 1)
@@ -178,8 +178,8 @@ class Growth:
         self._enqueue(node, choice.others, 0)
         self.expanded.add(node.branch.prefix)
 
-    def _work_out(self, batch: list[Future]) -> None:
-        """Find the choices that are not known yet."""
+    def _compute_choices(self, batch: list[Future]) -> None:
+        """Run the model and the stages for the prefixes that have not been seen before."""
         branches = [node.branch for node in batch if node.branch.prefix not in self._choices]
         prefixes = [branch.prefix for branch in branches]
         found = next_tokens(self.plan, prefixes, self._logits(prefixes))
@@ -222,8 +222,8 @@ def _check_enumerable(plan: Plan) -> None:
             "num_beams cannot be enumerated: beam search compares whole sequences, so an output "
             "has no probability of its own. Set num_beams=1."
         )
-    coins = (s for s in plan.stages if isinstance(s, Xtc) and s.xtc_probability < 1)
-    if plan.settings.mirostat and next(coins, None):
+    is_random = any(isinstance(s, Xtc) and s.xtc_probability < 1 for s in plan.stages)
+    if plan.settings.mirostat and is_random:
         raise ValueError(
             "mirostat with xtc_probability cannot be enumerated: each toss leaves another state."
         )

@@ -34,7 +34,7 @@ class NextTokens(NamedTuple):
 def next_tokens(
     plan: Plan, prefixes: Sequence[Prefix], rows: Sequence[Row]
 ) -> Iterator[NextTokens]:
-    """Over both sides of XTC's coin. Neighbours of one length go through the stages together."""
+    """Averaged over whether XTC acts. Adjacent prefixes of one length share the stages' pass."""
     size, (plans, chances) = _batch_size(plan, rows), zip(*tosses(plan), strict=True)
     for position, group in groupby(zip(prefixes, rows, strict=True), lambda pair: pair[0].position):
         while pairs := list(islice(group, size)):

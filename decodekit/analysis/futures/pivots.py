@@ -42,8 +42,7 @@ def pivots(
     try:
         for chance in tqdm(
             _chances(trace, outcome, samples, sequence),
-            None,
-            len(route) + 1,
+            total=len(route) + 1,
             disable=quiet,
             unit="step",
         ):
@@ -63,15 +62,15 @@ def pivots(
 def _chances(
     trace: Trace, outcome: Callable[[str], Hashable], samples: int, sequence: int
 ) -> Iterator[Chance]:
-    """After each number of tokens, from none to all."""
+    """The outcome's chance after each number of the text's tokens, from none to all."""
     model, own = trace.require_model("Finding pivots"), trace.sequences[sequence]
     wanted = outcome(own.text)
     wanted = True if isinstance(wanted, bool | np.bool_) else wanted
     ids, summaries, chance = own.token_ids, trace.summaries(sequence), None
-    coin = any(isinstance(stage, Xtc) for stage in trace.stages)  # another toss has other survivors
+    has_xtc = any(isinstance(stage, Xtc) for stage in trace.stages)  # its survivors vary by seed
     for count in range(len(ids) + 1):
         forced = 0 < count <= len(trace.settings.forced_token_ids)
-        if chance and (forced or (summaries[count - 1].survivors == 1 and not coin)):
+        if chance and (forced or (summaries[count - 1].survivors == 1 and not has_xtc)):
             pass  # a token that had no rival changes nothing
         elif count == len(ids) and own.is_finished:
             chance = (float(outcome(own.text) == wanted),) * 3

@@ -15,7 +15,7 @@ from decodekit.tokens.prefix import Prompt
 
 def sample(model: Model, prompt: Prompt, settings: Settings, count: int) -> list[Sequence]:
     """`count` outputs, whose noise is fixed by the seed but unrelated to that seed's own text."""
-    # Greedy search refuses several rows, although a coin or a user's stage can still vary it.
+    # Greedy search refuses several rows, although XTC or a user's stage can still vary it.
     rows, outputs = BATCH_ROWS if settings.sampling else 1, []
     for start in range(0, count, rows):
         seed = key("samples", str(settings.seed), start, repr(settings.forced_token_ids)) % 2**63
