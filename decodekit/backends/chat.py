@@ -1,4 +1,4 @@
-"""Render messages through a tokenizer's chat template, and learn its markers by doing so."""
+"""Render messages through a chat template, and find its turn markers by rendering probe texts."""
 
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from decodekit.tokens.conventions import ChatFormat
 
 Messages = Sequence[Mapping[str, Any]]
 _FIRST, _REPLY, _SECOND = "FirstProbe", "ReplyProbe", "SecondProbe"
-_SWITCHES = ("add_generation_prompt", "continue_final_message", "chat_template")
+_NOT_VARIABLES = ("add_generation_prompt", "continue_final_message", "chat_template")
 
 
 def ending_options(messages: Messages, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,21 +28,22 @@ def ending_options(messages: Messages, options: Mapping[str, Any]) -> dict[str, 
 def render(tokenizer: Any, messages: Messages, options: Mapping[str, Any]) -> str:
     arguments = ending_options(messages, options)
     try:
-        text = _adapted(tokenizer, messages, arguments)
+        text = _apply_adapting(tokenizer, messages, arguments)
     except (TemplateError, TypeError) as error:
         raise ValueError(f"The model's chat template refused the messages: {error}") from error
     source = str(options.get("chat_template") or tokenizer.chat_template)
     used = [*options, *(["tool_calls"] if any(m.get("tool_calls") for m in messages) else [])]
     for name in used:
-        if name not in source and name not in _SWITCHES:
+        if name not in source and name not in _NOT_VARIABLES:
             warn(f"The chat template does not read {name}, so the model does not see it.")
     return text
 
 
-def _adapted(tokenizer: Any, messages: Messages, arguments: Mapping[str, Any]) -> str:
-    """The messages as they are if the template can take them, or else in the form that it can."""
+def _apply_adapting(tokenizer: Any, messages: Messages, arguments: Mapping[str, Any]) -> str:
+    """Render the messages, with content as strings or as lists of parts, as the template needs."""
 
     def shows(content: Any) -> bool:
+        """Whether the template writes content of this form as text, and not as its repr."""
         probe = [{"role": "user", "content": content}]
         try:
             text = _apply(tokenizer, probe, **{**arguments, "continue_final_message": False})
@@ -95,7 +96,7 @@ def chat_format(tokenizer: Any, special_ids: Container[int]) -> ChatFormat | Non
     chat = [{"role": role, "content": content} for role, content in roles]
     try:
         closed, answered, whole, opened = (
-            _adapted(tokenizer, chat[:count], {"add_generation_prompt": opens})
+            _apply_adapting(tokenizer, chat[:count], {"add_generation_prompt": opens})
             for count, opens in ((1, False), (2, False), (3, False), (1, True))
         )
     except Exception:  # a template is a program, and its failure must not stop a plain-text run
@@ -122,7 +123,7 @@ def chat_format(tokenizer: Any, special_ids: Container[int]) -> ChatFormat | Non
 
 
 def _turn_end(tokenizer: Any, at_the_end: str, in_the_middle: str) -> str:
-    """Some templates add a token, such as EOS, when no turn is to come. It is no part of a turn."""
+    """The text that ends a turn, without the EOS that some templates add after the last one."""
     if in_the_middle.startswith(at_the_end):
         return at_the_end
     end, marks = at_the_end.rstrip(), tokenizer.get_added_vocab()

@@ -43,7 +43,7 @@ class Checkpoint:
 
     @property
     def access(self) -> dict[str, Any]:
-        """The arguments that say where any of its files is."""
+        """The `from_pretrained` arguments that locate any of its files."""
         return self._given("revision", "token", "subfolder", "local_files_only")
 
     @property

@@ -16,7 +16,7 @@ from decodekit.checks import limits
 from decodekit.models.base import Model
 from decodekit.tokens.prefix import Prefix
 
-# generator -> {a sample of a tokenizer that fits it: the size of its vocabulary}
+# generator -> {a checked tokenizer's size and three of its tokens: the model's vocabulary size}
 _sizes: WeakKeyDictionary[Any, dict[tuple[Any, ...], int]] = WeakKeyDictionary()
 
 
@@ -48,7 +48,7 @@ class CTranslate2Model(Model):
         return torch.stack([self._logits(prefix.ids())[-keep:].clone() for prefix in prefixes])
 
     def tokens(self, ids: Sequence[int]) -> list[str]:
-        """The engine takes prompts and bans by name."""
+        """The tokens' strings, which is how CTranslate2 takes prompts and bans."""
         names = self.tokenizer.convert_ids_to_tokens(list(ids))
         if None in names:
             raise ValueError(f"The tokenizer has no token with id {ids[names.index(None)]}.")
@@ -60,7 +60,11 @@ class CTranslate2Model(Model):
         return to_tensor(self.generator.forward_batch([list(tokens)]))[0]
 
     def _vocabulary_size(self) -> int:
-        """The engine tells its size only through logits, and reads a foreign token as unknown."""
+        """The width of the logits, which is the only place where CTranslate2 shows it.
+
+        It takes a foreign token as unknown, so the tokenizer is checked too: the same tokens must
+        give the same logits as strings and as ids.
+        """
         count = len(self.tokenizer)
         ids = [count // 4, count // 2, 3 * count // 4]
         sample, sizes = (count, *self.tokens(ids)), _sizes.setdefault(self.generator, {})

@@ -23,11 +23,14 @@ _TOKENIZER_FILES = ("token*", "*vocab*", "*.model", "*.spm", "tekken*")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 _FAILURES = (OSError, ValueError, KeyError, ImportError, SafetensorError, struct.error)
 _logging_lock = RLock()
-_ANSWER_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 
 def from_cache_if_hub_is_down(source: Checkpoint) -> Checkpoint:
-    """The hub's client would retry every file for half a minute before it looked in the cache."""
+    """Set `local_files_only` if the model is cached and the hub does not answer.
+
+    The hub's client would retry every file for half a minute before it looked in the cache.
+    """
     if _is_local(source) or source.local_files_only:
         return source
     at: dict[str, Any] = {"repo_id": source.name, "revision": source.revision}
@@ -35,14 +38,14 @@ def from_cache_if_hub_is_down(source: Checkpoint) -> Checkpoint:
         for name in filter(None, (source.gguf_file, "config.json", "adapter_config.json")):
             file = PurePosixPath(source.subfolder or "", name).as_posix()
             if isinstance(huggingface_hub.try_to_load_from_cache(filename=file, **at), str):
-                answers = _answers(huggingface_hub.hf_hub_url(filename=file, **at), source.token)
-                return source if answers else replace(source, local_files_only=True)
+                is_up = _is_reachable(huggingface_hub.hf_hub_url(filename=file, **at), source.token)
+                return source if is_up else replace(source, local_files_only=True)
     return source
 
 
-def _answers(url: str, token: str | bool | None) -> bool:
+def _is_reachable(url: str, token: str | bool | None) -> bool:
     try:
-        huggingface_hub.get_hf_file_metadata(url, token=token, timeout=_ANSWER_SECONDS)
+        huggingface_hub.get_hf_file_metadata(url, token=token, timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # their types depend on the client's HTTP library
         status = getattr(getattr(error, "response", None), "status_code", None)
         return status in (401, 403, 404)  # a refusal is an answer
@@ -50,9 +53,9 @@ def _answers(url: str, token: str | bool | None) -> bool:
 
 
 def fetch_base(source: Checkpoint) -> Checkpoint | None:
-    """If the checkpoint is a PEFT adapter, the one that it was trained on."""
+    """The base model, if the checkpoint is a PEFT adapter."""
     # transformers itself applies an adapter that lies beside whole weights.
-    if source.gguf_file or _holds(source.folder, _WEIGHT_FILES):
+    if source.gguf_file or _has_files(source.folder, _WEIGHT_FILES):
         return None
     with explained(source):
         if not (path := _find(source, "adapter_config.json")):
@@ -70,8 +73,10 @@ def fetch_config(source: Checkpoint) -> Any:
     with explained(source):
         if _is_local(source) and not source.folder.is_dir():
             raise ValueError("There is no such folder.")
-        if _is_local(source) and not (source.gguf_file or _holds(source.folder, ["*config.json"])):
-            hint = " Name one of its .gguf files." * _holds(source.folder, ["*.gguf"])
+        if _is_local(source) and not (
+            source.gguf_file or _has_files(source.folder, ["*config.json"])
+        ):
+            hint = " Name one of its .gguf files." * _has_files(source.folder, ["*.gguf"])
             raise ValueError(f"The folder has no config.json.{hint}")
         return transformers.AutoConfig.from_pretrained(source.name, **source.reading)
 
@@ -80,7 +85,7 @@ def fetch_tokenizer(source: Checkpoint) -> Any:
     """None for a folder with no tokenizer, where transformers would make up an empty one."""
     if source.tokenizer is not None:
         return source.tokenizer
-    if _is_local(source) and not (source.gguf_file or _holds(source.folder, _TOKENIZER_FILES)):
+    if _is_local(source) and not (source.gguf_file or _has_files(source.folder, _TOKENIZER_FILES)):
         return None
     with explained(source):
         return transformers.AutoTokenizer.from_pretrained(source.name, **source.reading)
@@ -92,7 +97,7 @@ def has_tokenizer(source: Checkpoint) -> bool:
 
 
 def fetch_generation_config(source: Checkpoint, config: Any) -> dict[str, Any]:
-    """What a transformers model would hold, for an engine that does not load one."""
+    """The generation config, for a backend that loads no transformers model."""
     with explained(source):
         try:
             generation = transformers.GenerationConfig.from_pretrained(source.name, **source.access)
@@ -171,7 +176,7 @@ def _is_local(source: Checkpoint) -> bool:
     return path.is_dir() or path.is_absolute() or source.name.startswith(".")
 
 
-def _holds(folder: Path, patterns: Iterable[str]) -> bool:
+def _has_files(folder: Path, patterns: Iterable[str]) -> bool:
     return any(any(folder.glob(pattern)) for pattern in patterns)
 
 

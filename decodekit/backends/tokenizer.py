@@ -13,7 +13,7 @@ from decodekit.tokens.conventions import Conventions, Twins
 from decodekit.tokens.vocabulary import Vocabulary
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_WINDOWS, _WINDOW_TOKENS = 2**14, 4
+_MAX_CACHED_TEXTS, _MAX_CACHED_TOKENS = 2**14, 4
 
 
 class TokenizerVocabulary(Vocabulary):
@@ -23,18 +23,20 @@ class TokenizerVocabulary(Vocabulary):
         self.tokenizer, self._twins = tokenizer, twins
         self.has_chat_template = bool(tokenizer.chat_template)
         self.unknown_id = tokenizer.unk_token_id
-        self._known = len(tokenizer)  # a model's output layer is often padded beyond this
+        self._tokenizer_size = len(tokenizer)  # a model's output layer is often padded beyond this
         # A run decodes a few tokens at each step, and the next run decodes the same ones.
-        self._windows: dict[tuple[int, ...], str] = {}
+        self._decoded: dict[tuple[int, ...], str] = {}
+        self._piece_cache: dict[int, bytes] = {}  # a view asks for the same few at every redraw
 
     def decode(self, ids: Sequence[int]) -> str:
-        if (text := self._windows.get(window := tuple(ids))) is None:
+        if (text := self._decoded.get(key := tuple(ids))) is None:
             check_ids("the text", ids, self.size)
-            text = self._decode([i for i in ids if i not in self.special_ids and i < self._known])
-            if len(self._windows) >= _WINDOWS:
-                self._windows.clear()
-            if len(window) <= _WINDOW_TOKENS:
-                self._windows[window] = text
+            shown = [i for i in ids if i not in self.special_ids and i < self._tokenizer_size]
+            text = self._decode(shown)
+            if len(self._decoded) >= _MAX_CACHED_TEXTS:
+                self._decoded.clear()
+            if len(key) <= _MAX_CACHED_TOKENS:
+                self._decoded[key] = text
         return text
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
@@ -69,12 +71,13 @@ class TokenizerVocabulary(Vocabulary):
         tokenizer = self.tokenizer
 
         def joins(text: str) -> bool:
+            """Whether its space is part of the next token."""
             return all(self._decode([i]).strip() for i in self.encode(text, False)[1:])
 
         return Conventions(
             bos_id=tokenizer.bos_token_id,
             pad_id=tokenizer.pad_token_id,
-            tokenizer_size=self._known,
+            tokenizer_size=self._tokenizer_size,
             tokenizer_eos_id=tokenizer.eos_token_id,
             space_joins_words=joins("a the"),
             space_joins_digits=joins("a 1"),
@@ -85,9 +88,10 @@ class TokenizerVocabulary(Vocabulary):
 
     def piece(self, token_id: int) -> bytes:
         check_ids("the text", [token_id], self.size)
-        if token_id not in self._seen:
-            self._seen[token_id] = self._piece(token_id) if token_id < self._known else b""
-        return self._seen[token_id]
+        if token_id not in self._piece_cache:
+            is_padding = token_id >= self._tokenizer_size
+            self._piece_cache[token_id] = b"" if is_padding else self._piece(token_id)
+        return self._piece_cache[token_id]
 
     def _piece(self, token_id: int) -> bytes:
         # Decoded after another token, because a leading space can be dropped at the start.
@@ -105,11 +109,6 @@ class TokenizerVocabulary(Vocabulary):
     def _decode(self, ids: list[int]) -> str:
         # Clean-up would rewrite text that a stream has already released.
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-
-    @cached_property
-    def _seen(self) -> dict[int, bytes]:
-        """A view asks for the same few pieces at every redraw."""
-        return {}
 
     @cached_property
     def _anchor(self) -> tuple[list[int], str]:

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import transformers as tf
+from backend_helpers import uncached
 from helpers import TINY, oracle_since, reference, tiny
 
 import decodekit as dk
@@ -13,16 +14,6 @@ from decodekit.tokens.prefix import Prefix
 pytestmark = pytest.mark.slow
 
 PROMPT = [1, 7, 9, 11, 5, 30]
-
-
-def uncached(hf, prefix):
-    ids = torch.tensor([prefix.ids()])
-    source = torch.tensor([prefix.prompt.source])
-    inputs = (
-        {"input_ids": source, "decoder_input_ids": ids} if source.numel() else {"input_ids": ids}
-    )
-    with torch.no_grad():
-        return hf(**inputs, use_cache=False).logits[0, -1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -231,7 +231,7 @@ def test_it_stands_aside_if_transformers_computes_something_else(tmp_path, monke
 
 def test_it_stands_aside_if_transformers_uses_its_cache_in_another_way(tmp_path, monkeypatch):
     def refuse(*_):
-        raise pooled.Unforeseen
+        raise pooled.UnsupportedCache
 
     hf = saved(tmp_path)
     monkeypatch.setattr(pooled.CacheLayout, "check", refuse)

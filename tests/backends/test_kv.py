@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
+from backend_helpers import logits, uncached
 from helpers import TINY, reference, tiny
 
 import decodekit as dk
@@ -45,22 +46,9 @@ def tokens(fed):
 
 def loaded(kind, fed, dtype=torch.float32, **options):
     model = dk.load(tiny(kind, dtype), **options)
-    model._continues()  # a recurrent model's trial is not part of any count
+    model._can_chunk()  # a recurrent model's trial is not part of any count
     fed.clear()
     return model
-
-
-def fresh(hf, prefix):
-    ids, source = torch.tensor([prefix.ids()]), torch.tensor([prefix.prompt.source])
-    inputs = (
-        {"input_ids": source, "decoder_input_ids": ids} if source.numel() else {"input_ids": ids}
-    )
-    with torch.no_grad():
-        return hf(**inputs, use_cache=False).logits[0, -1]
-
-
-def logits(trace):
-    return torch.cat([step.logits for step in trace.steps])
 
 
 def other(trace, step):
@@ -127,8 +115,8 @@ def test_a_new_turn_reads_only_what_was_added(fed, kind):
     dk.generate(model, words(300, seed=1), **LENGTH)
     fed.clear()
     turn = dk.generate(model, first.prompt_ids + first.token_ids + words(20), max_new_tokens=1)
-    assert tokens(fed) == (1 + 20 if model._continues() else 328)
-    expected = fresh(model.module, turn.steps[0].prefixes[0])
+    assert tokens(fed) == (1 + 20 if model._can_chunk() else 328)
+    expected = uncached(model.module, turn.steps[0].prefixes[0])
     torch.testing.assert_close(turn.steps[0].logits[0], expected, atol=1e-3, rtol=0)
 
 
@@ -141,7 +129,7 @@ def test_a_long_prompt_goes_in_chunks_and_a_short_one_is_not_padded_to_it(fed, k
     assert max(rows * new for rows, new, _ in fed) == CHUNK
     assert tokens(fed) == 999 + 2 + 2 + 3
     for step in (trace.steps[-1] for trace in traces):
-        expected = fresh(model.module, step.prefixes[0])
+        expected = uncached(model.module, step.prefixes[0])
         torch.testing.assert_close(step.logits[0], expected, atol=1e-3, rtol=0)
 
 
@@ -216,15 +204,15 @@ def test_random_forks_interrupts_and_evictions_give_the_logits_of_a_fresh_pass(
     kind, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(store, "CHUNK", 16)
-    monkeypatch.setattr(store, "_FEW", 8)
+    monkeypatch.setattr(store, "_MAX_REFED", 8)
     monkeypatch.setattr("decodekit.backends.pytorch.attention._WORTH_SHARING", 8)
     hf = tiny(kind if kind in TINY else "llama")
     hf.save_pretrained(tmp_path)
     model = dk.load(tmp_path if kind == "fused" else hf)
-    model._passes.is_foreseen = kind != "own cache"
+    model._passes.is_cache_supported = kind != "own cache"
     for trace in wander(model, random.Random(0), 30):
         for step in trace.steps[::3]:
-            expected = fresh(hf, step.prefixes[-1])
+            expected = uncached(hf, step.prefixes[-1])
             torch.testing.assert_close(step.logits[-1], expected, atol=1e-3, rtol=0)
     assert bool(model._tuning.decoder) == (kind == "fused")
 
@@ -234,7 +222,7 @@ def test_random_forks_interrupts_and_evictions_give_the_logits_of_a_fresh_pass(
 def test_in_16_bits_they_give_the_very_bits_of_a_fresh_model(kind):
     hf = tiny(kind if kind in TINY else "llama", torch.bfloat16)
     model, untouched = dk.load(hf), dk.load(hf)
-    model._passes.is_foreseen = kind != "own cache"
+    model._passes.is_cache_supported = kind != "own cache"
     for trace in wander(model, random.Random(1), 16):
         untouched.clear_cache()
         assert torch.equal(logits(trace), logits(trace.with_model(untouched).rerun()))
@@ -285,7 +273,7 @@ def test_a_window_that_is_widened_after_loading_is_followed():
     dk.generate(model, words(20), **LENGTH)
     hf.config.sliding_window = 12
     step = dk.generate(model, words(20), **LENGTH).steps[-1]
-    torch.testing.assert_close(step.logits[0], fresh(hf, step.prefixes[0]), atol=1e-3, rtol=0)
+    torch.testing.assert_close(step.logits[0], uncached(hf, step.prefixes[0]), atol=1e-3, rtol=0)
 
 
 def test_logits_along_a_long_text_come_in_chunks(fed):

@@ -4,6 +4,7 @@ from itertools import zip_longest
 
 import pytest
 import torch
+from backend_helpers import logits
 from helpers import DISTILGPT2, reference, tiny
 
 import decodekit as dk
@@ -16,10 +17,6 @@ LENGTH = {"max_new_tokens": 12, "min_new_tokens": 12, "seed": 0}
 
 def half(kind="llama"):
     return dk.load(tiny(kind, torch.bfloat16))
-
-
-def logits(trace):
-    return torch.cat([step.logits for step in trace.steps])
 
 
 EARLIER = {

@@ -41,26 +41,26 @@ VARYING = {
         **TEXT, max_position_embeddings=8, rope_parameters={"rope_type": "dynamic", "factor": 4.0}
     ),
 }
-SEEING = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-SEEING |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+VISION_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+VISION_TOWER |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
 M_ROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
-QWEN_EYE = {"depth": 1, "hidden_size": 32, "num_heads": 2}
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "num_heads": 2}
 VISION = {
     "mistral3": lambda: tf.Mistral3Config(
         text_config=TEXT | {"model_type": "mistral", "head_dim": 8},
-        vision_config=SEEING | {"model_type": "pixtral"},
+        vision_config=VISION_TOWER | {"model_type": "pixtral"},
     ),
     "gemma3": lambda: tf.Gemma3Config(
         text_config=TEXT | {"head_dim": 8, "sliding_window": 4},
-        vision_config=dict(SEEING),
+        vision_config=dict(VISION_TOWER),
         mm_tokens_per_image=4,
     ),
     "qwen2_vl": lambda: tf.Qwen2VLConfig(
-        text_config=TEXT | M_ROPE, vision_config=QWEN_EYE | {"embed_dim": 16}
+        text_config=TEXT | M_ROPE, vision_config=QWEN_TOWER | {"embed_dim": 16}
     ),
     "qwen3_vl": lambda: tf.Qwen3VLConfig(
         text_config=TEXT | M_ROPE | {"head_dim": 8},
-        vision_config=QWEN_EYE | {"intermediate_size": 16, "out_hidden_size": 32},
+        vision_config=QWEN_TOWER | {"intermediate_size": 16, "out_hidden_size": 32},
     ),
 }
 

@@ -112,7 +112,7 @@ def test_a_refused_connection_names_the_url():
         dk.load(url)
 
 
-PASSING = {
+TRANSIENT = {
     "limiting requests, after 4 tries": lambda h: h.fail(429, **{"Retry-After": 0}),
     "still loading .*Loading model": lambda h: h.fail(503, "Loading model"),
     "cut its reply short": lambda h: h.send(b'{"choi', missing=50),
@@ -126,12 +126,12 @@ LASTING = {
 }
 
 
-@pytest.mark.parametrize("message", PASSING)
+@pytest.mark.parametrize("message", TRANSIENT)
 def test_a_passing_fault_is_retried_three_times(server, message):
     model = connect(server)
-    server.faults += [PASSING[message]] * 3
+    server.faults += [TRANSIENT[message]] * 3
     assert dk.generate(model, [1], **RUN).token_ids == dk.generate(local(), [1], **RUN).token_ids
-    server.faults += [PASSING[message]] * 5
+    server.faults += [TRANSIENT[message]] * 5
     with pytest.raises(ServerError, match=message):
         dk.generate(model, [2], **RUN)
     assert len(server.faults) == 1

@@ -9,12 +9,10 @@ from helpers import TINY, reference, tiny
 
 import decodekit as dk
 from decodekit.backends.pytorch import products
-from decodekit.tokens.prefix import Prefix, Prompt
 
 pytestmark = pytest.mark.slow
 
 PROMPT = [1, 7, 9, 11, 5]
-ROOT = Prefix.root(Prompt(tuple(PROMPT)))
 
 
 def logits(model, steps=6):
@@ -125,7 +123,7 @@ def test_a_copy_in_another_dtype_equals_a_load_in_it(tmp_path, always_tune, kind
     tiny(kind).to(getattr(torch, stored)).save_pretrained(tmp_path)
     model = dk.load(tmp_path, dtype=stored)
     before, loaded = logits(model), dk.load(tmp_path, dtype=wanted)
-    copy = model.in_dtype(wanted)
+    digest, copy = model.cache.identity.weights, model.in_dtype(wanted)
     assert (copy.dtype, copy.name, copy.cache.identity.weights) == (
         wanted,
         model.name,
@@ -133,7 +131,7 @@ def test_a_copy_in_another_dtype_equals_a_load_in_it(tmp_path, always_tune, kind
     )
     assert torch.equal(logits(copy), logits(loaded))
     model.clear_cache()
-    assert (model.cache.refresh().weights, model.dtype) == (model.cache.identity.weights, stored)
+    assert (model.cache.refresh().weights, model.dtype) == (digest, stored)
     assert torch.equal(logits(model), before)
 
 

@@ -1,4 +1,4 @@
-"""State that is not one column a token: a recurrent layer's, or an encoder's output."""
+"""State that is not stored per token: a recurrent layer's, or an encoder's output."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
@@ -11,7 +11,7 @@ class Saved(NamedTuple):
 
 
 class Checkpoints:
-    """Least recently used out first."""
+    """Saved states by key. The least recently used are evicted first."""
 
     def __init__(self) -> None:
         self.nbytes = 0
@@ -34,6 +34,6 @@ class Checkpoints:
             if key in self._held:
                 self.nbytes -= self._held.pop(key).nbytes
 
-    def trim(self, max_bytes: int, fewest: int) -> None:
-        while self.nbytes > max_bytes and len(self._held) > fewest:
+    def trim(self, max_bytes: int, min_count: int) -> None:
+        while self.nbytes > max_bytes and len(self._held) > min_count:
             self.nbytes -= self._held.popitem(last=False)[1].nbytes

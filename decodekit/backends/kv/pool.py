@@ -1,4 +1,4 @@
-"""The keys and values of every token that is held, by slot."""
+"""The keys and values of every cached token. A slot is one token's row in each tensor."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -17,7 +17,7 @@ class Pool:
         self.tensors: dict[Hashable, Tensor] = {}  # [slots, heads, size] each
 
     def sized_for(self, name: Hashable, states: Tensor) -> Tensor:
-        """The tensor for these [..., heads, size]."""
+        """The tensor of that name, made or grown to `capacity`. `states` is [..., heads, size]."""
         old = self.tensors.get(name)
         if old is not None and len(old) == self.capacity:
             return old
@@ -27,7 +27,8 @@ class Pool:
         else:
             new[: len(old)] = old
         self.tensors[name] = new
-        self.slot_bytes += new[0].nbytes * (old is None)
+        if old is None:
+            self.slot_bytes += new[0].nbytes
         return new
 
 
@@ -53,10 +54,10 @@ class Columns:
         found = held.view(-1, size).index_select(0, self._index(start, end, heads, held.device))
         return found.view(len(self.slots), heads, end - start, size)
 
-    def by_token(self, name: Hashable, places: Tensor | slice) -> Tensor:
-        """[tokens, heads, size], for what `locate` gave."""
+    def by_token(self, name: Hashable, index: Tensor | slice) -> Tensor:
+        """[tokens, heads, size], for an index from `locate`."""
         held = self._pool.tensors[name]
-        return held[places] if isinstance(places, slice) else held.index_select(0, places)
+        return held[index] if isinstance(index, slice) else held.index_select(0, index)
 
     def _index(self, start: int, end: int, heads: int, device: torch.device) -> Tensor:
         key = start, end, heads, device
@@ -67,7 +68,7 @@ class Columns:
 
 
 def locate(slots: np.ndarray) -> Tensor | slice:
-    """Slots that follow one another can be read with no copy."""
+    """An index of these slots: a slice if they are consecutive, which avoids a copy."""
     flat = slots.ravel()
     if (np.diff(flat) == 1).all():
         return slice(int(flat[0]), int(flat[-1]) + 1)

@@ -1,4 +1,4 @@
-"""Read texts in passes that feed only the tokens that are new, within a budget of bytes."""
+"""A KV cache that texts share. It feeds the model only uncached tokens, within a byte budget."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -13,30 +13,30 @@ from decodekit.backends.kv.pool import Columns, Pool
 from decodekit.backends.kv.texts import Text
 from decodekit.backends.kv.tree import PADDING, SlotTree
 
-CHUNK = 256  # tokens in one pass of a row. Its mask, this by the text's length, then stays small.
-_FEW = 64  # tokens that a batch may feed for nothing, to save its rows a pass each
+CHUNK = 256  # the most tokens of a row in one pass, which keeps the attention mask small
+_MAX_REFED = 64  # tokens that a batch may feed again, rather than run a pass for each row
 _SLOT_OVERHEAD = 64  # bytes for a token in the tree
 
 
 @dataclass
 class Feed:
-    """One pass."""
+    """The inputs of one forward pass."""
 
     texts: Sequence[Text]
-    past: int  # columns that were read before. Rows are padded on the left.
-    keep: int
+    past: int  # columns that are already cached. Rows are padded on the left.
+    keep: int  # how many of the last positions need logits
     columns: Any = None  # `Columns`, where the KV state is the store's
-    # By row, for a model with checkpoints. The pass starts from one list, and fills the other.
+    # Checkpoints, one for each row. The pass starts from `resumed`, and fills `saved`.
     resumed: list[Any] = field(default_factory=list)
     saved: list[Saved] = field(default_factory=list)
 
     @property
     def is_later_chunk(self) -> bool:
-        """Whether it goes on with a long text, before which background work should give way."""
+        """Whether it continues a chunked prefill. Background work yields the lock before each."""
         return bool(self.past and self.columns.width - self.past == CHUNK)
 
     @property
-    def places(self) -> np.ndarray:
+    def positions(self) -> np.ndarray:
         """[rows, width]: each column's position in its row. Padding is negative."""
         lengths = np.array([[len(text.ids)] for text in self.texts])
         return np.arange(-lengths.max(), 0) + lengths
@@ -64,9 +64,9 @@ class KvStore:
         return self._pool.capacity * self._slot_bytes + self._prompts.nbytes + self._steps.nbytes
 
     def lacks_past(self, text: Text) -> bool:
-        """Whether more than the last token would have to be read."""
+        """Whether more than the last token would have to be fed."""
         self._begin()
-        lacks = self._need(text, 1) > 1
+        lacks = self._uncached(text, 1) > 1
         self._is_changing = False
         return lacks
 
@@ -77,27 +77,30 @@ class KvStore:
         keep: int,
         run: Pass,
         max_bytes: int,
-        continues: Callable[[], bool],
+        can_chunk: Callable[[], bool],
     ) -> Tensor:
         """Logits [rows, keep, vocabulary].
 
-        `continues` says whether the model may be fed several tokens after a past. If not, a text
-        is read by its last token or whole.
+        `can_chunk` says whether the model may be fed several tokens after cached ones. If not,
+        it is fed either the last token or the whole text.
         """
         self._begin()
         has_checkpoints = self._is_recurrent or self._has_encoder
         self._column_bytes = max_bytes // 2 if has_checkpoints else max_bytes
-        needs, width = [self._need(text, keep) for text in texts], max(len(t.ids) for t in texts)
-        if max(needs) > 1 and self._pool.capacity > self._most_slots > len(texts) * width:
+        needs, width = (
+            [self._uncached(text, keep) for text in texts],
+            max(len(t.ids) for t in texts),
+        )
+        if max(needs) > 1 and self._pool.capacity > self._max_slots > len(texts) * width:
             self._clear()  # an earlier text was over the budget, and the pool cannot shrink
             self._is_changing, needs = True, [len(text.ids) for text in texts]
         is_short = len(texts) == 1 and needs[0] == width <= CHUNK
         if max(needs) == 1 or is_short:
             logits = self._pass(run, texts, needs[0], keep)
-        elif not continues():
+        elif not can_chunk():
             logits = self._pass(run, texts, width, keep)
         else:
-            logits = self._together(run, texts, needs, keep)
+            logits = self._batched(run, texts, needs, keep)
         for checkpoints in (self._prompts, self._steps):
             checkpoints.trim(max_bytes // 4, len(texts))
         self._is_changing = False
@@ -105,12 +108,12 @@ class KvStore:
 
     def _clear(self) -> None:
         self._tree, self._pool = SlotTree(), Pool()
-        # Apart, so that a long reply's checkpoints do not push out those of other prompts.
+        # Separate, so that a long reply's checkpoints do not push out those of other prompts.
         self._prompts, self._steps = Checkpoints(), Checkpoints()
         self._is_changing = False
 
     def _begin(self) -> None:
-        if self._is_changing:  # an interrupt came outside a pass, and may have left half a change
+        if self._is_changing:  # an interrupt may have left the tree half updated
             self._clear()
         self._is_changing = True
         self._tree.unpin()
@@ -120,29 +123,30 @@ class KvStore:
         return self._pool.slot_bytes + _SLOT_OVERHEAD
 
     @property
-    def _most_slots(self) -> int:
+    def _max_slots(self) -> int:
         return self._column_bytes // self._slot_bytes
 
-    def _need(self, text: Text, keep: int) -> int:
-        """How many of its last tokens have to be read."""
+    def _uncached(self, text: Text, keep: int) -> int:
+        """How many of its last tokens have to be fed."""
         slots = self._tree.find(text.labels)
         held = min(len(slots), len(text.ids) - keep)
         if self._has_encoder and text.prefix.prompt.source not in self._prompts:
             held = 0
-        while self._is_recurrent and held and not self._holder(int(slots[held - 1])):
+        while self._is_recurrent and held and not self._checkpoints_with(int(slots[held - 1])):
             held -= 1
-        return len(text.ids) - (held if held >= text.opening else 0)
+        return len(text.ids) - (held if held >= text.prefill else 0)
 
-    def _holder(self, key: Hashable) -> Checkpoints | None:
+    def _checkpoints_with(self, key: Hashable) -> Checkpoints | None:
         return next((held for held in (self._prompts, self._steps) if key in held), None)
 
-    def _together(self, run: Pass, texts: Sequence[Text], needs: list[int], keep: int) -> Tensor:
-        """Rows that are far behind catch up alone, with no padding, and share what they can."""
-        slack = 0 if self._is_recurrent else _FEW  # a recurrent row cannot start just anywhere
+    def _batched(self, run: Pass, texts: Sequence[Text], needs: list[int], keep: int) -> Tensor:
+        """Rows with many uncached tokens are prefilled one by one, which needs no padding."""
+        # A recurrent row can resume only at a checkpoint, so it is never fed a token again.
+        slack = 0 if self._is_recurrent else _MAX_REFED
         count = max(needs)
         if texts[1:] and max(count - keep, len(texts) * count - sum(needs)) > slack:
             for text in texts:
-                if (behind := self._need(text, keep) - keep) > 0:
+                if (behind := self._uncached(text, keep) - keep) > 0:
                     self._in_chunks(run, [text.up_to(-keep)], behind, 1)
             count = keep
         return self._in_chunks(run, texts, count, keep)
@@ -150,11 +154,12 @@ class KvStore:
     def _in_chunks(self, run: Pass, texts: Sequence[Text], count: int, keep: int) -> Tensor:
         parts, width = [], max(len(text.ids) for text in texts)
         while count:
-            new = min(count, CHUNK + texts[0].opening * (count == width))
+            new = min(count, CHUNK + (texts[0].prefill if count == width else 0))
             count -= new
             so_far = [text.up_to(len(text.ids) - count) for text in texts]
             logits = self._pass(run, so_far, new, max(min(keep - count, new), 1))
-            parts += [logits] * (count < keep)
+            if count < keep:
+                parts.append(logits)
         return torch.cat(parts, 1) if parts[1:] else parts[0]
 
     def _pass(self, run: Pass, texts: Sequence[Text], new: int, keep: int) -> Tensor:
@@ -166,8 +171,9 @@ class KvStore:
         slots[:, past:] = self._spare(len(texts) * new).reshape(-1, new)
         feed = Feed(texts, past, keep, Columns(self._pool, slots, past))
         sources = [text.prefix.prompt.source for text in texts]
-        for key in sources if self._has_encoder else slots[:, past - 1].tolist() * bool(past):
-            if holder := self._holder(key):
+        last_cached = slots[:, past - 1].tolist() if past else []
+        for key in sources if self._has_encoder else last_cached:
+            if holder := self._checkpoints_with(key):
                 feed.resumed.append(holder.use(key))
         self._is_changing = False  # the pass writes only to slots that are still free
         logits = run(feed)
@@ -181,7 +187,8 @@ class KvStore:
         return logits
 
     def _spare(self, count: int) -> np.ndarray:
-        most, pool = self._most_slots, self._pool
+        """Free slots for a pass. Old texts are evicted, and the pool grows, as needed."""
+        most, pool = self._max_slots, self._pool
         freed = self._tree.evict(most - count)
         self._prompts.drop(freed)
         self._steps.drop(freed)

@@ -1,4 +1,4 @@
-"""A prefix as the store files it: two tokens share a slot if all labels up to them are equal."""
+"""A prefix with a label for each token. Two tokens share a slot if all labels up to them match."""
 
 from __future__ import annotations
 
@@ -13,27 +13,28 @@ class Text(NamedTuple):
     prefix: Prefix
     ids: tuple[int, ...]  # with a 0 for each virtual token
     labels: Labels
-    opening: int  # how many of the first tokens must be read in one pass
+    prefill: int  # how many of the first tokens must be fed in one pass
 
     def up_to(self, end: int) -> Text:
-        return Text(self.prefix, self.ids[:end], self.labels[:end], self.opening)
+        return Text(self.prefix, self.ids[:end], self.labels[:end], self.prefill)
 
     def unshared(self) -> Text:
+        """A copy that neither reuses cached tokens nor lets another text reuse its own."""
         return self._replace(labels=(object(),) * len(self.ids))
 
 
 def by_tokens(prefix: Prefix, virtual: int = 0) -> Text:
-    """For a precise model, whose keys and values do not depend on how they were computed."""
+    """Label by token id. A precise model's keys and values are the same however it is fed."""
     ids = (0,) * virtual + prefix.ids()
     return Text(prefix, ids, ((prefix.prompt.other_inputs, ids[0]), *ids[1:]), virtual)
 
 
-def by_passes(prefix: Prefix, virtual: int, starts_afresh: Callable[[Prefix], bool]) -> Text:
-    """For any other model. A token's label is the key of the prefix whose pass reads it."""
+def by_passes(prefix: Prefix, virtual: int, is_prefill: Callable[[Prefix], bool]) -> Text:
+    """Label by the prefix whose pass feeds the token, for a model whose rounding depends on it."""
     later, first = [], prefix
-    while first.parent and not starts_afresh(first):
+    while first.parent and not is_prefill(first):
         later.append(first.key)
         first = first.parent
-    opening = virtual + first.length
-    labels = (first.key,) * opening + tuple(reversed(later))
-    return Text(prefix, (0,) * virtual + prefix.ids(), labels, opening)
+    prefill = virtual + first.length
+    labels = (first.key,) * prefill + tuple(reversed(later))
+    return Text(prefix, (0,) * virtual + prefix.ids(), labels, prefill)

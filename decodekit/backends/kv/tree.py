@@ -1,4 +1,4 @@
-"""Which slot holds each token that has been read. Texts that start alike share slots.
+"""Which slot holds each cached token. Texts that start alike share slots.
 
 This is a radix tree over labels, one for each token. There are no tensors here.
 """
@@ -63,14 +63,14 @@ class SlotTree:
             last.slots = np.concatenate([last.slots, slots[held:]])
         return int(slots[-1])
 
-    def evict(self, most_used: int) -> list[int]:
+    def evict(self, max_used: int) -> list[int]:
         """Free slots, from the ends of the texts that were used longest ago, and return them."""
         freed: list[int] = []
-        while self.used > most_used and self._blocks:
+        while self.used > max_used and self._blocks:
             leaf = next(iter(self._blocks))
             if leaf in self._pinned:
                 break
-            stay = max(len(leaf.labels) - (self.used - most_used), 0)
+            stay = max(len(leaf.labels) - (self.used - max_used), 0)
             if not stay:
                 assert leaf.parent
                 del self._blocks[leaf], leaf.parent.children[leaf.labels[0]]

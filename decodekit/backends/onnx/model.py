@@ -27,9 +27,9 @@ _PAUSE_OPENMP = getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all"
 
 
 @dataclass
-class _Held:
+class _KvState:
     store: KvStore = field(default_factory=KvStore)
-    # The latest pass's rows, and what it gave: the next step's past, with no copy.
+    # The latest pass's rows and its KV outputs, which the next step takes with no copy.
     labels: list[Any] = field(default_factory=list)
     present: list[np.ndarray] = field(default_factory=list)  # [rows, heads, width, size] each
 
@@ -73,26 +73,26 @@ class OnnxModel(Model):
         texts = list(map(by_tokens, prefixes))
         if not self._past:
             return self._run(Feed(texts, 0, keep), [])[0]
-        self.kv_state = self.kv_state or _Held()
+        self.kv_state = self.kv_state or _KvState()
         store: KvStore = self.kv_state.store
         return store.read(texts, keep, self._pass, self.kv_bytes, lambda: self._own_export)
 
     def _pass(self, feed: Feed) -> Tensor:
         if feed.is_later_chunk:
             self.cache.lock.yield_if_wanted()
-        held, columns = self.kv_state, feed.columns
+        state, columns = self.kv_state, feed.columns
         before = [text.labels[: feed.past - columns.width] for text in feed.texts]
-        labels, held.labels = held.labels, []
+        labels, state.labels = state.labels, []
         if not feed.past:
-            held.present = [self._empty(name, len(before)) for name in self._past]
+            state.present = [self._empty(name, len(before)) for name in self._past]
         elif before != labels:
-            held.present = [columns.by_head(name, 0, feed.past).numpy() for name in self._past]
-        logits, held.present = self._run(feed, held.present)
-        for name, array in zip(self._past, held.present, strict=True):
+            state.present = [columns.by_head(name, 0, feed.past).numpy() for name in self._past]
+        logits, state.present = self._run(feed, state.present)
+        for name, array in zip(self._past, state.present, strict=True):
             columns.write(
                 name, torch.from_numpy(array[:, :, feed.past :].swapaxes(1, 2)), feed.past
             )
-        held.labels = [text.labels for text in feed.texts]
+        state.labels = [text.labels for text in feed.texts]
         return logits
 
     def _empty(self, name: str, rows: int) -> np.ndarray:
@@ -100,16 +100,16 @@ class OnnxModel(Model):
         return np.empty((rows, heads, 0, size), np.float32)
 
     def _run(self, feed: Feed, past: list[np.ndarray]) -> tuple[Tensor, list[np.ndarray]]:
-        places = feed.places
-        new = places.shape[1] - feed.past
+        positions = feed.positions
+        new = positions.shape[1] - feed.past
         known = {
             "input_ids": np.array(feed.ids),
-            "attention_mask": (places >= 0).astype(np.int64),
-            "position_ids": np.maximum(places[:, feed.past :], 0),
+            "attention_mask": (positions >= 0).astype(np.int64),
+            "position_ids": np.maximum(positions[:, feed.past :], 0),
             "logits_to_keep": np.arange(new - feed.keep, new),
             "use_cache_branch": np.array([feed.past > 0]),
         } | dict(zip(self._past, past, strict=True))
-        _rest_torch_threads()
+        _pause_torch_threads()
         logits, *present = self._session.run(self._outputs, {n: known[n] for n in self._inputs})
         return torch.from_numpy(logits)[:, -feed.keep :], present
 
@@ -129,7 +129,7 @@ class OnnxModel(Model):
                 raise ValueError(f"{refusal} {name} is {nodes[name].type}, not float32.")
 
 
-def _rest_torch_threads() -> None:
+def _pause_torch_threads() -> None:
     """After the stages, torch's OpenMP workers would spin on the cores that this pass needs."""
     if _PAUSE_OPENMP:
         _PAUSE_OPENMP(1)  # a soft pause: they come back when torch next needs them

@@ -9,28 +9,26 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from decodekit.backends.kv.pool import Columns, locate
 
-_WORTH_SHARING = 256  # tokens that a step would otherwise copy, at least
+_WORTH_SHARING = 256  # shared tokens × rows, from which reading them in place beats a copy
 
 
 class Attention:
     """What all layers of one pass share."""
 
-    def __init__(self, columns: Columns, places: Tensor) -> None:
-        """`places` [rows, width] is each column's position, and negative in the padding."""
+    def __init__(self, columns: Columns, positions: Tensor) -> None:
+        """`positions` [rows, width] is each column's position, and negative in the padding."""
         slots, new = columns.slots, columns.width - columns.past
         self._columns, self._own, self._common = columns, locate(slots), None
         if new == 1 and not isinstance(self._own, slice):
             # A step reads the longest stretch that all rows share, such as a prompt, in place.
-            padding = -places[:, :1].numpy()
+            padding = -positions[:, :1].numpy()
             start, end = _longest_stretch(slots, padding)
             if (end - start) * len(slots) >= _WORTH_SHARING:
-                is_own = (places < start) | (places >= end)
+                is_own = (positions < start) | (positions >= end)
                 self._common = locate(slots[0, ~is_own[0].numpy()])
-                self._own, places = (
-                    locate(slots[is_own.numpy()]),
-                    places[is_own].view(len(slots), -1),
-                )
-        self._mask = _mask(places, new)
+                self._own = locate(slots[is_own.numpy()])
+                positions = positions[is_own].view(len(slots), -1)
+        self._mask = _mask(positions, new)
 
     def __call__(self, layer: Hashable, queries: Tensor, kv: Tensor, scale: float) -> Tensor:
         """Both are [rows, new, heads, size], and so is the result. `kv` has the keys first."""
@@ -43,7 +41,7 @@ class Attention:
             mask, queries = self._mask, queries.transpose(1, 2)
             mixed = attend(queries, keys, values, mask, is_causal=mask is None, scale=scale)
             return mixed.transpose(1, 2)
-        # The heads that share a key go as one head's queries, and read it once.
+        # Heads that share keys are stacked as one head's queries, so the keys are read once.
         queries = queries.view(rows, keys.shape[1], -1, size)
         if self._common is None:
             return attend(queries, keys, values, self._mask, scale=scale)
@@ -57,7 +55,7 @@ class Attention:
 
 
 def _longest_stretch(slots: np.ndarray, padding: np.ndarray) -> tuple[int, int]:
-    """The positions at which all rows have the same slots, and those follow one another."""
+    """The start and end of the longest run of consecutive slots that all rows share."""
     starts = np.take_along_axis(slots, padding + np.arange(slots.shape[1] - padding.max()), 1)
     shared = starts[0, : (starts == starts[0]).all(0).cumprod()[:-1].sum()]
     edges = np.r_[0, np.flatnonzero(np.diff(shared) != 1) + 1, len(shared)]
@@ -65,13 +63,13 @@ def _longest_stretch(slots: np.ndarray, padding: np.ndarray) -> tuple[int, int]:
     return int(edges[longest]), int(edges[longest + 1])
 
 
-def _mask(places: Tensor, new: int) -> Tensor | None:
-    """[rows, 1, new, width], added to the scores. None is all of the past, or plainly causal."""
-    width = places.shape[1]
-    if new in (1, width) and places.min() >= 0:
+def _mask(positions: Tensor, new: int) -> Tensor | None:
+    """[rows, 1, new, width], added to the scores. None for full or plain causal attention."""
+    width = positions.shape[1]
+    if new in (1, width) and positions.min() >= 0:
         return None
     columns = torch.arange(width)
     own = columns[-new:, None]
     # Padding sees itself, because a row with nothing to see would be NaN.
-    seen = (columns <= own) & (places[:, None, None] >= 0) | (columns == own)
+    seen = (columns <= own) & (positions[:, None, None] >= 0) | (columns == own)
     return torch.where(seen, 0.0, -torch.inf).float()

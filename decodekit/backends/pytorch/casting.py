@@ -19,7 +19,7 @@ def cast_copy(hf_model: Any, dtype: torch.dtype) -> Any:
     generator, peft = wrappers.generator_in(hf_model), wrappers.peft_in(hf_model)
     stock = _stock(generator, dtype)
     wanted = _tensors(stock)
-    plan = [name.replace("*", ".*") for name in stock._get_dtype_plan(dtype)]
+    float32_names = [name.replace("*", ".*") for name in stock._get_dtype_plan(dtype)]
     copies: dict[int, Any] = {}  # deepcopy takes these in place of the originals
     for name, tensor in _tensors(generator).items():
         like = wanted.get(_PEFT_NESTING.sub("", name))
@@ -28,10 +28,10 @@ def cast_copy(hf_model: Any, dtype: torch.dtype) -> Any:
         if like is None:  # PEFT keeps an adapter in float32 under a 16-bit model
             target = torch.promote_types(dtype, torch.float32) if peft else dtype
             value = tensor.detach().to(target, copy=True)
-        elif like.is_meta:
-            kept = any(re.search(pattern, name) for pattern in plan)
+        elif like.is_meta:  # a weight
+            kept = any(re.search(pattern, name) for pattern in float32_names)
             value = tensor.detach().to(torch.float32 if kept else like.dtype, copy=True)
-        else:
+        else:  # a computed buffer, such as RoPE's frequencies
             value = (tensor if like.dtype == tensor.dtype else like).to(tensor.device, copy=True)
         is_weight = isinstance(tensor, nn.Parameter)
         copies[id(tensor)] = nn.Parameter(value, tensor.requires_grad) if is_weight else value

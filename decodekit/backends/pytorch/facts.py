@@ -16,14 +16,14 @@ _LOADING_WRITES = 2  # a weight may be written this often before it is first use
 
 def read_facts(hf_model: Any, generator: Any) -> ModelFacts:
     modules, config = list(hf_model.modules()), generator.config
-    matrices = [weight for module in modules for weight in _lora_outputs(module)]
+    matrices = [weight for module in modules for weight in _lora_b_weights(module)]
     zero = sum(not weight.any() for weight in matrices)
     is_trained = zero < len(matrices) or any(map(_was_trained, hf_model.parameters()))
-    is_own = bool(config.name_or_path) and Path(config.name_or_path).is_dir()
+    is_local = bool(config.name_or_path) and Path(config.name_or_path).is_dir()
     settings = plain_attributes(vars(config.get_text_config(decoder=True)))
     return ModelFacts(
         dropout=max(map(_dropout, modules)),
-        weights="trained" if is_trained else "folder" if is_own else "published",
+        weights="trained" if is_trained else "folder" if is_local else "published",
         lora_matrices=len(matrices),
         zero_matrices=zero,
         config={name: repr(value) for name, value in _flattened(settings)},
@@ -32,7 +32,7 @@ def read_facts(hf_model: Any, generator: Any) -> ModelFacts:
 
 def adapter_acts(model: Any, prompt: Prompt) -> bool:
     """Whether any LoRA layer adds something to a pass over the prompt, or is merged in."""
-    layers = [module for module in model.module.modules() if _lora_outputs(module)]
+    layers = [module for module in model.module.modules() if _lora_b_weights(module)]
     acted = [bool(layer.merged) for layer in layers]
     with model.cache.lock.claim(), ExitStack() as hooks, torch.inference_mode():
         for layer in layers:
@@ -48,14 +48,14 @@ def adapter_acts(model: Any, prompt: Prompt) -> bool:
 
 
 def _dropout(module: Any) -> float:
-    """The rate that is in force now."""
+    """The module's dropout rate, or 0 in eval mode."""
     names = ("p",) if isinstance(module, torch.nn.Dropout) else _DROPOUTS
     rates = (vars(module).get(name) for name in names if module.training)
     return max((rate for rate in rates if isinstance(rate, float)), default=0.0)
 
 
-def _lora_outputs(module: Any) -> list[Any]:
-    """The B matrices that act. They start as zeros, with which an adapter adds nothing."""
+def _lora_b_weights(module: Any) -> list[Any]:
+    """Active adapters' B matrices. They start as zeros, which add nothing."""
     layers = module._modules.get("lora_B")
     if not isinstance(layers, torch.nn.ModuleDict) or module.disable_adapters:
         return []
@@ -71,7 +71,7 @@ def _was_trained(weight: Any) -> bool:
 
 
 def _flattened(settings: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """RoPE's numbers are in a dict of their own."""
+    """Lift the entries of nested dicts, such as RoPE's parameters, to the top level."""
     nested = [(k, v) for _, value in settings if isinstance(value, dict) for k, v in value.items()]
     flat = [(name, value) for name, value in settings if not isinstance(value, dict)]
     return [(name, v) for name, v in flat + nested if isinstance(name, str) and "LABEL" not in name]

@@ -1,4 +1,4 @@
-"""When a pass of our own may stand in for a transformers model's."""
+"""Decide when decodekit's own forward pass may replace a transformers model's."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -12,36 +12,36 @@ from decodekit.backends.kv.store import Feed, KvStore, Pass
 from decodekit.backends.kv.texts import by_tokens
 from decodekit.backends.pytorch import positions, products
 from decodekit.backends.pytorch.llama import Decoder
-from decodekit.backends.pytorch.llama16 import BareStep
+from decodekit.backends.pytorch.llama16 import DecodeStep16
 from decodekit.backends.pytorch.passes import Passes
-from decodekit.backends.pytorch.pooled import Unforeseen
+from decodekit.backends.pytorch.pooled import UnsupportedCache
 from decodekit.models.base import KV_BYTES
 from decodekit.tokens.prefix import Prefix, Prompt
 
-_KINDS = ("llama", "mistral", "qwen2", "qwen3")
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _PLAIN = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
 _LIBRARIES = ("torch.nn.", "transformers.", "kernels.")
-_AGREED = 1e-3  # between its float32 logits and transformers'
+_TOLERANCE = 1e-3  # between our float32 logits and transformers'
 _16_BITS = (torch.bfloat16, torch.float16)
 
-OwnPass = Decoder | BareStep
+OwnPass = Decoder | DecodeStep16
 
 
 class Fusion:
-    """Follows a model that its user may still train, edit, hook or move."""
+    """Holds our own pass, and builds it again after the user trains, edits or moves the model."""
 
     def __init__(self, generator: Any) -> None:
         self._generator = generator
-        self._stamp: object = None  # None while the model does not fit
-        self._built: tuple[object, OwnPass | None] = None, None  # for the latest stamp in use
+        self._stamp: object = None  # the model's weights and code; None while it cannot be fused
+        self._built: tuple[object, OwnPass | None] = None, None  # a stamp, and its pass
 
     def follow(self, weights: object, lowered: bool) -> None:
-        """`weights` stands for their values. `lowered` is for autocast and its kind."""
+        """`weights` changes whenever their values do. `lowered` is true under autocast or TF32."""
         self._stamp = None
         if not lowered and fits(self._generator):
             parts = self._generator.modules()
             code = [(id(p), type(p).forward, vars(p).get("variance_epsilon")) for p in parts]
-            # The same object, because comparing them at each step would take too long.
+            # An equal stamp is reused, so that each step can compare by identity.
             self._stamp = self._built[0] if self._built[0] == (weights, code) else (weights, code)
 
     @property
@@ -49,28 +49,30 @@ class Fusion:
         if self._stamp is None:
             return None
         if self._stamp is not self._built[0]:
-            self._built = None, None  # lets go of the old copies first
+            self._built = None, None  # frees the old copies of the weights first
             self._built = self._stamp, self._build()
         return self._built[1]
 
     @torch.inference_mode()
     def _build(self) -> OwnPass | None:
-        """A release of transformers may change what these classes do, so the two must agree."""
+        """None unless it gives transformers' logits, which a new release may change."""
         generator, stock = self._generator, Passes(self._generator, None).pooled
-        is_narrow = generator.dtype in _16_BITS
+        is_16_bit = generator.dtype in _16_BITS
         try:
-            own = BareStep(generator) if is_narrow else Decoder(generator, self._packing)
+            own = DecodeStep16(generator) if is_16_bit else Decoder(generator, self._packing)
 
             def run(feed: Feed) -> Tensor:
                 return own(feed) if own.takes(feed) else stock(feed)
 
-            ours, theirs = self._trial(run), self._trial(stock)
-        except (AttributeError, RuntimeError, TypeError, Unforeseen):  # other parts or shapes
+            ours, theirs = self._test_logits(run), self._test_logits(stock)
+        except (AttributeError, RuntimeError, TypeError, UnsupportedCache):  # its layers differ
             return None
-        slack = 0 if is_narrow else _AGREED
-        return own if ours.shape == theirs.shape and (ours - theirs).abs().max() <= slack else None
+        tolerance = 0 if is_16_bit else _TOLERANCE
+        return (
+            own if ours.shape == theirs.shape and (ours - theirs).abs().max() <= tolerance else None
+        )
 
-    def _trial(self, run: Pass) -> Tensor:
+    def _test_logits(self, run: Pass) -> Tensor:
         """The logits after a prompt of three tokens and two steps."""
         size = self._generator.model.embed_tokens.num_embeddings
         text = by_tokens(Prefix.root(Prompt(tuple(size * n // 6 for n in range(1, 6)))))
@@ -93,7 +95,7 @@ def fits(hf_model: Any) -> bool:
     source = f"transformers.models.{config.model_type}.modeling_{config.model_type}"
     weights = list({p: None for m in modules for p in m._parameters.values() if p is not None})
     return (
-        config.model_type in _KINDS
+        config.model_type in _MODEL_TYPES
         and not (torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
         and all(_is_stock(module, source) for module in modules)
         and config._attn_implementation in ("sdpa", "eager")
@@ -120,7 +122,7 @@ def _is_stock(module: Any, source: str) -> bool:
 
 
 def _weights(generator: Any) -> Iterator[Tensor]:
-    """In the shapes in which the decoder multiplies them."""
+    """Each layer's matrices, concatenated as the fused decoder uses them."""
     for layer in generator.model.layers:
         attention, mlp = layer.self_attn, layer.mlp
         for parts in (

@@ -1,6 +1,6 @@
-"""A Llama-style decoder's 16-bit step, with transformers' bits.
+"""A Llama-style decoder's 16-bit decode step, equal to transformers' bit for bit.
 
-Every rounding shows in 16 bits, so nothing is joined or folded. These are the same kernels on the
+Every rounding shows in 16 bits, so no operations are fused. These are the same kernels on the
 same weights, without the modules, masks and hooks around them, which take a third of the time.
 """
 
@@ -16,15 +16,15 @@ from decodekit.backends.kv.pool import Columns
 from decodekit.backends.kv.store import Feed
 
 
-class BareStep:
+class DecodeStep16:
     def __init__(self, generator: Any) -> None:
-        trunk = generator.model
-        self._embed, self._rope = trunk.embed_tokens, trunk.rotary_emb
-        self._norm, self._head = _norm(trunk.norm), _product(generator.lm_head)
-        self._layers = [_BareLayer(layer, place) for place, layer in enumerate(trunk.layers)]
+        model = generator.model
+        self._embed, self._rope = model.embed_tokens, model.rotary_emb
+        self._norm, self._head = _norm(model.norm), _linear(generator.lm_head)
+        self._layers = [_Layer(layer, index) for index, layer in enumerate(model.layers)]
 
     def takes(self, feed: Feed) -> bool:
-        """One token of one row. Prompts and batches are bound by their products."""
+        """One token of one row. For prompts and batches, the matmuls take most of the time."""
         return feed.columns.slots.shape == (1, feed.past + 1)
 
     def __call__(self, feed: Feed) -> Tensor:
@@ -37,26 +37,22 @@ class BareStep:
         return self._head(self._norm(x))[None]
 
 
-class _BareLayer:
-    def __init__(self, layer: Any, place: int) -> None:
+class _Layer:
+    def __init__(self, layer: Any, index: int) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._attention, self._names = attention, ((place, "keys"), (place, "values"))
+        self._attention, self._names = attention, ((index, "keys"), (index, "values"))
         self._q, self._k, self._v, self._out = (
-            _product(getattr(attention, f"{name}_proj")) for name in "qkvo"
+            _linear(getattr(attention, f"{name}_proj")) for name in "qkvo"
         )
-        self._gate, self._up, self._down = map(
-            _product, (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
-        )
-        self._first, self._second = (
-            _norm(layer.input_layernorm),
-            _norm(layer.post_attention_layernorm),
-        )
+        self._gate, self._up, self._down = map(_linear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))
+        self._attention_norm = _norm(layer.input_layernorm)
+        self._mlp_norm = _norm(layer.post_attention_layernorm)
         self._head_norms = None
         if hasattr(attention, "q_norm"):
             self._head_norms = _norm(attention.q_norm), _norm(attention.k_norm)
 
     def attend(self, x: Tensor, cos: Tensor, sin: Tensor, columns: Columns) -> Tensor:
-        x, size, (keys, values) = self._first(x), self._attention.head_dim, self._names
+        x, size, (keys, values) = self._attention_norm(x), self._attention.head_dim, self._names
         q, k = self._q(x).view(1, 1, -1, size), self._k(x).view(1, 1, -1, size)
         if self._head_norms:
             q, k = self._head_norms[0](q), self._head_norms[1](k)
@@ -72,15 +68,15 @@ class _BareLayer:
         return self._out(mixed.view(1, -1))
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        x = self._second(x)
+        x = self._mlp_norm(x)
         return self._down(functional.silu(self._gate(x)).mul_(self._up(x)))
 
 
-def _product(layer: Any) -> Callable[[Tensor], Tensor]:
+def _linear(layer: Any) -> Callable[[Tensor], Tensor]:
     weight, bias = layer.weight.T, layer.bias
     return (lambda x: x.mm(weight)) if bias is None else (lambda x: bias.addmm(x, weight))
 
 
 def _norm(layer: Any) -> Callable[[Tensor], Tensor]:
-    gains, floor = layer.weight, layer.variance_epsilon
-    return lambda x: torch.rms_norm(x, gains.shape, None, floor).mul_(gains)
+    gains, epsilon = layer.weight, layer.variance_epsilon
+    return lambda x: torch.rms_norm(x, gains.shape, None, epsilon).mul_(gains)

@@ -14,7 +14,7 @@ from decodekit.backends.kv.texts import Text, by_passes, by_tokens
 from decodekit.backends.pytorch import casting, positions, weights, wrappers
 from decodekit.backends.pytorch.facts import read_facts
 from decodekit.backends.pytorch.passes import Passes
-from decodekit.backends.pytorch.pooled import CacheLayout, Unforeseen
+from decodekit.backends.pytorch.pooled import CacheLayout, UnsupportedCache
 from decodekit.backends.pytorch.tuning import Tuning
 from decodekit.backends.pytorch.twins import find_twins
 from decodekit.backends.pytorch.unpooled import OwnCaches
@@ -24,7 +24,7 @@ from decodekit.models.identity import Identity
 from decodekit.tokens.prefix import Prefix, Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 
-# Their logits come from a mask token after the text, or from all ids fed beside a cache.
+# Unsupported: their `generate` appends a mask token, or feeds all the ids along with the cache.
 _OTHER_INPUTS = ("cpmant", "flaubert", "fsmt", "xlm", "xlnet")
 _TRIAL_TOKENS, _TRIAL_ERROR = 12, 1e-4  # the error is a share of the largest logit
 
@@ -58,7 +58,7 @@ class TorchModel(Model):
         )
         # decodekit's own code reads `module`. Users get it as `hf_model`, and may then change it.
         self.module, self.tokenizer, self.source = hf_model, tokenizer, source
-        self.is_private = source is not None
+        self.is_private = source is not None  # whether only decodekit has ever held the module
         self._generator, self._peft = generator, wrappers.peft_in(hf_model)
         self._passes = Passes(generator, self._peft)
         self._ropes = self._passes.ropes
@@ -75,14 +75,14 @@ class TorchModel(Model):
         return self.module
 
     def identity(self) -> Identity:
-        """Nobody can have changed a module that never left decodekit, so that is not read again."""
+        """A private module cannot have changed, so its weights are not read again."""
         if not self.is_private:
             self._weights = weights.read_weights(self.module)
             self._facts = read_facts(self.module, self._generator)
         return self._identity()
 
     def _identity(self) -> Identity:
-        """This is also where the facts that follow from the weights are kept true."""
+        """It also updates what depends on the weights: dtype, `precise`, context and tuning."""
         found, generator = self._weights, self._generator
         attributes = "" if self.is_private else weights.read_attributes(self.module)
         self._passes.device = weights.input_device(generator)
@@ -91,21 +91,21 @@ class TorchModel(Model):
         stored = str(generator.dtype).removeprefix("torch.")
         self.dtype = lowered if lowered in ("float16", "bfloat16") else stored
         # A varying RoPE encodes a whole pass by its last position, and a batch by its longest row.
-        self.precise = not (found.narrow or lowered or self._ropes)
+        self.precise = not (found.low_precision or lowered or self._ropes)
         virtual = wrappers.virtual_tokens(self._peft)
         if self.context_length:
             self.context_length += self._virtual - virtual
         self._virtual = virtual
-        pads = self._passes.has_encoder or self._passes.masks
+        pads = self._passes.has_encoder or self._passes.can_pad
         self.batches_prompts = pads and not (virtual or self._ropes)
-        self._hooks_made = RemovableHandle.next_id
+        self._next_hook_id = RemovableHandle.next_id
         is_hooked = weights.runs_user_code(self.module)
         self.is_private &= not is_hooked  # a global hook is given every module
         digest = weights.digest((found.digest, lowered))
         return Identity(digest, self.dtype, None if is_hooked else attributes, self._facts)
 
     def can_run_in_background(self) -> bool:
-        if self._hooks_made != RemovableHandle.next_id and not self.is_private:
+        if self._next_hook_id != RemovableHandle.next_id and not self.is_private:
             return False  # a hook may have come and gone while a pass was running
         # A pass would switch off dropout, or set RoPE or adapters, while the owner uses the model.
         return not (self._is_training or self._ropes or wrappers.reads_whole_text(self._peft))
@@ -132,19 +132,19 @@ class TorchModel(Model):
             self._passes.layout = CacheLayout(self._generator)
 
     def lacks_past(self, prefix: Prefix) -> bool:
-        return not self._starts_afresh(prefix) and self._kv().lacks_past(self._text(prefix))
+        return not self._is_prefill(prefix) and self._kv().lacks_past(self._text(prefix))
 
     def forward(self, prefixes: Sequence[Prefix], keep: int) -> Tensor:
         texts = list(map(self._text, prefixes))
         if not self.precise and (keep > 1 or any(map(self.lacks_past, prefixes))):
-            texts = [text.unshared() for text in texts]  # no run would round as this pass does
+            texts = [text.unshared() for text in texts]  # a run would round differently
         with _evaluating(self.module) if self._is_training else nullcontext():
             if isinstance(kv := self._kv(), OwnCaches):
                 return self._on_own_cache(kv, texts, keep)
             try:
-                return kv.read(texts, keep, self._pass, self.kv_bytes, self._continues)
-            except Unforeseen:
-                self._passes.is_foreseen = False
+                return kv.read(texts, keep, self._pass, self.kv_bytes, self._can_chunk)
+            except UnsupportedCache:
+                self._passes.is_cache_supported = False
         return self.forward(prefixes, keep)
 
     @property
@@ -153,20 +153,20 @@ class TorchModel(Model):
         return bool(self.module.training or self._facts.dropout)
 
     def _kv(self) -> KvStore | OwnCaches:
-        """The fused decoder and transformers each have their own form of a key."""
-        maker = self._tuning.decoder, self._passes.can_pool
-        if self.kv_state is None or self.kv_state[0] != maker:
+        """The KV cache. Each kind of pass has its own layout, so a change of pass empties it."""
+        pass_kind = self._tuning.decoder, self._passes.can_pool
+        if self.kv_state is None or self.kv_state[0] != pass_kind:
             store = KvStore(self._passes.layout.is_recurrent, self._passes.has_encoder)
-            self.kv_state = maker, store if any(maker) else OwnCaches()
+            self.kv_state = pass_kind, store if any(pass_kind) else OwnCaches()
         return self.kv_state[1]
 
     def _text(self, prefix: Prefix) -> Text:
         if self.precise:
             return by_tokens(prefix, self._passes.virtual)
-        return by_passes(prefix, self._passes.virtual, self._starts_afresh)
+        return by_passes(prefix, self._passes.virtual, self._is_prefill)
 
-    def _starts_afresh(self, prefix: Prefix) -> bool:
-        """Whether `generate` reads all of this prefix in one pass."""
+    def _is_prefill(self, prefix: Prefix) -> bool:
+        """Whether `generate` feeds all of this prefix in one pass."""
         return prefix.position == 0 or prefix.length - 1 == self._rebuilds_after
 
     def _pass(self, feed: Feed) -> Tensor:
@@ -182,13 +182,13 @@ class TorchModel(Model):
         held.keep(texts, cache, encoded)
         return logits
 
-    def _continues(self) -> bool:
-        """Whether several tokens may be fed after a past. That changes a 16-bit model's bits."""
-        return self.precise and (not self._passes.layout.is_recurrent or self._state_carries_on)
+    def _can_chunk(self) -> bool:
+        """Whether several tokens may follow cached ones. In 16 bits that changes the rounding."""
+        return self.precise and (not self._passes.layout.is_recurrent or self._resumes_state)
 
     @cached_property
-    def _state_carries_on(self) -> bool:
-        """Some recurrent layers use their state only when they are fed one token."""
+    def _resumes_state(self) -> bool:
+        """Tested, because some recurrent layers use their state only when fed one token."""
         ids = tuple(self.vocab_size * n // (_TRIAL_TOKENS + 1) for n in range(1, _TRIAL_TOKENS + 1))
         text, half = self._text(Prefix.root(Prompt(ids))), _TRIAL_TOKENS // 2
         store, how = KvStore(is_recurrent=True), (self._passes.pooled, self.kv_bytes, lambda: True)

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from decodekit.backends.pytorch import products
 
-_packed_from: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # model -> its weights' stamp
+_packed_from: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # model -> its weights' digest
 
 
 class _Packed:
@@ -60,10 +60,10 @@ def is_packed(module: Any) -> bool:
     return isinstance(vars(module).get("forward"), _Packed)
 
 
-def follow(hf_model: Any, stamp: object) -> None:
-    """Have the weights packed again, if their stamp is not the one last seen."""
-    if _packed_from.get(hf_model) != stamp:
-        known, _packed_from[hf_model] = hf_model in _packed_from, stamp
+def follow(hf_model: Any, digest: object) -> None:
+    """Drop the packed copies if the weights have changed. The next pass packs them again."""
+    if _packed_from.get(hf_model) != digest:
+        known, _packed_from[hf_model] = hf_model in _packed_from, digest
         for module in filter(is_packed, hf_model.modules() if known else ()):
             module.forward.packed = None
 

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from decodekit.backends.kv.store import Feed
 from decodekit.backends.pytorch import encoder, positions, wrappers
-from decodekit.backends.pytorch.pooled import CacheLayout, Unforeseen
+from decodekit.backends.pytorch.pooled import CacheLayout, UnsupportedCache
 from decodekit.backends.pytorch.unpooled import OwnCache
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # by version and architecture
@@ -24,19 +24,19 @@ class Passes:
         self.has_encoder = bool(generator.config.is_encoder_decoder)
         self.ropes = positions.varying_ropes(generator)
         # Padding would leak into a recurrent state, or shift positions that cannot be set.
-        self.masks = "position_ids" in self._accepts and self.layout.attends_only
+        self.can_pad = "position_ids" in self._accepts and self.layout.attends_only
         self.device = torch.device("cpu")  # of the inputs
-        self.is_foreseen = bool(self._cache_name)  # until a pass shows otherwise
+        self.is_cache_supported = bool(self._cache_name)  # until a pass raises `UnsupportedCache`
 
     @property
     def can_pool(self) -> bool:
-        is_odd = self.layout.is_recurrent or wrappers.virtual_tokens(self._peft)
-        needs_own = (self.has_encoder and is_odd) or wrappers.reads_whole_text(self._peft)
-        return self.is_foreseen and self.layout.is_stock and not needs_own
+        has_more_state = self.layout.is_recurrent or wrappers.virtual_tokens(self._peft)
+        needs_own = (self.has_encoder and has_more_state) or wrappers.reads_whole_text(self._peft)
+        return self.is_cache_supported and self.layout.is_stock and not needs_own
 
     @property
     def virtual(self) -> int:
-        """The columns that come before a text's first token."""
+        """The number of PEFT's virtual tokens before a text's first token."""
         return 0 if self.has_encoder else wrappers.virtual_tokens(self._peft)
 
     def pooled(self, feed: Feed) -> Tensor:
@@ -55,7 +55,7 @@ class Passes:
             given = caches.EncoderDecoderCache(cache, cross)
         logits, returned = self._run(feed, given, encoded)
         if returned is not given:
-            raise Unforeseen
+            raise UnsupportedCache
         self.layout.check(cache, feed)
         if encoded and len(feed.resumed) < rows:
             feed.saved = encoder.checkpoints(encoded, given.cross_attention_cache)
@@ -103,12 +103,12 @@ class Passes:
             ids = ids[:, self.virtual :]
             inputs = wrappers.first_inputs(self._peft, ids)
         new = inputs.get("inputs_embeds", ids).shape[1]
-        places = torch.from_numpy(feed.places).to(self.device)
-        if self.masks:  # even unpadded, or transformers warns on meeting its pad id
-            inputs["attention_mask"] = (places >= 0).long()
+        token_positions = torch.from_numpy(feed.positions).to(self.device)
+        if self.can_pad:  # even unpadded, or transformers warns on meeting its pad id
+            inputs["attention_mask"] = (token_positions >= 0).long()
         if feed.texts[0].prefix.prompt.zero_token_types:
             inputs["token_type_ids"] = torch.zeros_like(ids)
         # Always given, or M-RoPE would add the offset of the last image that the model saw.
         if "position_ids" in self._accepts:
-            inputs["position_ids"] = places[:, -new:].clamp(min=0)
+            inputs["position_ids"] = token_positions[:, -new:].clamp(min=0)
         return inputs

@@ -1,6 +1,6 @@
 """A transformers cache whose keys and values are in the store's pool.
 
-A layer is given just the tensors that its stock class would give it, so the logits keep their bits.
+A layer is given just the tensors that its stock class would give it, so the logits are identical.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,16 +16,16 @@ from decodekit.backends.kv.checkpoints import Saved
 from decodekit.backends.kv.pool import Columns
 from decodekit.backends.kv.store import Feed
 
-_ATTENDING = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+_ATTENTION = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 _RECURRENT = (
     "LinearAttentionLayer",
     "LinearAttentionAndFullAttentionLayer",
     "LinearAttentionAndSlidingWindowAttentionLayer",
 )
-_POOLED = ("cumulative_length", "is_initialized", "_columns", "_place")  # in no checkpoint
+_POOLED = ("cumulative_length", "is_initialized", "_columns", "_layer_index")  # never checkpointed
 
 
-class Unforeseen(Exception):
+class UnsupportedCache(Exception):
     """The model uses its cache in a way that the pool cannot follow."""
 
 
@@ -37,10 +37,10 @@ class CacheLayout:
         kinds = [type(layer).__name__ for layer in self._blank.layers]
         self._recurrent = [at for at, kind in enumerate(kinds) if kind in _RECURRENT]
         self.is_recurrent = bool(self._recurrent)
-        self.attends_only = all(kind in _ATTENDING for kind in kinds)
+        self.attends_only = all(kind in _ATTENTION for kind in kinds)
         self.is_stock = (
             bool(kinds)
-            and all(kind in _ATTENDING + _RECURRENT for kind in kinds)
+            and all(kind in _ATTENTION + _RECURRENT for kind in kinds)
             and generator._supports_default_dynamic_cache()
             # In early versions, RecurrentGemma keeps its state in its modules.
             and (self.is_recurrent or not getattr(generator, "_is_stateful", False))
@@ -51,8 +51,8 @@ class CacheLayout:
         cache.layers = [
             _pooled(layer, at, feed.columns) for at, layer in enumerate(self._blank.layers)
         ]
-        for place, at in enumerate(self._recurrent):
-            states = [row[place] for row in feed.resumed] or [vars(self._blank.layers[at])]
+        for index, at in enumerate(self._recurrent):
+            states = [row[index] for row in feed.resumed] or [vars(self._blank.layers[at])]
             own = vars(cache.layers[at])
             own |= _combined(states, torch.cat) | {n: own[n] for n in _POOLED if n in own}
         return cache
@@ -63,7 +63,7 @@ class CacheLayout:
         is_fed = self.is_recurrent or feed.columns.width in lengths
         has_more = vars(cache).keys() != vars(self._blank).keys()
         if has_more or not is_fed or lengths - {feed.past, feed.columns.width}:
-            raise Unforeseen
+            raise UnsupportedCache
 
     def checkpoints(self, cache: Any, rows: int) -> list[Saved]:
         """Each row's recurrent state."""
@@ -78,11 +78,11 @@ class CacheLayout:
 
 
 class _Pooled:
-    """Goes before a stock layer's class."""
+    """A mixin for a stock cache layer, which reads and writes the pool instead."""
 
     cumulative_length: int
     _columns: Columns
-    _place: int
+    _layer_index: int
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         columns, held = self._columns, self.cumulative_length
@@ -92,31 +92,32 @@ class _Pooled:
             or (len(keys), keys.shape[2]) != (len(columns.slots), values.shape[-2])
             or self.cumulative_length > columns.width
         ):
-            raise Unforeseen
-        columns.write((self._place, "keys"), keys.transpose(1, 2), held)
-        columns.write((self._place, "values"), values.transpose(1, 2), held)
+            raise UnsupportedCache
+        columns.write((self._layer_index, "keys"), keys.transpose(1, 2), held)
+        columns.write((self._layer_index, "values"), values.transpose(1, 2), held)
         return self._read("keys", held), self._read("values", held)
 
     def get_seq_length(self) -> int:
         return self.cumulative_length
 
     def _read(self, part: str, held: int) -> Tensor:
+        # A sliding window sees only its last cached tokens.
         start = max(held - getattr(self, "sliding_window", held + 1) + 1, 0)
-        return self._columns.by_head((self._place, part), start, self.cumulative_length)
+        return self._columns.by_head((self._layer_index, part), start, self.cumulative_length)
 
     @property
     def keys(self) -> Tensor:
-        raise Unforeseen
+        raise UnsupportedCache
 
     values = keys
 
 
-def _pooled(blank: Any, place: int, columns: Columns) -> Any:
+def _pooled(blank: Any, index: int, columns: Columns) -> Any:
     if not isinstance(blank, caches.DynamicLayer):
         return copy(blank)
     stock: type = type(blank)
     layer: Any = object.__new__(_pooled_class(stock))
-    own = {"cumulative_length": columns.past, "_columns": columns, "_place": place}
+    own = {"cumulative_length": columns.past, "_columns": columns, "_layer_index": index}
     vars(layer).update(vars(blank), is_initialized=bool(columns.past), **own)
     return layer
 
@@ -127,7 +128,7 @@ def _pooled_class(stock: type) -> type:
 
 
 def _combined(states: Sequence[Any], join: Callable[[Any], Tensor]) -> Any:
-    """A copy of the first state, in which each tensor with rows is made from those of all."""
+    """A copy of the first state, with each batched tensor replaced by `join` of all states'."""
     first = states[0]
     if isinstance(first, dict):
         return copy(first) | {key: _combined([s[key] for s in states], join) for key in first}

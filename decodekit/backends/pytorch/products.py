@@ -1,4 +1,4 @@
-"""Float32 products on a CPU, in the layout of the weights that this CPU reads fastest.
+"""Float32 matrix products on a CPU, in the weight layout that this CPU reads fastest.
 
 A step multiplies a few rows by every weight, so it runs at the speed at which weights are read.
 """
@@ -14,11 +14,11 @@ Product = Callable[[Tensor], Tensor]
 Layout = Callable[[Tensor, Tensor | None], Product]  # from a weight [outputs, inputs] and its bias
 
 _ROWS = 4  # oneDNN's layout for 4 rows also serves 1 and 16 best
-_PANEL = 32  # outputs
+_PANEL = 32  # output features in one panel
 _TRIAL_BYTES = 2**27  # more than a CPU's caches hold, like a real step
-_MAX_BYTES = 2**33  # of weights that are worth a second copy
-_MAX_BYTES_TWICE = 2**31  # and a third
-_CLEAR_WIN = 0.95  # the share of the time in which a further copy must do it
+_MAX_BYTES = 2**33  # larger weights get no packed copy
+_MAX_BYTES_TWICE = 2**31  # larger weights get at most one
+_CLEAR_WIN = 0.95  # a layout that needs another copy must take less than this share of the time
 
 
 def plain(weight: Tensor, bias: Tensor | None) -> Product:
@@ -75,23 +75,23 @@ def stored_as(weights: list[Tensor]) -> torch.dtype | None:
 
 @torch.inference_mode()
 def best_packing(weights: Iterable[Tensor], nbytes: int) -> Packing:
-    """Timed on the first of these weights, because it differs between CPUs."""
+    """The fastest layouts. They differ between CPUs, so the first few weights are timed."""
     trial, size = [], 0
     for weight in weights:
         trial.append(weight)
         if (size := size + weight.nbytes) >= _TRIAL_BYTES:
             break
-    if size < _TRIAL_BYTES // 8:  # a longer call costs more than a small model's product
+    if size < _TRIAL_BYTES // 8:  # for a small model, the extra call costs more than it saves
         return UNPACKED
     layouts: list[Layout] = [plain]
     if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight"):
         layouts.append(onednn)
-    sides = {layout: [layout(weight, None) for weight in trial] for layout in [*layouts, panels]}
+    packed = {layout: [layout(weight, None) for weight in trial] for layout in [*layouts, panels]}
 
     def fastest(rows: int, choices: list[Layout]) -> Layout:
-        """The first choice costs the least memory."""
+        """The first choice costs the least memory, so it wins a near tie."""
         inputs = [weight.new_ones(rows, weight.shape[1]) for weight in trial]
-        rounds = [[_seconds(sides[layout], inputs) for layout in choices] for _ in range(5)]
+        rounds = [[_seconds(packed[layout], inputs) for layout in choices] for _ in range(5)]
         times = [min(seconds) for seconds in zip(*rounds, strict=True)]
         times[0] *= _CLEAR_WIN
         return choices[times.index(min(times))]

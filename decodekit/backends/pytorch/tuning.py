@@ -1,4 +1,4 @@
-"""Choose a model's tuned CPU path, and keep that path's copies of the weights true."""
+"""Choose a model's tuned CPU path, and keep its copies of the weights up to date."""
 
 from typing import Any
 
@@ -7,13 +7,13 @@ from decodekit.backends.pytorch import fusing, packing, wrappers
 
 class Tuning:
     def __init__(self, hf_model: Any, allowed: bool) -> None:
-        """Without `allowed` the model is run as it is, which may be as another tuning left it."""
+        """Without `allowed` nothing is tuned, but weights that were packed earlier stay in step."""
         self._generator, self._allowed = wrappers.generator_in(hf_model), allowed
         self._fusion = fusing.Fusion(hf_model) if allowed and fusing.fits(hf_model) else None
 
     @property
     def decoder(self) -> fusing.OwnPass | None:
-        """What stands in for the model's own pass, if anything does."""
+        """The pass that replaces transformers', if there is one."""
         return self._fusion.decoder if self._fusion else None
 
     def prepare(self) -> None:
@@ -22,7 +22,7 @@ class Tuning:
             packing.pack(self._generator)
 
     def follow(self, weights: str, attributes: str, lowered: bool) -> None:
-        """The first two are digests. `lowered` is for autocast or TF32."""
+        """`weights` and `attributes` are digests. `lowered` is true under autocast or TF32."""
         packing.follow(self._generator, weights)
         if self._fusion:
             self._fusion.follow((weights, attributes), lowered)

@@ -1,6 +1,7 @@
 """Whether a model was trained with a tokenizer, read from its embeddings with no forward pass.
 
-Training puts " water" next to " Water". Under another tokenizer, those two ids are strangers.
+"Twins" are tokens that differ only in a capital, such as " water" and " Water". Training gives them
+similar embeddings. With the wrong tokenizer, their two ids have unrelated ones.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ from torch.nn.functional import normalize
 
 from decodekit.tokens.conventions import Twins
 
-_TRIED, _PAIRS, _FEWEST = 600, 40, 20
+_SAMPLED_TOKENS, _MAX_PAIRS, _MIN_PAIRS = 600, 40, 20
 # Random rows have a mean squared cosine of 1 ÷ width. Trained ones have this many times more.
 _TRAINED = 1.5
 
@@ -22,7 +23,7 @@ def find_twins(generator: Any, tokenizer: Any) -> Twins | None:
     if weight is None or not plain or weight.is_meta or not weight.is_floating_point():
         return None
     pairs = _pairs(tokenizer, min(len(weight), tokenizer.vocab_size)) if weight.ndim == 2 else []
-    if len(pairs) < _FEWEST:
+    if len(pairs) < _MIN_PAIRS:
         return None
     rows = weight.detach()[torch.tensor(pairs, device=weight.device).T].cpu().double()
     a, b = normalize(rows, dim=-1)  # [pairs, width] each
@@ -35,7 +36,7 @@ def find_twins(generator: Any, tokenizer: Any) -> Twins | None:
 
 def _pairs(tokenizer: Any, size: int) -> list[tuple[int, int]]:
     # From all but the first tenth, where two tokenizers often agree on bytes and short pieces.
-    ids = list(range(size // 10, size, max(size // _TRIED, 1)))
+    ids = list(range(size // 10, size, max(size // _SAMPLED_TOKENS, 1)))
     pairs = []
     for token_id, token in zip(ids, tokenizer.convert_ids_to_tokens(ids), strict=True):
         word = (token or "").lstrip("Ġ▁")
@@ -43,4 +44,4 @@ def _pairs(tokenizer: Any, size: int) -> list[tuple[int, int]]:
             twin = tokenizer.convert_tokens_to_ids(token.removesuffix(word) + word.lower())
             if twin not in (None, tokenizer.unk_token_id) and twin < size:
                 pairs.append((token_id, twin))
-    return pairs[:_PAIRS]
+    return pairs[:_MAX_PAIRS]

@@ -1,4 +1,4 @@
-"""The fallback for a cache that the pool cannot stand in for: it only ever grows by a token."""
+"""The fallback when the pool cannot replace a model's own cache, which can then only grow."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from transformers import cache_utils as caches
 from decodekit.backends.kv.texts import Text
 from decodekit.backends.pytorch.encoder import Encoded
 
-_RUNS = 2  # that can take turns and each keep their cache
+_RUNS = 2  # how many runs can alternate, and each keep its cache
 
 
 class OwnCache(NamedTuple):
@@ -22,13 +22,13 @@ class OwnCache(NamedTuple):
 class OwnCaches:
     def __init__(self) -> None:
         self._held: deque[OwnCache] = deque(maxlen=_RUNS)
-        self._makes_one = True
+        self._model_returns_cache = True
 
     def lacks_past(self, text: Text) -> bool:
-        return self._makes_one and self._find([text]) is None
+        return self._model_returns_cache and self._find([text]) is None
 
     def take(self, texts: Sequence[Text]) -> OwnCache | None:
-        """The cache of these texts but for their last tokens. A pass changes it in place."""
+        """The cache of these texts without their last tokens. It is removed, as a pass edits it."""
         if (at := self._find(texts)) is None:
             return None
         held = self._held[at]
@@ -43,8 +43,8 @@ class OwnCaches:
 
     def keep(self, texts: Sequence[Text], cache: Any, encoded: Encoded | None) -> None:
         rows = {text.labels: row for row, text in enumerate(texts)}
-        self._makes_one = isinstance(cache, caches.Cache)
-        if self._makes_one and len(rows) == len(texts):
+        self._model_returns_cache = isinstance(cache, caches.Cache)
+        if self._model_returns_cache and len(rows) == len(texts):
             self._held.append(OwnCache(rows, cache, encoded))
 
     def _find(self, texts: Sequence[Text]) -> int | None:

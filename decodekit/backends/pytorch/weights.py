@@ -12,21 +12,21 @@ from torch.nn.modules import module as torch_modules
 
 from decodekit.backends.pytorch import packing, wrappers
 
-_WIDTH = 2**10  # 64-bit words in one line of a checksum
+_WIDTH = 2**10  # 64-bit words in one line, as `_checksum` splits a tensor
 _CPU_BLOCK = 2**7  # lines that stay in a CPU's cache from one sum to the other
 # Code from these has no state of its own that a user would change between runs.
 _LIBRARIES = (
     *("torch", "transformers", "transformers_modules", "peft", "accelerate", "bitsandbytes"),
     *("torchao", "kernels", "decodekit", "functools"),
 )
-# In a config, these decide no logit.
-_IDLE = ("token_id", "use_cache", "return_dict", "dtype", "name_or_path", "version", "training")
+# Attributes whose names end in these do not affect the logits.
+_IGNORED = ("token_id", "use_cache", "return_dict", "dtype", "name_or_path", "version", "training")
 
 
 @dataclass(frozen=True)
 class Weights:
     digest: str  # of every value, and of which adapters are on; the same on any machine or device
-    narrow: bool  # whether any weight has 16 bits or fewer
+    low_precision: bool  # whether any weight has 16 bits or fewer
     quantised: bool
     offloaded: bool
 
@@ -34,7 +34,9 @@ class Weights:
 def read_weights(hf_model: Any) -> Weights:
     """This reads every weight, which takes about as long as two steps of a run."""
     modules = list(hf_model.modules())
-    offloaded = {id(stub): (store, key) for m in modules for stub, store, key in _offloaded(m)}
+    offloaded = {
+        id(placeholder): (store, key) for m in modules for placeholder, store, key in _offloaded(m)
+    }
     tensors = [tensor for module in modules for tensor in _saved(module)]
     checksums: dict[int, bytes] = {}  # tied weights are read once
     dtypes = set()
@@ -87,7 +89,7 @@ def runs_user_code(hf_model: Any) -> bool:
         own = vars(module)
         code.update(own["_forward_hooks"].values(), own["_forward_pre_hooks"].values())
         code.update((type(module).forward, own.get("forward")))
-        if "forward" in own and not _keeps_its_meaning(own["forward"], module):
+        if "forward" in own and not _wraps_own_forward(own["forward"], module):
             return True
     return not all(map(_is_from_a_library, filter(None, code)))
 
@@ -114,7 +116,7 @@ def input_device(generator: Any) -> torch.device:
 
 
 def _checksum(tensor: Tensor) -> bytes:
-    """Its bytes in lines, with the sum of each line and of each column.
+    """Split the tensor's bytes into lines, and hash the sum of each line and of each column.
 
     Integer sums are exact in any order, and they run at the speed of memory, which a hash does not.
     """
@@ -132,18 +134,18 @@ def _checksum(tensor: Tensor) -> bytes:
 
 
 def plain_attributes(attributes: dict[str, Any]) -> list[tuple[str, Any]]:
-    """The public ones that are plain data."""
+    """The public attributes that are plain data and can affect the logits."""
 
     def is_plain(value: Any) -> bool:
         if isinstance(value, dict | list | tuple):
             return all(map(is_plain, value.values() if isinstance(value, dict) else value))
         return isinstance(value, int | float | str | None)
 
-    public = (name for name in attributes if name[0] != "_" and not name.endswith(_IDLE))
+    public = (name for name in attributes if name[0] != "_" and not name.endswith(_IGNORED))
     return [(name, attributes[name]) for name in sorted(public) if is_plain(attributes[name])]
 
 
-def _keeps_its_meaning(forward: Any, module: Any) -> bool:
+def _wraps_own_forward(forward: Any, module: Any) -> bool:
     """Offloading, compiling and packing replace a module's `forward` by one that does the same."""
     is_wrapper = hasattr(forward, "__wrapped__") or getattr(forward, "__self__", None) is module
     return is_wrapper or packing.is_packed(module)
@@ -170,13 +172,13 @@ def _offloaded(module: Any) -> Iterator[tuple[Tensor, Any, str]]:
     outer = vars(module).get("_hf_hook")
     for hook in getattr(outer, "hooks", [outer]):
         if getattr(hook, "offload", False):
-            for name, stub in module.named_parameters(recurse=hook.place_submodules):
-                if stub.is_meta:
-                    yield stub, hook.weights_map, name
+            for name, placeholder in module.named_parameters(recurse=hook.place_submodules):
+                if placeholder.is_meta:
+                    yield placeholder, hook.weights_map, name
 
 
 def _parts(tensor: Any) -> list[Tensor]:
-    """A quantised tensor may be a shell around its codes and scales."""
+    """The plain tensors in it. A quantised tensor may only wrap its codes and scales."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     names = tensor.__tensor_flatten__()[0]

@@ -11,8 +11,9 @@ from decodekit.tokens.prefix import Prefix
 
 
 class ReplyCache(RowCache):
-    """A server rounds otherwise when it is asked again. So no reply replaces an earlier one, and
-    the same run meets the same rows in the same order, whatever was asked in between.
+    """No reply replaces an earlier one, because a server can round differently each time.
+
+    So a rerun gets the same rows in the same order, whatever was asked in between.
     """
 
     def rows(
@@ -46,7 +47,7 @@ class ReplyCache(RowCache):
                 row = better
 
     def whole_row(self, prefix: Prefix) -> Row:
-        """It takes far longer to send than to compute."""
+        """Every token's logit. That takes the server far longer to send than to compute."""
         size = self._model.vocab_size
         row = self.fetch_more(prefix, self._first(prefix, size), size, true_logits=True)
         if row.alive != 0 or row.is_logprobs:
@@ -57,7 +58,7 @@ class ReplyCache(RowCache):
         return WholeRow(row.scores())
 
     def put(self, key: bytes, row: Row) -> None:
-        """These rows differ in size."""
+        """Evict by bytes, because these rows differ in size."""
         self._rows[key] = row
         self.nbytes += row.nbytes + ENTRY_BYTES
         while self._rows and self.nbytes > self.max_bytes:
@@ -74,6 +75,7 @@ class ReplyCache(RowCache):
 
     def _ask(self, prefix: Prefix, entries: int) -> PartialRow:
         model = self._model
+        # For more than half of the vocabulary, ask for all of it.
         entries = model.vocab_size if 2 * entries > model.vocab_size else entries
         row: PartialRow = model.top(prefix.ids(), min(entries, model.most_entries))
         model.forward_calls += 1

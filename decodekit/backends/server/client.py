@@ -1,4 +1,4 @@
-"""JSON over HTTP, with clear errors, bounded retries, and a key that stays out of both."""
+"""JSON over HTTP, with clear errors, bounded retries, and an API key kept out of messages."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from decodekit.models.base import ModelUnavailable
 from decodekit.trace import Trace
 
 PAUSES = (0.25, 1.0, 3.0)  # seconds before each retry. No request changes anything on a server.
-LONGEST_PAUSE = 10.0  # that Retry-After can ask for
+LONGEST_PAUSE = 10.0  # the most seconds that Retry-After can ask for
 REPLY_BYTES = 2**27  # a row of 262,144 tokens takes a fifth of this
 _CONNECT_SECONDS = 10.0
-_PASSING = {
+_TRANSIENT = {
     429: "is limiting requests",
     502: "is behind a proxy that cannot reach it",
     503: "is still loading its model, or has no room",
@@ -82,7 +82,7 @@ class Client:
                 Thread(target=self._send, args=(path, body, inbox), daemon=True).start()
                 self.requests += 1
                 answer = self._receive(inbox, self.timeout)
-                if pause is None or not _may_pass(answer):
+                if pause is None or not _is_transient(answer):
                     break
                 asked = answer.pause if isinstance(answer, _Answer) else ""
                 wait = float(asked) if asked.isascii() and asked.isdigit() else pause
@@ -108,14 +108,14 @@ class Client:
         return ServerError(f"The server at {self.url} {what}", status)
 
     def redacted(self, text: str) -> str:
-        """For anything that the server wrote, which may repeat what it was sent."""
+        """Remove secrets from text that the server wrote, which may repeat what it was sent."""
         for secret in self._secrets:
             text = text.replace(secret, "…")
         return text
 
     @contextmanager
     def expecting(self, what: str) -> Iterator[None]:
-        """Around code that picks a reply apart."""
+        """Turn a failure to parse a reply into a `ServerError` that names what was missing."""
         try:
             yield
         except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
@@ -151,7 +151,7 @@ class Client:
         if answer is None or isinstance(answer, httpx2.TimeoutException):
             raise self.error(f"timed out after {self.timeout:g} s. connect takes a longer timeout.")
         if isinstance(answer, Exception):
-            if _may_pass(answer):
+            if _is_transient(answer):
                 raise self.error(f"cut its reply short, in {tries} ({self._quote(answer)}).")
             raise self.error(f"could not be asked ({self._quote(answer)}).")
         status, _, body = answer
@@ -165,9 +165,13 @@ class Client:
             raise self.error(f"redirects (HTTP {status}). {reason} Give the final URL.", status)
         if status != 200:
             fault = (
-                f"{_PASSING[status]}, after {tries}" if status in _PASSING else f"refused {path}"
+                f"{_TRANSIENT[status]}, after {tries}"
+                if status in _TRANSIENT
+                else f"refused {path}"
             )
-            raise self.error(f"{fault} (HTTP {status}): {self._quote(_complaint(body))}", status)
+            raise self.error(
+                f"{fault} (HTTP {status}): {self._quote(_error_message(body))}", status
+            )
         try:
             return json.loads(body)
         except (ValueError, RecursionError):
@@ -198,7 +202,7 @@ class Client:
 
 
 def _split(url: str) -> tuple[str, str]:
-    """The URL without its "user:password", and that. No error repeats the URL."""
+    """Split "user:password" off the URL. No error quotes the URL, which may hold a secret."""
     try:
         parts = urlsplit(url.strip())
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -212,15 +216,15 @@ def _split(url: str) -> tuple[str, str]:
     return f"{parts.scheme}://{host}{parts.path.rstrip('/')}", unquote(login)
 
 
-def _may_pass(answer: _Answer | Exception | None) -> bool:
+def _is_transient(answer: _Answer | Exception | None) -> bool:
     import httpx2
 
     if isinstance(answer, _Answer):
-        return answer.status in _PASSING
+        return answer.status in _TRANSIENT
     return isinstance(answer, httpx2.RemoteProtocolError | httpx2.ReadError | httpx2.WriteError)
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         reply = json.loads(body)
         return str(reply.get("error", reply)["message"])

@@ -17,7 +17,7 @@ from decodekit.results.partial_row import PartialRow
 # Some servers report the distribution that they draw from, so nothing may change it.
 _NEUTRAL = {"temperature": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
 _VLLM = {"top_k": -1, "min_p": 0, "repetition_penalty": 1, "return_tokens_as_token_ids": True}
-_USUAL_LIMITS = (20, 5)  # on logprobs
+_USUAL_LIMITS = (20, 5)  # the most `logprobs` that servers commonly allow
 
 
 class CompletionsModel(ServerModel):
@@ -27,9 +27,9 @@ class CompletionsModel(ServerModel):
             meta = card.get("meta") or {}
             context = card.get("max_model_len") or meta.get("n_ctx")
             context = context and Number(2, whole=True)("The context length", context)
-        size, files = _beside(tokenizer)
+        size, files = _read_configs(tokenizer)
         size = meta.get("n_vocab") or size
-        vocabulary = server_vocabulary(tokenizer, size)
+        vocabulary = server_vocabulary(tokenizer, size)  # which also checks the size
         if vllm:
             vocabulary = VllmVocabulary(tokenizer, size, client, card["id"])
         config = {key: files[key] for key in PRESETS["vllm"].config_keys if vllm and key in files}
@@ -40,7 +40,8 @@ class CompletionsModel(ServerModel):
             _NEUTRAL | (_VLLM if vllm else {}) | {"model": card["id"], "max_tokens": 1}
         )
         if card.get("owned_by") == "llamacpp":
-            # It fails if it draws part of a character, and its figures do not show a bias.
+            # It fails if it draws part of a character, so a bias makes it draw a letter.
+            # The log-probabilities that it reports are from before the bias.
             letter = vocabulary.encode("a", special_tokens=False)[-1]
             self._body["logit_bias"] = {str(letter): 100}
         self._by_piece: dict[bytes | None, int | None] = {}
@@ -52,7 +53,7 @@ class CompletionsModel(ServerModel):
             entries = min(entries, self.most_entries)
             ranked = sorted(e.logprob for e in position.top if not math.isnan(e.logprob))
             ceiling = ranked[-entries] if len(ranked) >= entries else position.ceiling
-            # The token that it drew is left out, so that the row does not depend on its dice.
+            # The token that it drew is left out, so that the row does not depend on the draw.
             top = [entry for entry in position.top if entry.logprob >= ceiling]
             self._check_pieces(top[:8])
             return Position(top[0], top, ceiling).row(self.vocab_size, self._id)
@@ -87,7 +88,7 @@ class CompletionsModel(ServerModel):
         return self._by_piece.get(entry.piece)
 
 
-def _beside(tokenizer: Any) -> tuple[int, dict[str, Any]]:
+def _read_configs(tokenizer: Any) -> tuple[int, dict[str, Any]]:
     """The output layer's size and the generation config, from the files beside the tokenizer's."""
     from transformers import AutoConfig, GenerationConfig
 

@@ -59,6 +59,7 @@ def is_url(name: Any) -> bool:
 
 
 def _card(client: Client, name: str | None) -> Mapping[str, Any]:
+    """The model's entry in /v1/models."""
     try:
         reply = client.call("/v1/models")
     except ServerError as error:
@@ -67,7 +68,7 @@ def _card(client: Client, name: str | None) -> Mapping[str, Any]:
         raise client.error("has no /v1/models, so it is no model server.", 404) from None
     with client.expecting("a list of models"):
         cards = {client.redacted(card["id"]): card for card in reply["data"]}
-        first = next(iter(cards.values()), None) or reply["data"][0]
+        first = reply["data"][0]
     if name is None and len(cards) > 1:
         names = ", ".join(list(cards)[:10])
         raise ValueError(f"The server has several models. Pass one as model: {names}.")

@@ -26,7 +26,7 @@ class Position(NamedTuple):
     ceiling: float  # no token outside `top` is likelier, but for the chosen one
 
     def row(self, size: int, id_of: Callable[[Entry], int | None]) -> PartialRow:
-        """An entry for which there is no id of its own joins the others."""
+        """An entry with no id of its own is counted in the unlisted tokens' mass."""
         logprobs: dict[int, float] = {}
         ceiling = self.ceiling
         for entry in self.top if self.chosen in self.top else (*self.top, self.chosen):

@@ -15,14 +15,15 @@ from decodekit.results.partial_row import PartialRow
 from decodekit.results.row import Row
 from decodekit.stages.base import REMOVED
 
-_ONE_TOKEN = {  # and nothing of the server's own defaults that could disturb it
+_ONE_TOKEN = {  # a request for one step, which overrides the server's own defaults
     **{"n_predict": 1, "stream": False, "cache_prompt": True, "stop": [], "ignore_eos": False},
     **{"mirostat": 0, "dynatemp_range": 0, "grammar": "", "backend_sampling": False},
     **{"samplers": ["top_k"], "top_k": 1, "min_keep": 0, "post_sampling_probs": False},
     "response_fields": ["model", "completion_probabilities"],
 }
-_LIFT = 256.0  # above any logit
-_COOLING = 16.0  # keeps probabilities within float32's range
+# For `offset`:
+_BIAS = 256.0  # a bias that is above any logit
+_TEMPERATURE = 16.0  # keeps probabilities within float32's range
 _PENALTY = 2.0**30
 
 
@@ -42,8 +43,8 @@ class LlamaModel(ServerModel):
         # request makes it draw one of these.
         self._letters = [own.encode(letter, special_tokens=False)[-1] for letter in "abc"]
         ends = self._read_tokens(own)
-        own.learn(ends)
-        bos, eos = (own.named(props.get(key)) for key in ("bos_token", "eos_token"))
+        own.read_conventions(ends)
+        bos, eos = (own.special_id(props.get(key)) for key in ("bos_token", "eos_token"))
         config |= {"bos_token_id": bos, "eos_token_id": sorted(ends, key=lambda i: i != eos)}
         vocabulary = own if tokenizer is None else server_vocabulary(tokenizer, size)
         super().__init__(client, self.served, vocabulary, config, context)
@@ -65,10 +66,10 @@ class LlamaModel(ServerModel):
             return PartialRow.of_logprobs(self.vocab_size, logprobs, min(logprobs.values()))
 
     def offset(self, ids: Sequence[int], row: Row) -> float:
-        """Read one token's logit against another's that is known.
+        """Find one token's true logit, from its odds against a token whose logit is forced.
 
         The last token is given a bias so large that float32 loses its logit, and the repetition
-        penalty then divides that down to `_LIFT`. The token to read is raised by `_LIFT` too.
+        penalty then divides that down to `_BIAS`. The token to read is raised by `_BIAS` too.
         """
         anchor = ids[-1]
         ranked = row.ids[row.values.topk(2).indices].tolist()
@@ -76,15 +77,24 @@ class LlamaModel(ServerModel):
         drawn = next(i for i in self._letters if i not in (anchor, token))
         reply = self._complete(
             ids,
-            logit_bias=[[anchor, _LIFT * _PENALTY], [token, _LIFT], [drawn, _LIFT + 30 * _COOLING]],
+            logit_bias=[
+                [anchor, _BIAS * _PENALTY],
+                [token, _BIAS],
+                [drawn, _BIAS + 30 * _TEMPERATURE],
+            ],
             samplers=["penalties", "top_k", "temperature"],
-            **{"repeat_penalty": _PENALTY, "repeat_last_n": 1, "top_k": 3, "temperature": _COOLING},
+            **{
+                "repeat_penalty": _PENALTY,
+                "repeat_last_n": 1,
+                "top_k": 3,
+                "temperature": _TEMPERATURE,
+            },
             **{"presence_penalty": 0, "frequency_penalty": 0},
             **{"n_probs": 3, "post_sampling_probs": True},
         )
         with self.client.expecting("the probabilities after its samplers"):
             probs = {e["id"]: e["prob"] for e in reply["completion_probabilities"][0]["top_probs"]}
-            return _COOLING * math.log(probs[token] / probs[anchor]) - row.score(token)
+            return _TEMPERATURE * math.log(probs[token] / probs[anchor]) - row.score(token)
 
     def _read_tokens(self, vocabulary: LlamaVocabulary) -> list[int]:
         """One reply lists every token. `ignore_eos` makes it name those that end a text, too."""
@@ -99,7 +109,7 @@ class LlamaModel(ServerModel):
         with self.client.expecting("its vocabulary"):
             listed = reply["completion_probabilities"][0]["top_logprobs"]
             pieces = {entry["id"]: bytes(entry["bytes"]) for entry in listed}
-            vocabulary.fill([pieces[i] for i in range(vocabulary.size)])
+            vocabulary.set_pieces([pieces[i] for i in range(vocabulary.size)])
             return [ban["token"] for ban in reply[bans] if ban["token"] != self._letters[0]]
 
     def _complete(self, ids: Sequence[int], **fields: Any) -> Any:
@@ -111,7 +121,7 @@ class LlamaModel(ServerModel):
 
 
 def _logprob(value: float | None) -> float:
-    """One whose probability is too small for float32 comes as null, or as the lowest float."""
+    """A probability that is too small for float32 comes as null, or as the lowest float."""
     if value is None or value < -1e30:
         return REMOVED
     if not value <= 1e-3:

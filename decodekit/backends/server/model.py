@@ -18,10 +18,10 @@ from decodekit.results.row import Row
 from decodekit.tokens.prefix import Prefix
 from decodekit.tokens.vocabulary import Vocabulary
 
-# For people, the names of a server's model and of a logged reply's end in these.
+# Suffixes for the displayed name of a server's model, and of the model in a logged reply.
 SERVED, LOGGED = " (on a server)", " (from a reply)"
 _PROBE_ENTRIES = 5
-_PROBE_NOISE = 1e-3  # between two log-probabilities of the same question
+_PROBE_NOISE = 1e-3  # between log-probabilities from two identical requests
 
 
 class ServerModel(Model):
@@ -37,13 +37,13 @@ class ServerModel(Model):
         served: str,
         vocabulary: Vocabulary,
         config: Mapping[str, Any],
-        context: int | None,  # which must also hold the token that a request asks for
+        context: int | None,  # the server's, which must also hold the one generated token
     ) -> None:
         self.served_name = client.redacted(served)
         super().__init__(self.served_name + SERVED, vocabulary, config, context and context - 1)
         self.client, self.served, self.cache = client, served, ReplyCache(self)
         self.most_entries = vocabulary.size  # lowered when the server refuses more
-        self._probed: tuple[Row, str] | None = None  # an answer, and a name for who gave it
+        self._probed: tuple[Row, str] | None = None  # the probe's row, and an id for that model
 
     @property
     def url(self) -> str:
@@ -51,14 +51,14 @@ class ServerModel(Model):
 
     @abstractmethod
     def top(self, ids: Sequence[int], entries: int, afresh: bool = False) -> PartialRow:
-        """The log-probabilities of the likeliest tokens. `afresh` forbids the server's KV cache."""
+        """The log-probabilities of the likeliest tokens. `afresh` bypasses its KV cache."""
 
     def offset(self, ids: Sequence[int], row: Row) -> float | None:
-        """What turns the row's log-probabilities into logits, if the server can be made to say."""
+        """The constant that turns the row's log-probabilities into logits. None if unknown."""
         return None
 
     def identity(self) -> Identity:
-        """Other weights can be deployed under the same name, so one short question is asked."""
+        """Other weights can be deployed under the same name, so a short prompt probes the model."""
         now = self._probe()
         if self._probed is None or self._has_changed(self._probed[0], now):
             self._probed = now, token_hex(16)
@@ -69,7 +69,7 @@ class ServerModel(Model):
         return self.top(ids, min(_PROBE_ENTRIES, self.most_entries), afresh=True)
 
     def _has_changed(self, then: Row, now: Row) -> bool:
-        """A busy server rounds otherwise each time. A second answer shows by how much."""
+        """A busy server rounds differently each time. A second probe measures that noise."""
         if (change := _distance(then, now)) <= _PROBE_NOISE:
             return False
         again = self._probe()

@@ -14,13 +14,13 @@ from decodekit.checks.values import check_ids
 from decodekit.tokens.conventions import Conventions
 from decodekit.tokens.vocabulary import Vocabulary
 
-_REMEMBERED = 256  # texts and chats
+_MAX_CACHED = 256  # texts and chats
 _REQUEST_FIELDS = ("tools", "add_generation_prompt", "continue_final_message", "chat_template")
 _SEPARATOR = "\n"  # between special tokens whose names are asked for together
 
 
-class _Asker:
-    """Asks once for the same text, so that a run that is cached needs no request at all."""
+class _CachedRequests:
+    """Sends each tokenizer request only once, so that a cached run needs none."""
 
     def __init__(self, client: Client, served: str) -> None:
         self.client, self.served = client, served
@@ -33,7 +33,7 @@ class _Asker:
             with self.client.expecting(field):
                 answer = reply[field]
                 values.expect(answer, kind, field)
-            if len(self._answers) >= _REMEMBERED:
+            if len(self._answers) >= _MAX_CACHED:
                 self._answers.clear()
             self._answers[key] = answer
         return answer
@@ -52,22 +52,22 @@ class _Asker:
 class LlamaVocabulary(Vocabulary):
     def __init__(self, client: Client, served: str, size: int, has_chat_template: bool) -> None:
         super().__init__(size)
-        self.has_chat_template, self._ask = has_chat_template, _Asker(client, served)
+        self.has_chat_template, self._ask = has_chat_template, _CachedRequests(client, served)
 
-    def fill(self, pieces: list[bytes]) -> None:
+    def set_pieces(self, pieces: list[bytes]) -> None:
         """Take the pieces from a reply, in which special tokens are empty."""
         special = [token_id for token_id, piece in enumerate(pieces) if not piece]
         gap = self.encode(_SEPARATOR, special_tokens=False)[-1]
         spaced = [token_id for i in special for token_id in (i, gap)]
-        names = self._spell(spaced).split(pieces[gap].decode())[:-1]
+        names = self._detokenize(spaced).split(pieces[gap].decode())[:-1]
         if len(names) != len(special):  # some name holds the separator
-            names = [self._spell([token_id]) for token_id in special]
+            names = [self._detokenize([token_id]) for token_id in special]
         for token_id, name in zip(special, names, strict=True):
             pieces[token_id] = name.encode()
         self._table, self.special_ids = pieces, frozenset(special)
 
-    def learn(self, ends: Sequence[int]) -> None:
-        """Ask now what `diagnose` needs, so that a trace can be made when the server is gone."""
+    def read_conventions(self, ends: Sequence[int]) -> None:
+        """Fetch now what `diagnose` needs, so that a trace can be made when the server is gone."""
 
         def joins(text: str) -> bool:
             return all(self.piece(i).strip() for i in self.encode(text, False)[1:])
@@ -86,7 +86,7 @@ class LlamaVocabulary(Vocabulary):
         model = super().conventions(generation_config)
         return replace(self._conventions, model_eos_ids=model.model_eos_ids, bos_id=model.bos_id)
 
-    def named(self, name: Any) -> int | None:
+    def special_id(self, name: Any) -> int | None:
         return next((i for i in self.special_ids if self.piece(i) == str(name).encode()), None)
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
@@ -112,9 +112,11 @@ class LlamaVocabulary(Vocabulary):
     def render(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None
     ) -> str:
-        return str(self._ask.chat("/apply-template", "prompt", str, **_chat(messages, options)))
+        return str(
+            self._ask.chat("/apply-template", "prompt", str, **_chat_request(messages, options))
+        )
 
-    def _spell(self, ids: list[int]) -> str:
+    def _detokenize(self, ids: list[int]) -> str:
         return str(self._ask("/detokenize", "content", str, tokens=ids))
 
 
@@ -147,7 +149,7 @@ class VllmVocabulary(TokenizerVocabulary):
 
     def __init__(self, tokenizer: Any, size: int, client: Client, served: str) -> None:
         super().__init__(tokenizer, size)
-        self.has_chat_template, self._ask = True, _Asker(client, served)
+        self.has_chat_template, self._ask = True, _CachedRequests(client, served)
 
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         if not special_tokens:
@@ -157,11 +159,11 @@ class VllmVocabulary(TokenizerVocabulary):
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None = None
     ) -> list[int]:
-        body = _chat(messages, ending_options(messages, options or {}))
+        body = _chat_request(messages, ending_options(messages, options or {}))
         return list(self._ask.chat("/tokenize", "tokens", list, **body))
 
 
-def _chat(
+def _chat_request(
     messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """A template's arguments as a request has them: a few beside the messages, the rest apart."""
