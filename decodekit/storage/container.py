@@ -27,7 +27,7 @@ _TENSORS = {  # version -> name -> dtype and dimensions
     3: _SHARED | _PARTIAL,
 }
 
-Parts = Sequence[Tensor]  # of one tensor, which they give when joined along the first axis
+Parts = Sequence[Tensor]  # one tensor, split along its first axis
 
 
 def byte_tensor(data: bytes, dtype: Any = np.uint8) -> Tensor:

@@ -14,11 +14,11 @@ from decodekit.storage.schema import PARTIAL_ROW_2, STEP_1, check_shape, require
 from decodekit.tokens.conventions import Conventions
 
 _SUFFIXES = {" (on a server)": "server", " (from a reply)": "reply"}
-_ASSUMED_SIZE = 2**18  # the least that a reply's vocabulary had, when it was read with no model
+_ASSUMED_SIZE = 2**18  # the least vocabulary size given to a reply that was read with no model
 
 
 def migrated(document: Any, tensors: Mapping[str, Tensor]) -> tuple[Any, Mapping[str, Tensor]]:
-    """A pickle holds no version, so each is known by what it lacks."""
+    """The version is inferred from the fields, because a pickle does not store it."""
     if "top_ids" in tensors:
         document, tensors = _from_version_1(document, tensors)
     if isinstance(document, dict) and "logits_from" not in document:
@@ -53,7 +53,7 @@ def _from_version_2(document: Any, tensors: Mapping[str, Tensor]) -> dict[str, A
         "prompt_count": counted and int(counted[1].replace(",", "")),
         "prompt": document["prompt"] | {"zero_token_types": False},
         "partial_rows": rows,
-        "fingerprint": None,  # it was a digest of a sample, which says nothing against a new one
+        "fingerprint": None,  # it covered only a sample of the weights, so is not comparable
     }
 
 

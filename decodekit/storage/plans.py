@@ -31,7 +31,13 @@ _PARAMETERS: dict[str, Callable[[str, Any], Any]] = {
     "ties": one_of("all", "low", "high"),
     "breaker_ids": lambda name, value: frozenset(token_ids(name, value)),
 }
-_QUIRKS = {*_PARAMETERS, "min_keep"} - {"last_step", "top_k", "no_repeat_ngram_size", "breaker_ids"}
+# The parameters that a preset can set on its stages.
+_PRESET_PARAMETERS = {*_PARAMETERS, "min_keep"} - {
+    "last_step",
+    "top_k",
+    "no_repeat_ngram_size",
+    "breaker_ids",
+}
 
 
 def read_plan(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[Plan, list[str]]:
@@ -48,9 +54,9 @@ def read_plan(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tup
         elif entry["origin"] != DEFAULT:
             notes.append(f"This release has no setting {setting!r:.40}, so a rerun goes without.")
     if name not in PRESETS:
-        name = SavedPreset(name, _rules(document, values, stages))
+        name = SavedPreset(name, _saved_preset(document, values, stages))
         notes.append(f"The preset {name!r:.40} is not registered. It has only this run's stages.")
-    # A setting that came after the file was written had no say in its run.
+    # A setting that is newer than the file gets its neutral value.
     settings = _settings(name, {n: (o.default, DEFAULT) for n, o in OPTIONS.items()} | values)
     check_setting_ids(settings.effective(), vocabulary.size)
     plan = Plan(settings, vocabulary, stages, document["max_steps"], document["limit_reason"])
@@ -70,29 +76,32 @@ def _vocabulary(document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> V
     return ListedVocabulary(size, pieces, document["special_ids"])
 
 
-def _rules(
+def _saved_preset(
     document: Mapping[str, Any], values: Mapping[str, tuple[Any, str]], stages: tuple[Stage, ...]
 ) -> Preset:
-    """As much of a preset as its run shows."""
+    """Rebuild a preset that is not registered, as far as its run shows it."""
     built_in = [s for s in stages if not isinstance(s, Custom) and s.name != "greedy"]
     names = ("stages" if isinstance(s, Custom) else s.name for s in stages if s.name != "greedy")
     order = tuple(dict.fromkeys([*names, "stages"]))
     chosen = {name: value for name, (value, origin) in values.items() if origin != DEFAULT}
-    signed = [name for name, value in chosen.items() if type(value) in (int, float) and value < 0]
+    negative = [name for name, value in chosen.items() if type(value) in (int, float) and value < 0]
     rules = {f.name: bool(document["beam_rules"].get(f.name)) for f in fields(BeamRules)}
+    has_greedy = any(s.name == "greedy" for s in stages)
     return Preset(
         order,
         frozenset(chosen),
         order,
         checks={
             name: Number(whole=type(chosen[name]) is int)
-            for name in signed
+            for name in negative
             if OPTIONS[name].off_at_zero
         },
-        options={s.name: {k: v for k, v in vars(s).items() if k in _QUIRKS} for s in built_in},
+        options={
+            s.name: {k: v for k, v in vars(s).items() if k in _PRESET_PARAMETERS} for s in built_in
+        },
         new_tokens=document["max_steps"],
-        filters_when_greedy=any(s.name == "greedy" for s in stages),
-        zero_temperature_is_greedy=any(s.name == "greedy" for s in stages),
+        filters_when_greedy=has_greedy,
+        zero_temperature_is_greedy=has_greedy,
         beam_rules=BeamRules(**rules),
     )
 
@@ -131,12 +140,12 @@ def _settings(preset: str | None, values: dict[str, tuple[Any, str]]) -> Setting
     values["stages"] = [_custom(stage) for stage in stages or []], origin
     given = {name: value for name, (value, origin) in values.items() if origin == ARGUMENT}
     bare = Settings(preset, **given)
-    then = bare.inherit({name: pair for name, pair in values.items() if name not in given})
+    as_saved = bare.inherit({name: pair for name, pair in values.items() if name not in given})
     # A default is pinned only where this release has another, so that it still yields to a preset.
     return bare.inherit(
         {
             name: (value, origin)
-            for name, (value, origin) in then.inherited.items()
+            for name, (value, origin) in as_saved.inherited.items()
             if origin not in (PRESET, DEFAULT)
             or (value, origin) != (getattr(bare, name), bare.origin(name))
         }

@@ -29,7 +29,7 @@ T = TypeVar("T")
 def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
     document, tensors = migrated(document, tensors)
     check_shape(document, DOCUMENT, "trace")
-    plan, caveats = read_plan(document, tensors)
+    plan, plan_notes = read_plan(document, tensors)
     prompt = read_prompt(document["prompt"], plan.vocabulary.size)
     limits.check("The number of steps", len(document["steps"]), limits.STEPS)
     tree = _Tree(plan, Prefix.root(prompt), document["steps"])
@@ -51,19 +51,19 @@ def unpack(document: Any, tensors: Mapping[str, Tensor]) -> TraceData:
         except (RuntimeError, IndexError, OverflowError, ValueError) as error:
             raise ValueError(f"its stages cannot be replayed ({error}).") from error
     name, engine = document["model_name"], document["engine"]
-    notes = tuple(dict.fromkeys(document["notes"] + caveats))
+    notes = tuple(dict.fromkeys(document["notes"] + plan_notes))
     more = {key: document[key] for key in FACTS}
     facts = ModelFacts(**{key: document["model_facts"][key] for key in MODEL_FACTS})
     check_shape(list(facts.config.values()), [str], "trace.model_facts.config")
     more["identity"] = Identity(document["fingerprint"], document["dtype"], None, facts)
     more["conventions"] = read_conventions(document["conventions"])
     more["draft_rounds"] = tuple(
-        _round(each, plan, len(steps)) for each in document["draft_rounds"]
+        _draft_round(each, plan, len(steps)) for each in document["draft_rounds"]
     )
     return TraceData(plan, prompt, steps, sequences, name, engine, notes, **more)
 
 
-def _round(stored: Mapping[str, Any], plan: Plan, steps: int) -> DraftRound:
+def _draft_round(stored: Mapping[str, Any], plan: Plan, steps: int) -> DraftRound:
     ids, target, draft = (tuple(stored[k]) for k in ("token_ids", "target_probs", "draft_probs"))
     check_ids("a draft", ids, plan.vocabulary.size)
     is_sound = stored["accepted"] <= len(ids) == len(target) == len(draft)
@@ -72,7 +72,7 @@ def _round(stored: Mapping[str, Any], plan: Plan, steps: int) -> DraftRound:
 
 
 class _Tree:
-    """Each step's rows continue the candidates that the step before it kept."""
+    """Rebuilds the prefixes. Each step's rows continue the candidates that the last step kept."""
 
     def __init__(self, plan: Plan, root: Prefix, steps: list[dict[str, Any]]) -> None:
         self.root, settings = root, plan.settings
@@ -96,8 +96,8 @@ class _Tree:
             parents = _select(list(rows), [c["row"] for c in step["candidates"]], "row")
             before = [_candidate(*pair) for pair in zip(parents, step["candidates"], strict=True)]
             if beams:
-                lineless = settings.stochastic_beams or all(c.fate == "pruned" for c in before)
-                whole = before and (lineless or step["line"] is not None)
+                needs_no_line = settings.stochastic_beams or all(c.fate == "pruned" for c in before)
+                whole = before and (needs_no_line or step["line"] is not None)
             else:
                 whole = [c.parent for c in before if c.fate != "pruned"] == list(range(count))
             require(whole, f"the candidates of step {t} are incomplete")

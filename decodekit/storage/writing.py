@@ -50,9 +50,9 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
         "steps": [tables.step(step) for step in trace.steps],
         "sequences": tables.refer(trace.sequences),
         "outcomes": tables.outcomes,
-        "partial_rows": list(map(_facts, tables.partial)),
+        "partial_rows": list(map(_partial_row, tables.partial)),
     }
-    shown = range(size) if tables.exact else _shown(trace, tables.partial)
+    shown = range(size) if tables.whole else _shown_ids(trace, tables.partial)
     pieces = (
         list(map(trace.vocabulary.piece, shown)) if len(shown) < size else trace.vocabulary.pieces
     )
@@ -60,19 +60,19 @@ def pack(trace: TraceData) -> tuple[dict[str, Any], dict[str, Parts]]:
         "piece_ids": [torch.tensor(shown, dtype=torch.int32)],
         "piece_bytes": [byte_tensor(b"".join(pieces))],
         "piece_ends": [torch.tensor(list(accumulate(map(len, pieces))), dtype=torch.long)],
-        "logits": [row.scores().float()[None] for row in tables.exact]
+        "logits": [row.scores().float()[None] for row in tables.whole]
         or [torch.empty(0, size).float()],
         "partial_ids": [byte_tensor(b"".join(r.packed_ids for r in tables.partial), "i4")],
         "partial_values": [byte_tensor(b"".join(r.packed_values for r in tables.partial), "f4")],
     }
 
 
-def _shown(trace: TraceData, rows: list[PartialRow]) -> list[int]:
-    """The tokens that a trace with no whole row can name."""
+def _shown_ids(trace: TraceData, rows: list[PartialRow]) -> list[int]:
+    """The ids whose pieces are saved when a trace has no whole row: all that it can display."""
     ids = {*trace.prompt.ids, *trace.prompt.padded(), *trace.vocabulary.special_ids}
     ids.update(trace.conventions.model_eos_ids)
     ids.update(*(named for _, named in setting_ids(trace.settings.effective())))
-    # The cure for a ban that was evaded names the other tokens that spell its text.
+    # The suggestion for an evaded ban lists the other tokens that spell its text.
     texts = [trace.vocabulary.spell(sequence.token_ids) for sequence in trace.sequences]
     for word in banned_words(trace.settings, trace.vocabulary):
         if any(word in text for text in texts):
@@ -84,7 +84,7 @@ def _shown(trace: TraceData, rows: list[PartialRow]) -> list[int]:
     return sorted(i for i in ids if i < trace.vocabulary.size)
 
 
-def _facts(row: PartialRow) -> dict[str, Any]:
+def _partial_row(row: PartialRow) -> dict[str, Any]:
     return {
         **{name: getattr(row, name) for name in ("entries", "tail", "ceiling", "is_logprobs")},
         "alive": None if math.isnan(row.alive) else int(row.alive),
@@ -119,7 +119,7 @@ class _Tables:
     """What steps share: rows of logits, and finished sequences. Each is stored once."""
 
     def __init__(self, trace: TraceData) -> None:
-        self.exact: list[Row] = []
+        self.whole: list[Row] = []
         self.partial: list[PartialRow] = []
         self.outcomes: list[dict[str, Any]] = []
         self._stored: dict[int, int] = {}  # an object's id -> its index in its table
@@ -175,7 +175,7 @@ class _Tables:
     def _rows(self, rows: tuple[Row, ...]) -> list[int]:
         for row in rows:
             if id(row) not in self._stored:
-                table: list[Any] = self.exact if row.is_whole else self.partial
+                table: list[Any] = self.whole if row.is_whole else self.partial
                 self._stored[id(row)] = len(table)
                 table.append(row)
         return [self._stored[id(row)] for row in rows]
