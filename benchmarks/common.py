@@ -27,9 +27,7 @@ def laps(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, li
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(1 + rounds):
         for name, side in sides.items():
-            start = perf_counter()
-            side()
-            times[name].append(perf_counter() - start)
+            times[name].append(seconds_for(side))
     return {name: seconds[1:] for name, seconds in times.items()}  # the first warms up
 
 
@@ -38,7 +36,15 @@ def race(sides: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str
     return {name: median(seconds) for name, seconds in laps(sides, rounds).items()}
 
 
+def seconds_for(work: Callable[[], object]) -> float:
+    start = perf_counter()
+    work()
+    return perf_counter() - start
+
+
 def timed(function: Callable[..., Any], spent: list[float]) -> Callable[..., Any]:
+    """`function`, but each call adds its seconds to `spent`."""
+
     def call(*arguments: Any) -> Any:
         start = perf_counter()
         result = function(*arguments)
@@ -56,6 +62,11 @@ def table(title: str, *columns: str) -> None:
 
 def row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def short(name: str) -> str:
+    """A hub name without its owner."""
+    return name.partition("/")[2]
 
 
 def ms(seconds: float) -> str:

@@ -1,9 +1,8 @@
 """Work on a long conversation in bfloat16, against calling `generate` after each change."""
 
-from collections.abc import Callable
 from functools import partial
 from statistics import mean
-from time import perf_counter, sleep
+from time import sleep
 from typing import Any
 
 from benchmarks import common as c
@@ -28,12 +27,6 @@ def conversation(tokenizer: Any) -> list[dict[str, str]]:
     return chat + question
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = perf_counter()
-    work()
-    return perf_counter() - start
-
-
 def run() -> None:
     model: Any = c.ours(MODEL, dtype="bfloat16")
     chat, settings = conversation(model.tokenizer), START | c.LENGTH
@@ -41,13 +34,13 @@ def run() -> None:
         chat, add_generation_prompt=True, return_tensors="pt"
     )
     # Every call of `generate` reads the whole prompt, so one stands for all.
-    base = seconds(partial(model.module.generate, **inputs, **settings))
+    base = c.seconds_for(partial(model.module.generate, **inputs, **settings))
     explorer = explore(model, chat, seed=0, **settings)
-    first = seconds(explorer.wait)
+    first = c.seconds_for(explorer.wait)
 
     def wait_for(**changes: Any) -> float:
         sleep(1)
-        waited = seconds(lambda: (explorer.set(**changes), explorer.wait()))
+        waited = c.seconds_for(lambda: (explorer.set(**changes), explorer.wait()))
         assert explorer.error is None
         return waited
 
@@ -62,7 +55,7 @@ def run() -> None:
     waits["a new turn"] = [wait_for(prompt=longer, forced_token_ids=None)]
     explorer.close()
     waits["all changes"] = [wait for kind in waits.values() for wait in kind]
-    title = f"{MODEL.partition('/')[2]} in bfloat16, {inputs['input_ids'].shape[1]:,} tokens"
+    title = f"{c.short(MODEL)} in bfloat16, {inputs['input_ids'].shape[1]:,} tokens"
     c.table(title, "", "count", "`generate`", "mean wait")
     for kind, times in ({"the first reply": [first]} | waits).items():
         c.row(kind, len(times), c.ms(base), c.versus(base, mean(times)))

@@ -32,7 +32,7 @@ class Case:
     trace: dk.Trace
     kind: str | None = None  # None for a healthy call
     variant: str = ""
-    repaired: dk.Trace | None = None  # the call as its message says, where no rerun can cure it
+    repaired: dk.Trace | None = None  # the corrected call, for a fault that no rerun can cure
 
 
 def recorded(
@@ -53,11 +53,16 @@ def recorded(
 
 
 def changed(
-    kind: str, variant: str, faulty: list[dk.Trace], healthy: list[dk.Trace], outside: bool = False
+    kind: str,
+    variant: str,
+    faulty: list[dk.Trace],
+    healthy: list[dk.Trace],
+    needs_new_call: bool = False,
 ) -> Iterator[Case]:
-    for trace, twin in zip(faulty, healthy, strict=False):
-        if trace.token_ids != twin.token_ids:
-            yield Case(trace, kind, variant, twin if outside else None)
+    """A case for each fault that changed the text. `needs_new_call`: no rerun can cure it."""
+    for trace, original in zip(faulty, healthy, strict=False):
+        if trace.token_ids != original.token_ids:
+            yield Case(trace, kind, variant, original if needs_new_call else None)
 
 
 def base_cases(name: str, half: int) -> Iterator[Case]:
@@ -85,8 +90,8 @@ def base_cases(name: str, half: int) -> Iterator[Case]:
     marked = call([form.format(r) for form, r in zip(forms, requests, strict=False)])
     yield from changed("chat_template", "on a base model", marked, asked)
     wrong = recorded(model, AutoTokenizer.from_pretrained(BASES[name]), prose[:4])
-    yield from changed("tokenizer_mismatch", "", wrong, plain, outside=True)
-    yield from changed("non_finite", "", overflowing(name, prose[:3]), plain, outside=True)
+    yield from changed("tokenizer_mismatch", "", wrong, plain, needs_new_call=True)
+    yield from changed("non_finite", "", overflowing(name, prose[:3]), plain, needs_new_call=True)
     for setting, value in (("repetition_penalty", 1.5), ("no_repeat_ngram_size", 3)):
         yield from changed("overruled", setting, call(structured, **{setting: value}), copying)
     yield from evasions(tokenizer, plain[:6])

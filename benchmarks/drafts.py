@@ -46,5 +46,5 @@ def run() -> None:
             )
             tokens = sum(len(trace.steps) for trace in recording.traces)
             seen = tokens / sum(len(trace.draft_rounds) for trace in recording.traces)
-            names = (name.partition("/")[2] for name in (target, draft))
+            names = map(c.short, (target, draft))
             c.row(*names, temperature, *(f"{x:.2f}" for x in (predicted, seen, along)))

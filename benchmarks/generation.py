@@ -56,7 +56,7 @@ def sixteen_bits() -> None:
         "32 sampled tokens, bfloat16", "model", "`generate`", "default backend", "the same bits"
     )
     is_same = torch.equal(torch.cat(ours), torch.cat(theirs))
-    c.row(c.SMOL.partition("/")[2], c.ms(base), c.versus(base, own), "yes" if is_same else "no")
+    c.row(c.short(c.SMOL), c.ms(base), c.versus(base, own), "yes" if is_same else "no")
 
 
 def run() -> None:
@@ -65,7 +65,7 @@ def run() -> None:
     c.table("32 new tokens, float32, empty cache, full trace", "model", "", *columns, ratios)
     for name in (c.DISTILGPT2, c.SMOL):
         for case in CASES:
-            compare(name.partition("/")[2], name, case, rounds=5)
+            compare(c.short(name), name, case, rounds=5)
     tokenizer = c.theirs(c.SMOL)[1]
     with TemporaryDirectory() as folder:
         torch.manual_seed(0)

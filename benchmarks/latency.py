@@ -9,7 +9,7 @@ from benchmarks import common as c
 from benchmarks.tour import START
 from tests.browser.lab import Notebook, chromium, find_chromium, serve
 
-MOVES, PAUSE = 40, 4_000  # milliseconds
+MOVES, PAUSE_MS = 40, 4_000
 SLIDERS = ("temperature", "top_k", "top_p", "repetition_penalty")
 _OPEN = f"""from decodekit_widgets import explore
 explorer = explore(seed=0, **{START | c.LENGTH})
@@ -46,7 +46,7 @@ def after_pauses(lab: Notebook) -> list[dict[str, float]]:
     """Any of four sliders, in either direction."""
     rng, moves = random.Random(0), []
     for _ in range(MOVES):
-        lab.page.wait_for_timeout(PAUSE)
+        lab.page.wait_for_timeout(PAUSE_MS)
         moves.append(press(lab, rng.choice(SLIDERS), rng.random() < 0.5, whole=True))
     return moves
 

@@ -14,12 +14,24 @@ SIZE = 151_936
 STAGES = ("import", "generate", "save", "load", "diagnose", "compare", "score")
 
 
+def peak_mib() -> float:
+    """This process's peak resident memory so far."""
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
+
+
+def in_new_process(module: str, *arguments: object) -> str:
+    """What the module prints."""
+    # Linux starts a process's peak at its parent's, so a small shell stands in between.
+    command = ["sh", "-c", '"$0" -m "$@"; exit', sys.executable, module, *map(str, arguments)]
+    return subprocess.check_output(command, text=True).strip()
+
+
 def peaks(tokens: int, path: Path) -> None:
     """Print the process's peak so far after each stage. Every result stays alive."""
 
     def report() -> None:
-        unit = 2**20 if sys.platform == "darwin" else 2**10
-        print(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit:,.0f}", flush=True)
+        print(f"{peak_mib():,.0f}", flush=True)
 
     report()
     zipf = -1.1 * torch.arange(1.0, SIZE + 1).log()
@@ -43,9 +55,7 @@ def run() -> None:
 
     c.table(f"Peak process memory in MiB, {SIZE:,}-token vocabulary", "tokens", *STAGES)
     for tokens in (400, 4_000):
-        # Linux starts a process's peak at its parent's, so a small shell stands in between.
-        command = ["sh", "-c", '"$0" -m benchmarks.memory "$1"; exit', sys.executable, str(tokens)]
-        c.row(f"{tokens:,}", *subprocess.check_output(command, text=True).split())
+        c.row(f"{tokens:,}", *in_new_process("benchmarks.memory", tokens).split())
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def llama_server() -> None:
 
 def report(engine: str, name: str, case: str, sides: dict[str, Any]) -> None:
     base, *times = c.race(sides, 3).values()
-    c.row(engine, name.partition("/")[2], case, c.ms(base), *(c.versus(base, t) for t in times))
+    c.row(engine, c.short(name), case, c.ms(base), *(c.versus(base, t) for t in times))
 
 
 def run() -> None:

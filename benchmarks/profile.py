@@ -52,4 +52,4 @@ def run() -> None:
             del times[4]  # ONNX Runtime's products cannot be timed from here
             times.append(median(on_cached_logits(models[0], settings) for _ in range(5)))
             cells = (f"{seconds * 1e3:.1f} ms" if seconds else "not packed" for seconds in times)
-            c.row(name.partition("/")[2], case, *cells)
+            c.row(c.short(name), case, *cells)

@@ -1,8 +1,6 @@
 """What is read again, and what long prompts and large vocabularies cost. The weights are random."""
 
 import random
-import resource
-import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +14,7 @@ import transformers as tf
 
 import decodekit as dk
 from benchmarks import common as c
+from benchmarks.memory import in_new_process, peak_mib
 from decodekit_widgets import explore
 
 PROMPT, PREFIXES, WIDE = 2_000, 400, 262_144
@@ -23,7 +22,7 @@ _SHAPE = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "num_h
 _SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2**15}
 _SHAPE |= {"initializer_range": 0.3, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 KINDS = {
-    "full attention": partial(tf.LlamaConfig),
+    "full attention": tf.LlamaConfig,
     "a window of 512": partial(tf.MistralConfig, sliding_window=512),
     "a window of 4,096": partial(tf.MistralConfig, sliding_window=4096),
     "hybrid": partial(tf.Lfm2Config, layer_types=["conv", "full_attention"]),
@@ -42,7 +41,7 @@ def words(count: int, seed: int = 0) -> list[int]:
 
 @contextmanager
 def counted() -> Iterator[list[int]]:
-    """The tokens of each pass. A hook would make the model forget what it has read."""
+    """The tokens of each pass. Counting with a hook would switch off the caches."""
     passes, embed = [], torch.nn.functional.embedding
 
     def counting(ids: torch.Tensor, *arguments: Any) -> torch.Tensor:
@@ -73,24 +72,22 @@ def _reading() -> None:
 
 
 def growth(length: int, before: str) -> float:
-    """Of this process's peak, in MiB."""
-    model, unit = built("full attention"), 2**20 if sys.platform == "darwin" else 2**10
+    """The MiB by which a long prompt raises this process's peak memory."""
+    model = built("full attention")
     dk.generate(model, words(20, seed=1), max_new_tokens=2)
     if before == BEFORE[0]:
         model.clear_cache()
-    start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start = peak_mib()
     prompts = [words(length), *[words(5, seed=2)] * (before == BEFORE[2])]
     dk.generate_batch(model, prompts, max_new_tokens=2)
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start) / unit
+    return peak_mib() - start
 
 
 def _memory() -> None:
     c.table("Growth of the process for a long prompt, in MiB", "tokens", *BEFORE)
     for length in (8_000, 32_000):
-        # Linux starts a process's peak at its parent's, so a small shell stands in between.
-        command = ["sh", "-c", '"$0" -m benchmarks.reuse "$@"; exit', sys.executable, str(length)]
-        peaks = (subprocess.check_output([*command, before], text=True) for before in BEFORE)
-        c.row(f"{length:,}", *map(str.strip, peaks))
+        peaks = (in_new_process("benchmarks.reuse", length, before) for before in BEFORE)
+        c.row(f"{length:,}", *peaks)
 
 
 def _bands() -> None:

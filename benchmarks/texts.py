@@ -36,4 +36,4 @@ def run() -> None:
                     split += own == ids[: len(ids) - (sample.finish_reason == "eos")]
                     texts, found = texts + 1, found + (trace.token_ids == ids)
                     passes += model.forward_calls - calls
-            c.row(name.partition("/")[2], label, texts, split, found, f"{passes / texts:.1f}")
+            c.row(c.short(name), label, texts, split, found, f"{passes / texts:.1f}")

@@ -1,5 +1,6 @@
 """One-notch slider moves, out and back, against calling `generate` for each."""
 
+from functools import partial
 from statistics import mean
 from time import perf_counter, sleep
 from typing import Any
@@ -26,12 +27,8 @@ MOVES = [
 
 def their_waits(name: str, prompt: str) -> list[float]:
     """Every tenth move stands for the rest, because the work is the same for all."""
-    waits = []
-    for slider, value in MOVES[::10]:
-        start = perf_counter()
-        c.their_generate(name, prompt, **START | c.LENGTH | {slider: value})
-        waits.append(perf_counter() - start)
-    return waits
+    generate = partial(c.their_generate, name, prompt, **START | c.LENGTH)
+    return [c.seconds_for(partial(generate, **{slider: value})) for slider, value in MOVES[::10]]
 
 
 def our_moves(name: str, prompt: str, look_ahead: bool) -> list[tuple[float, bool]]:
@@ -41,7 +38,7 @@ def our_moves(name: str, prompt: str, look_ahead: bool) -> list[tuple[float, boo
     explorer: Any = explore(model, prompt, seed=0, look_ahead=look_ahead, **START, **c.LENGTH)
     explorer.wait()
     for slider, value in MOVES:
-        if look_ahead:  # without it, nothing that a move waits for happens in a pause
+        if look_ahead:  # without it, a pause would change nothing
             sleep(1)
         start = perf_counter()
         explorer.controls[slider].value = value
@@ -66,4 +63,4 @@ def run() -> None:
         for moves in sides.values():
             waits, free = zip(*moves, strict=True)
             cells += [c.versus(mean(base), mean(waits)), sum(free)]
-        c.row(name.partition("/")[2], len(sides[True]), c.ms(mean(base)), *cells)
+        c.row(c.short(name), len(sides[True]), c.ms(mean(base)), *cells)
