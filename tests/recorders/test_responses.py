@@ -177,6 +177,8 @@ def test_a_loop_is_diagnosed():
 @pytest.mark.filterwarnings("error", "ignore:Deprecated in traitlets 4.1, use the instance")
 @pytest.mark.parametrize("name", ["llama.json", "llama_emoji.json"])
 def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):
+    from driving import exported_html
+
     from decodekit_widgets import export_html, show
 
     trace = dk.from_response(REPLIES / name)
@@ -194,7 +196,7 @@ def test_a_trace_is_saved_plotted_diagnosed_and_shown(name, tmp_path):
         viewer.close()
         export_html(shown, tmp_path / "page.html")
         last = trace.vocabulary.label(trace.token_ids[-1])
-        assert last in (tmp_path / "page.html").read_text("utf-8")
+        assert last in exported_html(tmp_path / "page.html")
 
 
 def changed(change):
