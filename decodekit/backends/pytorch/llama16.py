@@ -21,7 +21,7 @@ class DecodeStep16:
         model = generator.model
         self._embed, self._rope = model.embed_tokens, model.rotary_emb
         self._norm, self._head = _norm(model.norm), _linear(generator.lm_head)
-        self._layers = [_Layer(layer, index) for index, layer in enumerate(model.layers)]
+        self._layers = [_Layer16(layer, index) for index, layer in enumerate(model.layers)]
 
     def takes(self, feed: Feed) -> bool:
         """One token of one row. For prompts and batches, the matmuls take most of the time."""
@@ -37,7 +37,7 @@ class DecodeStep16:
         return self._head(self._norm(x))[None]
 
 
-class _Layer:
+class _Layer16:
     def __init__(self, layer: Any, index: int) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         self._attention, self._names = attention, ((index, "keys"), (index, "values"))
