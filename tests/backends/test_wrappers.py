@@ -100,6 +100,22 @@ def test_an_activated_lora_starts_at_its_invocation():
     assert_same(dk.load(hf), hf, atol=1e-4)
 
 
+@pytest.mark.parametrize("prompt", [PROMPT, [1, 7]], ids=["invoked", "not invoked"])
+def test_an_invocation_in_the_reply_does_not_start_an_activated_lora(prompt):
+    config = ADAPTERS["lora"](task_type="CAUSAL_LM", alora_invocation_tokens=[9, 11])
+    hf, reply = peft.get_peft_model(tiny("llama"), config).eval(), [4, 9, 11, 6, 6, 6, 6, 6]
+    ids, logits = theirs(
+        hf, prompt, prefix_allowed_tokens_fn=lambda _, ids: [reply[len(ids) - len(prompt)]]
+    )
+    assert ids == reply
+    for trace in (
+        dk.generate(dk.load(hf), prompt, forced_token_ids=reply, **SHORT),
+        dk.generate_batch(dk.load(hf), [prompt, [3, *PROMPT]], forced_token_ids=reply, **SHORT)[0],
+    ):
+        ours = torch.cat([step.logits for step in trace.steps])
+        torch.testing.assert_close(ours, logits, atol=1e-4, rtol=0)
+
+
 def test_virtual_tokens_use_up_context_while_they_are_in_force():
     hf = adapted("prefix", tiny("gpt2"))
     model = dk.load(hf)

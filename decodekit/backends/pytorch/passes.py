@@ -83,6 +83,8 @@ class Passes:
         if "logits_to_keep" in self._accepts:
             inputs["logits_to_keep"] = feed.keep
         uncached = wrappers.reads_whole_text(self._peft)
+        if uncached:
+            inputs |= wrappers.alora_inputs(self._peft, [text.prefix for text in feed.texts])
         positions.rewind_ropes(self.ropes, self.device)
         output = (self._peft if uncached else self._generator)(**inputs, return_dict=True)
         positions.rewind_ropes(self.ropes, self.device)

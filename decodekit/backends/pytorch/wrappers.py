@@ -1,11 +1,14 @@
 """What PEFT and torch.compile put around the transformers model that really generates."""
 
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationMixin
+
+from decodekit.tokens.prefix import Prefix
 
 # What a PEFT layer's output depends on, besides its weights.
 _SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
@@ -44,6 +47,23 @@ def reads_whole_text(peft: Any) -> bool:
         getattr(config, "alora_invocation_tokens", None) or config.peft_type == "XLORA"
         for config in peft.peft_config.values()
     )
+
+
+def alora_inputs(peft: Any, prefixes: Sequence[Prefix]) -> dict[str, Any]:
+    """How far from each row's end an aLoRA starts to act. Empty for other adapters.
+
+    As in `generate`, only the prompt can invoke it. PEFT's `forward` would search the reply too.
+    """
+    if not getattr(getattr(peft, "active_peft_config", None), "alora_invocation_tokens", None):
+        return {}
+    from peft.tuners.lora.variants import calculate_alora_offsets
+
+    offsets = []
+    for prefix in prefixes:
+        prompt = torch.tensor([prefix.prompt.ids])
+        [offset] = calculate_alora_offsets(peft.peft_config, peft.active_adapter, prompt)
+        offsets.append(None if offset is None else offset + prefix.position)
+    return {"alora_offsets": offsets}
 
 
 def virtual_tokens(peft: Any) -> int:
