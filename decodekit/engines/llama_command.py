@@ -55,6 +55,8 @@ def read_command(text: str) -> dict[str, Any]:
     while rest:
         word = rest.pop()
         is_llamas = word != ";" and (is_llamas or bool(_PROGRAM_WORD.search(word)))
+        if not is_llamas and _PROGRAM.search(word):  # in quotes, as after `bash -c` or `ssh host`
+            request |= read_command(word)
         flag, has_value, value = word.partition("=")
         name = flag.lstrip("-").replace("-", "_") if is_llamas and _FLAG.match(flag) else ""
         if name == "ignore_eos":

@@ -163,6 +163,21 @@ def test_on_a_phone_the_sliders_stay_in_reach_of_the_table(scheme, colour, opene
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
+def test_a_move_marks_the_first_change_of_each_sample(opened, tmp_path):
+    trace = dk.generate(toy(eos=None), [1], num_return_sequences=3, max_new_tokens=6, seed=0)
+    page = opened(export_html(trace, tmp_path / "lesson.html", {"seed": [0, 1]}))
+    move(page, "seed", 1)
+    expect(page.locator(".dk-ribbon .dk-change")).to_have_count(3)
+
+
+def test_a_comparison_fits_a_phone(opened, tmp_path):
+    tokens = [f" lighthouse{i}" for i in range(12)]
+    trace = dk.generate(toy(eos=None, tokens=tokens), [1], max_new_tokens=6, seed=0)
+    path = export_html(dk.compare(trace, {"top_k": 1}), tmp_path / "page.html")
+    table = opened(path, viewport={"width": 360, "height": 640}).locator(".dk-table")
+    assert table.evaluate("(box) => box.scrollWidth - box.clientWidth") == 0
+
+
 def test_with_no_script_the_opening_text_and_table_are_there(opened, tmp_path):
     trace = dk.generate(toy(eos=None, tokens=WORDS), [1], max_new_tokens=4, seed=0)
     page = opened(export_html(trace, tmp_path / "a.html", ["seed"]), java_script_enabled=False)

@@ -313,6 +313,7 @@ def test_huge_and_deeply_nested_input_is_refused_quickly(tmp_path):
         'C:\\llama\\llama-server.exe ^\n --temp 0.3 `\n --top-k 7 -n 9 --reverse-prompt "User:"',
         "--temp 0.3 --top-k 7 -n 9 -r User:",
         "llama-cli --temp 0.3 --top-k 7 -n 9 -r User: | head -n 20",
+        """ssh -l me host "bash -c 'llama-server --temp 0.3 --top-k 7 -n 9 -r User:'" -n""",
         "cmake --build . -j 8 && srun -s x ./llama-server --temp 0.3 --top-k 7 -n 9 -r User:",
         "llama-server -r User: -n 9 --top-k 7 --temp 0.3; python eval.py --temperature 1",
         "llama-server --temp 0.3 --top-k 7 -n 9 -r User: &\ncurl -s localhost",

@@ -352,3 +352,8 @@ def test_whatever_a_field_holds_the_line_is_skipped_or_opens():
     for line in lines:
         with suppress(ValueError):
             dk.from_response(line)
+
+
+def test_a_loop_is_quoted_from_the_start_of_a_word():
+    log = dk.read_log([{"prompt": "He said", "response": " it was late." + " It was late." * 4}])
+    assert log.summary().message["loop"].startswith("“·It·was·late.” comes 4 times")

@@ -11,6 +11,7 @@ from helpers import constant, tiny, toy
 from mock_server import serving, tokenizer
 
 import decodekit as dk
+from decodekit.tokens.vocabulary import Vocabulary
 from decodekit_widgets import export_html, show
 from decodekit_widgets.views import page
 from decodekit_widgets.views.scene import Focus, Scene
@@ -137,15 +138,39 @@ def test_listed_values_keep_their_order_and_open_at_the_nearest(path):
     }
 
 
-def test_a_menu_of_chats_starts_at_the_traces_own(path):
-    chats = [chat("w3", "w4 w5"), chat("w3", "w6")]
-    export_html(dk.generate(chatty(), chats[1], **SETTINGS), path, {"prompt": chats})
-    options = re.findall(r'<option value="\d"( selected)?>(.*?)</option>', path.read_text("utf-8"))
-    assert options == [("", "w4 w5 ⇒ "), (" selected", "w6 ⇒ ")]
-    export_html(
-        dk.generate(chatty(), chats[1], **SETTINGS), path, {"prompt": [chat("w4", "w6"), chats[1]]}
-    )
-    assert '<option value="1" selected>2. w6 ⇒ </option>' in path.read_text("utf-8")
+LONG = "w3 w4 " * 30
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "entries"),
+    [
+        ("prompt", [chat("w4", "w6"), chat("w3", "w6")], ["w4 ⇒ w6", "w3 ⇒ w6"]),
+        ("prompt", [LONG + "w5", LONG + "w6"], ["…w4 w3 w4 w3 w4 w5", "…w4 w3 w4 w3 w4 w6"]),
+        ("prompt", ["w5", "w5 w3"], ["w5", "w5 w3"]),
+        ("stop_strings", [None, ["w9"]], ["off", "['w9']"]),
+        ("stop_strings", ["w9", "w9 "], ["1. w9", "2. w9 "]),
+        ("logit_bias", [{3: 1}, {4: 1}], ["{3: 1}", "{4: 1}"]),
+        ("do_sample", [False, True], ["False", "True"]),
+    ],
+)
+def test_a_menu_shows_what_differs_and_starts_at_the_traces_own(name, values, entries, path):
+    trace = dk.generate(chatty(), "w3", seed=0, max_new_tokens=1).rerun(**{name: values[1]})
+    html = export_html(trace, path, {name: values}).read_text("utf-8")
+    options = re.findall(r'<option value="\d"( selected)?>(.*?)</option>', html)
+    assert [(bool(is_on), Page(text).text) for is_on, text in options] == [
+        (False, entries[0]),
+        (True, entries[1]),
+    ]
+
+
+def test_a_pasted_text_is_said_to_be_replaced_and_whole_characters_stay_whole(path):
+    model = dk.FunctionModel(lambda ids: [0.0, 0.0, 0.0], 3)
+    model.vocabulary = Vocabulary(3, ["👨\u200d👩".encode(), b"\xd7", b"\x94"])
+    with pytest.warns(UserWarning, match="the original may not be among them"):
+        export_html(dk.from_text(model, "👨\u200d👩ה", "ה"), path, {"seed": [0]})
+    view = exported_views(path)["0"]
+    assert '<span class="dk-prompt">👨\u200d👩ה</span>' in view["overview"]
+    assert "👩ה</code>" in view["details"]["0:0"]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +178,8 @@ def test_a_menu_of_chats_starts_at_the_traces_own(path):
     [
         ({"top_k": range(40), "seed": range(40), "min_keep": [0, 1]}, r"40 × 40 × 2\) is 3,200; "),
         ({"seed": range(100), "max_new_tokens": [300]}, "100 positions need 30,000 tables.*20,000"),
-        ({"seed": itertools.count()}, "seed has too many entries"),
+        ({"seed": itertools.count()}, "seed has too many values; the limit is 2,000"),
+        ({"seed": range(10**7)}, "seed has 10,000,000 values; the limit is 2,000"),
         ({"temperature": []}, "temperature has no values"),
         ({"temperature": [1, -1]}, "At temperature=-1: temperature must be a number, at least 0"),
         ({"temprature": [1]}, "Did you mean 'temperature'"),
@@ -185,6 +211,17 @@ def test_sliders_need_a_model_and_a_run(path):
         export_html(replace(run(), model=None), path, ["seed"])
     with pytest.raises(ValueError, match="A comparison is exported without sliders"):
         export_html(dk.compare(run(), {"top_k": 2}), path, ["seed"])
+    with pytest.raises(ValueError, match=r"Export one, such as log\[0\]"):
+        export_html(dk.read_log([{"prompt": "a", "response": "b"}]), path)
+
+
+def test_a_comparison_of_two_precisions_names_both(path):
+    model = dk.load(tiny("llama"))
+    half = model.in_dtype("bfloat16")
+    model.name = half.name = "/secret/mine/"
+    text = words(export_html(dk.compare(run(half), model), path).read_text("utf-8"))
+    assert "mine in bfloat16" in text
+    assert "mine → mine (float32)" in text
 
 
 def test_an_interrupt_leaves_the_old_file_and_nothing_else(path):

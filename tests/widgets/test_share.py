@@ -10,6 +10,7 @@ from mock_server import serving, tokenizer
 
 import decodekit as dk
 from decodekit_widgets import explore, export_html
+from decodekit_widgets.session.sharing import typed_sliders
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,18 @@ def test_a_file_that_exists_takes_a_second_press_and_a_refusal_is_shown(folder):
     assert "exists" in shared(explorer)
     explorer.controls["share_file"].value = "nowhere/page.html"
     assert "there is no folder" in shared(explorer)
+    explorer.close()
+
+
+def test_the_boxes_take_the_sliders_labels_and_any_name_becomes_that_of_a_page(folder):
+    (folder / "work.ipynb").write_text("mine")
+    explorer = opened(max_new_tokens=1)
+    explorer.controls["share_file"].value = "work.ipynb"
+    assert "Type names only" in shared(explorer, "temperature=0.5,1")
+    assert shared(explorer, "None").startswith("Wrote work.ipynb.html")
+    assert (folder / "work.ipynb").read_text() == "mine"
+    typed = typed_sliders("Repetition  penalty, top-k, seed Recency.alpha,")
+    assert typed == ["repetition_penalty", "top_k", "seed", "Recency.alpha"]
     explorer.close()
 
 

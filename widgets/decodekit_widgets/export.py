@@ -8,8 +8,10 @@ from typing import Any
 from warnings import warn
 
 from decodekit.analysis.compare import Comparison
+from decodekit.analysis.fidelity.report import ModelReport
 from decodekit.analysis.futures.tree import Futures
 from decodekit.checks.values import flag
+from decodekit.recorders.logs.log import Log
 from decodekit.trace import Trace
 from decodekit_widgets.lesson.page import Lesson
 from decodekit_widgets.viewer import Viewer
@@ -34,6 +36,9 @@ def export_html(
     from tqdm.auto import tqdm
 
     quiet = not flag("progress", progress)
+    if isinstance(trace, ModelReport | Log):
+        one = "report.open(0), its worst step" if isinstance(trace, ModelReport) else "log[0]"
+        raise ValueError(f"A page holds one run or comparison. Export one, such as {one}.")
     if isinstance(trace, Viewer):
         scene, focus, usual = trace._on_show()
     else:
@@ -47,7 +52,8 @@ def export_html(
         ) as bar,
     ):
         for done in work:
-            bar.update(done - bar.n)
+            if done > bar.n:
+                bar.update(done - bar.n)
     for message in lesson.warnings:
         warn(message, stacklevel=2)
     return Path(path).expanduser()

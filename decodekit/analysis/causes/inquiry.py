@@ -97,10 +97,8 @@ class Inquiry:
             return None
         a, b = self.a.prompt, self.side.prompt
         counts = self.a.prompt_count, self.side.trace and self.side.trace.prompt_count
-        own, other = (
-            count or len(p.source or p.ids) for count, p in zip(counts, (a, b), strict=True)
-        )
-        ids = [list(p.source or p.ids) for p in (a, b)]
+        own, other = (count or len(p.input_ids) for count, p in zip(counts, (a, b), strict=True))
+        ids = [list(p.input_ids) for p in (a, b)]
         if all(ids) and (own, other) == tuple(map(len, ids)) and ids[0] != ids[1]:
             at = len(commonprefix(ids))  # noqa: RUF071
             texts = [

@@ -183,12 +183,12 @@ def _prompt_counts(
     prompt: Prompt, model: Model, given: Any, settings: Settings
 ) -> tuple[int, int] | None:
     """The lengths of `prompt` and of the model's own encoding of `given`, if the two differ."""
-    count = len(prompt.source or prompt.ids)
+    count = len(prompt.input_ids)
     try:
         own = _encoded(model, given, settings)
     except ValueError:  # as with no chat template
         return count, 0
-    return None if own == prompt else (count, len(own.source or own.ids))
+    return None if own == prompt else (count, len(own.input_ids))
 
 
 def _has_entries(reply: Trace) -> bool:

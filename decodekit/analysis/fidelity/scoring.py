@@ -81,7 +81,7 @@ class _Tally:
                 f"The reference has NaN or infinite logits at step {len(self.figures)}."
             )
         tops = [_top(a), None if is_broken[1] else _top(b)]
-        prompt = () if self.figures else self.case.prompt.source or self.case.prompt.ids
+        prompt = () if self.figures else self.case.prompt.input_ids
         used = (*prompt, token_id, *(i for i in tops if i is not None))
         check_tokenizers(reference, candidate, used)
         picks = [self._pick(token_id, at, row) for at, row in enumerate(rows)]

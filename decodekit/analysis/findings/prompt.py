@@ -118,7 +118,7 @@ def trailing_space(facts: Evidence) -> Finding | None:
 
 def unknown_tokens(facts: Evidence) -> Finding | None:
     prompt, vocabulary = facts.trace.prompt, facts.trace.vocabulary
-    ids = prompt.source or prompt.ids
+    ids = prompt.input_ids
     unknown = {i for i in vocabulary.special_ids.intersection(ids) if vocabulary.piece(i) in _UNK}
     known = facts.trace.conventions
     unknown -= {known.pad_id, known.bos_id, *known.model_eos_ids}  # it can have a second job

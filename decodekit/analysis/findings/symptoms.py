@@ -88,7 +88,11 @@ def leaked_markup(w: Written) -> Symptom | None:
 def loop(w: Written) -> Symptom | None:
     if not (found := find_repeat(w.text, w.finish_reason not in _ENDED)):
         return None
-    phrase = shortened(visible(found.phrase.encode()), 60)
+    phrase = found.phrase
+    if found.is_exact and (phrase[-1] + phrase[0]).isalpha():  # its start is inside a word
+        head, space, tail = phrase.rpartition(" ")
+        phrase = space + tail + head
+    phrase = shortened(visible(phrase.encode()), 60)
     how = (
         "comes {} times in a row"
         if found.is_exact

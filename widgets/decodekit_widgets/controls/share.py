@@ -1,8 +1,8 @@
 """Share: save what is on show as one page, with sliders that need no kernel."""
 
-import re
 from contextlib import closing
 from pathlib import Path
+from time import monotonic
 
 import ipywidgets as w
 
@@ -11,9 +11,11 @@ from decodekit_widgets.controls.files import FileGroup
 from decodekit_widgets.lesson.page import Lesson
 from decodekit_widgets.panel import Board, hint, row
 from decodekit_widgets.session.session import Session
-from decodekit_widgets.session.sharing import scene_to_share, usual_sliders
+from decodekit_widgets.session.sharing import scene_to_share, typed_sliders, usual_sliders
 from decodekit_widgets.session.shown import explain
 from decodekit_widgets.session.worker import Job, Worker
+
+_ENOUGH_TO_TELL = 0.2  # of the positions, before the time that is left is estimated
 
 
 class Share(FileGroup):
@@ -48,7 +50,8 @@ class Share(FileGroup):
             return self.say("Stopped. Nothing was written.")
         try:
             name, scene = self.file_name(), scene_to_share(self.session)
-            sliders = re.findall(r"[^,\s]+", self._sliders.value.replace("-", "_"))
+            name += "" if name.lower().endswith((".html", ".htm")) else ".html"
+            sliders = typed_sliders(self._sliders.value)
             lesson = Lesson(scene, self.session.shown.focus, sliders)
             if not self.may_write(name, (self.session.state, sliders), "it"):
                 return None
@@ -58,14 +61,18 @@ class Share(FileGroup):
         return self.worker.submit(self._write(lesson, name))
 
     def _write(self, lesson: Lesson, name: str) -> Job:
-        reported = None
+        reported, started = None, monotonic()
         try:
             with closing(lesson.write(name)) as work:
                 for done in work:
                     with self.session.lock:
                         if done != reported and self._lesson is lesson:
-                            reported, of = done, plural(lesson.total, "position")
-                            self.say(f"{done} of {of}", progress=done / lesson.total)
+                            reported, share = done, done / lesson.total
+                            news = f"{done} of {plural(lesson.total, 'position')}"
+                            if share > _ENOUGH_TO_TELL:
+                                left = (monotonic() - started) * (1 / share - 1)
+                                news += f", about {left:.0f} s left"
+                            self.say(news, progress=share)
                     yield None
             size = Path(name).expanduser().stat().st_size / 1e6
             message = f"Wrote {name} ({size:.1f} MB). Open it in any browser."

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import cached_property
+from itertools import islice, product
 from typing import Any
 
 from decodekit.checks import limits
 from decodekit.checks.values import expect, plain, several
-from decodekit.checks.wording import number, shortened
+from decodekit.checks.wording import shortened
 from decodekit.config.no_effect import inert_settings
 from decodekit.config.options import OPTIONS
 from decodekit.config.plan import Plan, switched_on
 from decodekit.loop import Run
 from decodekit.trace import Trace
+from decodekit_widgets.lesson.axes import Axis, make_axis, value_in
 from decodekit_widgets.lesson.notches import thinned, usual_values
-from decodekit_widgets.views.labels import label_of
-from decodekit_widgets.views.ribbon import prompt_tail
 
 POSITIONS, TABLES = 2_000, 20_000  # the limits of one page
 # Where the notches are ours to choose, they stay within a minute or two on a small model.
@@ -28,26 +27,6 @@ _MOST_NOTCHES, _FEWEST_NOTCHES = 21, 3
 Position = tuple[int, ...]  # a notch of each slider
 
 
-@dataclass(frozen=True)
-class Axis:
-    """One slider or menu. Its name is a keyword of `trace.rerun`."""
-
-    name: str
-    texts: list[str]  # its values, as the page writes them
-    start: int
-    is_menu: bool
-
-    @property
-    def label(self) -> str:
-        return label_of(self.name)
-
-    @property
-    def help(self) -> str:
-        if self.name == "seed":
-            return "The random numbers. They stay the same while the other sliders move."
-        return OPTIONS[self.name].help if self.name in OPTIONS else ""
-
-
 class Grid:
     def __init__(self, trace: Trace, values: Mapping[str, list[Any]]) -> None:
         """Every position is checked here, so that a bad one fails before any is computed."""
@@ -55,8 +34,17 @@ class Grid:
         shape = " × ".join(f"{len(notches):,}" for notches in values.values())
         limits.check(f"The number of positions ({shape})", _size(values), POSITIONS)
         self.positions = list(product(*(range(len(notches)) for notches in values.values())))
-        self._plans = [self.start(position).plan for position in self.positions]
-        self.axes = [_axis(trace, name, notches) for name, notches in values.items()]
+        runs = zip(self.positions, map(self.start, self.positions), strict=True)
+        self._runs = {position: (run.plan, run.prompt) for position, run in runs}
+        self._plans = [plan for plan, _ in self._runs.values()]
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        axes = []
+        for place, (name, given) in enumerate(self._values.items()):
+            along = {position[place]: run for position, run in self._runs.items()}
+            axes.append(make_axis(self.trace, name, given, list(along.values())))
+        return axes
 
     @property
     def tables(self) -> int:
@@ -74,7 +62,9 @@ class Grid:
         try:
             return self.trace.start(**changes)
         except ValueError as error:
-            where = ", ".join(f"{name}={value!r:.40}" for name, value in changes.items())
+            where = ", ".join(
+                f"{name}={shortened(repr(value), 40)}" for name, value in changes.items()
+            )
             raise ValueError(f"At {where}: {error}") from None
 
     def check_size(self) -> None:
@@ -109,7 +99,9 @@ def make_grid(trace: Trace, sliders: Any) -> Grid:
 def _candidates(trace: Trace, values: dict[str, list[Any]], ours: list[str]) -> Iterator[Grid]:
     """The grids of a usual size, finest first, and then the coarsest whatever its size."""
     for count in range(_MOST_NOTCHES if ours else _FEWEST_NOTCHES, _FEWEST_NOTCHES - 1, -1):
-        fewer = values | {n: thinned(n, values[n], count, _own(trace, n)) for n in ours}
+        fewer = values | {
+            n: thinned(n, values[n], count, value_in(n, trace.plan, trace.prompt)) for n in ours
+        }
         if count == _FEWEST_NOTCHES:
             yield Grid(trace, fewer)
         elif (
@@ -124,8 +116,11 @@ def _size(values: Mapping[str, list[Any]]) -> int:
 
 
 def _listed(name: str, given: Any) -> list[Any]:
-    values = [plain(value) for value in several(f"The slider {name}", given)]
-    limits.check(f"The number of values of {name}", len(values), POSITIONS)
+    is_one = isinstance(given, str | Mapping) or not isinstance(plain(given), Iterable)
+    values = list(map(plain, [given] if is_one else islice(given, POSITIONS + 1)))
+    if len(values) > POSITIONS:
+        count = f"{len(given):,}" if isinstance(given, Sized) else "too many"
+        raise ValueError(f"The slider {name} has {count} values; the limit is {POSITIONS:,}.")
     if not values:
         raise ValueError(f"The slider {name} has no values.")
     if name == "seed" and None in values:
@@ -148,43 +143,6 @@ def _usual(trace: Trace, name: str) -> list[Any]:
     if errors and len(values) < 2:
         raise errors[0]
     return values
-
-
-def _own(trace: Trace, name: str) -> Any:
-    if name == "max_new_tokens":
-        return trace.plan.max_steps
-    return trace.prompt if name == "prompt" else getattr(trace.settings, name)
-
-
-def _axis(trace: Trace, name: str, values: list[Any]) -> Axis:
-    """It starts at the trace's own value, or else at the nearest."""
-    own, comparable = _own(trace, name), values
-    if name == "prompt":
-        comparable = [trace.start(prompt=value).prompt for value in values]
-        texts = [prompt_tail(prompt, trace.vocabulary) for prompt in comparable]
-    else:
-        texts = [_written(name, value) for value in values]
-    if len(set(texts)) < len(texts):  # as with chats that differ only in their system message
-        texts = [f"{count}. {text}" for count, text in enumerate(texts, 1)]
-
-    def distance(value: Any) -> float:
-        if _is_number(value) and _is_number(own):
-            return abs(value - own)
-        return 0 if value == own else math.inf
-
-    distances = list(map(distance, comparable))
-    is_menu = name == "preset" or not all(_is_number(value) or value is None for value in values)
-    return Axis(name, texts, distances.index(min(distances)), is_menu)
-
-
-def _written(name: str, value: Any) -> str:
-    if value is None or (name in ("top_k", "no_repeat_ngram_size") and value == 0):
-        return "none" if name == "preset" else "off"
-    return number(value, ".7g") if isinstance(value, float) else shortened(str(value), 60)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _always_inert(name: str, plans: list[Plan]) -> str | None:

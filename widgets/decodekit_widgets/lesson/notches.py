@@ -29,7 +29,9 @@ def usual_values(name: str, settings: Settings) -> list[Any]:
         return list(_USUAL[name])
     if slider := (SLIDERS | own_sliders(settings)).get(name):
         return notches(slider)
-    raise ValueError(f"{name} has no usual values. List them: sliders={{{name!r}: [..., ...]}}.")
+    raise ValueError(
+        f"{name} has no usual values. List them: export_html(..., sliders={{{name!r}: [...]}})."
+    )
 
 
 def thinned(name: str, values: list[float], count: int, own: Any) -> list[float]:

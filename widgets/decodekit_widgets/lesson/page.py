@@ -87,8 +87,8 @@ class Lesson:
     def _draw_positions(self, grid: Grid) -> Iterator[None]:
         model, mismatch = grid.trace.require_model("A page"), grid.trace.model_mismatch()
         notices: tuple[str, ...] = (mismatch,) if mismatch else ()
-        if is_foreign_draw(grid.trace):
-            notices += (f"The random numbers here are decodekit's, not {grid.trace.engine}'s.",)
+        if is_foreign_draw(grid.trace) or grid.trace.is_secondhand:
+            notices += ("These texts are generated anew, so the original may not be among them.",)
         self.warnings += notices
         positions = iter(grid.positions)
         for runs in batched(map(grid.start, grid.positions), _fits):
@@ -147,6 +147,7 @@ class Lesson:
 
     def _add_view(self, key: str, scene: Scene, focus: Focus, details: dict[str, int]) -> None:
         trace, add = scene.trace, self._contents.add
+        self._title = self._title or f"decodekit: {trace.model_name}"
         prompt = page.whole_prompt(trace, unfolded=not scene.has_sliders)
         self._contents.views[key] = View(
             add(page.status_line(scene, focus, Status()) + prompt),
@@ -158,13 +159,13 @@ class Lesson:
     def _html(self) -> Markup:
         """The opening view is also there as plain HTML, for a preview that runs no script."""
         contents, pick = self._contents, self._first_pick
-        view, name = contents.views[self._opening], public(self._scene).trace.model_name
+        view = contents.views[self._opening]
         fragments = {"summary": view.summary, "overview": view.overview, "origins": view.origins}
         if (detail := view.details.get(pick.rpartition(":")[0])) is not None:
             fragments["detail"] = detail
         return render(
             "lesson",
-            title=self._title or f"decodekit: {name}",
+            title=self._title,
             paragraphs=[part for part in re.split(r"\n\s*\n", self._text.strip()) if part],
             axes=self._grid.axes if self._grid else [],
             parts={part: Markup(contents.html(number)) for part, number in fragments.items()},

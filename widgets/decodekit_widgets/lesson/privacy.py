@@ -33,7 +33,8 @@ def public(scene: Scene) -> Scene:
 def _short_name(name: str) -> str:
     if _ADDRESS.match(name):
         return "a served model"
-    return re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+    # A remark such as " (bfloat16)" may follow the path.
+    return re.split(r"[/\\]", re.sub(r"[/\\]+( \([\w ]+\))?$", r"\1", name))[-1]
 
 
 def _public_trace(trace: Trace, names: Mapping[str, str]) -> Trace:

@@ -17,7 +17,6 @@ from decodekit_widgets.session.shown import Shown, explain
 from decodekit_widgets.state.keywords import read_keywords
 from decodekit_widgets.state.state import BEAMS, FORK, State
 from decodekit_widgets.views.futures import read_ids
-from decodekit_widgets.views.labels import label_of
 
 
 def click(session: Session, action: str, argument: str) -> None:
@@ -99,7 +98,7 @@ def type_into(session: Session, box: str, text: str) -> None:
             else:
                 state = form.state.with_settings(knobs.typed(box, text))
         except Exception as error:  # a user's stage may refuse a number in any way
-            problem = explain(error).replace(box, label_of(box), 1)
+            problem = explain(error).replace(box, knobs.label_of(box), 1)
             session.form = form.with_draft(box, Draft(text, problem))
             session.refuse("")
         else:

@@ -14,7 +14,7 @@ from decodekit.stages import STAGES
 from decodekit_widgets.state.own_stages import own_sliders
 from decodekit_widgets.state.rules import RULES
 from decodekit_widgets.state.state import FORK, NEW_TOKENS
-from decodekit_widgets.views.labels import CONTROLS, Menu, label_of
+from decodekit_widgets.views.labels import CONTROLS, Menu
 
 SLIDERS = {name: spec for name, spec in CONTROLS.items() if isinstance(spec, Slider)}
 BEAM = ("num_beams", "length_penalty", "early_stopping", "stochastic_beams")
@@ -98,6 +98,10 @@ def typed(box: str, text: str) -> dict[str, Any]:
         box,
         _read_number(label_of(box), text, box in SLIDERS and isinstance(SLIDERS[box].step, int)),
     )
+
+
+def label_of(name: str) -> str:
+    return SLIDERS[name].label if name in SLIDERS else name
 
 
 def notches(spec: Slider) -> list[float]:

@@ -25,6 +25,18 @@ def scene_to_share(session: Session) -> Scene:
     return replace(scene, trace=scene.trace.with_model(model))
 
 
+def typed_sliders(text: str) -> list[str]:
+    """Settings by their names, or as their sliders are labelled."""
+    if "=" in text or "[" in text:
+        raise ValueError("Type names only. To choose the values, call export_html(explorer, ...).")
+    by_label = {slider.label.lower(): name for name, slider in knobs.SLIDERS.items()}
+    names = []
+    for item in (" ".join(part.split()) for part in text.split(",")):
+        if item.lower() != "none":
+            names += by_label.get(item.lower(), item).split()
+    return names
+
+
 def usual_sliders(session: Session) -> list[str]:
     """The one that was moved last, then those that are on, and then the classic ones.
 

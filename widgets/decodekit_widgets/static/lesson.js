@@ -20,6 +20,9 @@ function unpack(packed) {
 /** @type {(chip: HTMLElement | undefined) => string | undefined} */
 const tokenOf = (chip) => chip?.dataset.pick?.split(":")[2];
 
+/** @type {(chip: HTMLElement) => HTMLElement} */
+const copyOf = (chip) => /** @type {HTMLElement} */ (chip.cloneNode(true));
+
 /**
  * Mark the first token that a move changed, and put the old text under the new one.
  * @type {(box: Element | undefined, old: HTMLElement[], chips: HTMLElement[]) => string} in words
@@ -125,10 +128,14 @@ export async function openLesson(page, opening, packed) {
   }
 
   async function move() {
-    const old = chips().map((chip) => /** @type {HTMLElement} */ (chip.cloneNode(true)));
+    const [old, before] = [lanes().map((row) => row.map(copyOf)), chips().map(copyOf)];
     sliders.forEach(writeValue);
     await show(sliders.map((slider) => slider.value).join());
-    announce(markChange(all(page, "[data-before]")[0], old, chips()));
+    // Beams change places, so only samples can each be set against their old text.
+    if (page.querySelector(".dk-ribbon")) {
+      for (const [i, row] of lanes().entries()) markChange(undefined, old[i] ?? row, row);
+    }
+    announce(markChange(all(page, "[data-before]")[0], before, chips()));
   }
 
   for (const slider of sliders) slider.addEventListener("input", move);

@@ -20,7 +20,7 @@ def beams(scene: Scene, focus: Focus, whole: bool = False) -> Markup:
     listed = ranked if whole else ranked[:_OUTCOMES]
     return render(
         "outcomes",
-        prompt=prompt_tail(trace.prompt, trace.vocabulary),
+        prompt=prompt_tail(trace),
         outcomes=[(s, _chips(trace, s, True), arithmetic(trace, s, places)) for s in listed],
         unlisted=len(ranked) - len(listed),
         greedy=scene.greedy and _greedy(ranked, scene.greedy),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from decodekit.results.step import TokenSummary
 from decodekit.tokens.vocabulary import Vocabulary, visible
 
+_AS_WRITTEN = " \n\t\u200c\u200d"  # the last two shape Persian words and emoji
 PIVOT = "pivot"  # a shade that only a scene with pivots has
 BY_PART = {"by_message": "message", "by_sentence": "sentence"}  # shades that need an explorer
 SHADES = {  # name -> its label in the menu, and what more orange means
@@ -38,7 +39,7 @@ def marked(text: str) -> str:
 
 def readable(text: str) -> str:
     """As it would be printed, but for characters that would not be seen."""
-    return "".join(c if c in " \n\t" or c.isprintable() else marked(c) for c in text)
+    return "".join(c if c in _AS_WRITTEN or c.isprintable() else marked(c) for c in text)
 
 
 def one_line(text: str) -> str:

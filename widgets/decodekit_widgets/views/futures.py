@@ -37,7 +37,7 @@ def futures(scene: Scene, focus: Focus) -> Markup:
     masses: dict[tuple[str, bool], float] = defaultdict(float)  # by text, and whether it was cut
     for row in (r for r in tree.rows if r.branch.prefix.output()[: len(start)] == start):
         masses[text_of(row), _is_cut(row)] += row.prob
-    prompt = prompt_tail(scene.trace.prompt, tree.plan.vocabulary)
+    prompt = prompt_tail(scene.trace)
     return render(
         "futures",
         prompt=prompt if len(prompt) <= _PROMPT else f"…{prompt[-_PROMPT:]}",

@@ -57,11 +57,6 @@ _LITERALS = {"True": True, "False": False, "None": None}
 _LISTED = 4  # tokens
 
 
-def label_of(name: str) -> str:
-    """What the control of a setting is called. One with no control keeps its name."""
-    return _LABELS.get(name, name)
-
-
 def in_words(message: str) -> str:
     """A message, with "no-repeat n-gram 2" for "no_repeat_ngram_size=2"."""
 

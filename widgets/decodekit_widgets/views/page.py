@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from decodekit.trace import Trace
 from decodekit_widgets.views.beams import beams
+from decodekit_widgets.views.chips import spell
 from decodekit_widgets.views.cuts import cuts
 from decodekit_widgets.views.drafts import drafts
 from decodekit_widgets.views.effects import prompt_effects
@@ -81,13 +82,13 @@ def detail(scene: Scene, focus: Focus, selection: Selection | None) -> Markup:
 
 def _step_detail(scene: Scene, focus: Focus, selection: Selection) -> Markup:
     d = selection.step.distribution(selection.row, selection.plan)
-    label = scene.trace.vocabulary.label
     ids = selection.step.prefixes[selection.row].ids()
+    spelled = spell(scene.trace.vocabulary, ids[-_CONTEXT:])
     return render(
         "detail",
         selection=selection,
         several=len(scene.trace.sequences) > 1,
-        context=("…" if len(ids) > _CONTEXT else "") + "".join(map(label, ids[-_CONTEXT:])),
+        context=("…" if len(ids) > _CONTEXT else "") + "".join(text for text, _ in spelled),
         table=table(scene, selection, d, focus),
         cuts=cuts(d),
     )

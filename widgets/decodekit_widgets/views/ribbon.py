@@ -10,7 +10,6 @@ from decodekit.analysis.attribute import Effects
 from decodekit.analysis.replay import is_foreign_draw
 from decodekit.checks.wording import figure
 from decodekit.results.step import TokenSummary
-from decodekit.tokens.prefix import Prompt
 from decodekit.tokens.vocabulary import Vocabulary
 from decodekit.trace import Trace
 from decodekit_widgets.views.chips import (
@@ -54,9 +53,10 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
     ]
     shared = min(len(old), len(trace.sequences[sample].token_ids)) if change is None else change
     before_from = max(shared - _BEFORE_CHANGE, 0)
+    engine = "another engine" if trace.is_secondhand else trace.engine  # a reply names only an API
     return render(
         "ribbon",
-        prompt=prompt_tail(trace.prompt, trace.vocabulary),
+        prompt=prompt_tail(trace),
         lines=lines,
         unlisted=len(trace.sequences) - len(lines),
         shading=SHADES[focus.shade][1],
@@ -66,7 +66,7 @@ def ribbon(scene: Scene, focus: Focus, every_sample: bool = False) -> Markup:
         editable=scene.editable,
         is_forked=bool(trace.settings.forced_token_ids),
         has_sliders=scene.has_sliders,
-        drawn_by=is_foreign_draw(trace) and trace.engine,
+        drawn_by=is_foreign_draw(trace) and engine,
         running=not scene.ended,
     )
 
@@ -75,16 +75,15 @@ def prompt_text(trace: Trace) -> str:
     return trace.vocabulary.spell(trace.prompt_ids).decode(errors="replace")
 
 
-def prompt_tail(prompt: Prompt, vocabulary: Vocabulary) -> str:
+def prompt_tail(trace: Trace) -> str:
     """The words that lead into the output, on one line. An arrow follows what is answered."""
-    ids = prompt.input_ids
-    tail = ids[-_PROMPT_TAIL:]
+    prompt, tail = trace.prompt, trace.prompt_ids[-_PROMPT_TAIL:]
     last = prompt.given[-1] if prompt.given else None
     if isinstance(last, Mapping) and isinstance(last.get("content"), str):
         text, is_answered = last["content"], last["role"] != "assistant"
     else:
-        text, is_answered = vocabulary.spell(tail).decode(errors="replace"), prompt.source
-        text = "…" * (len(tail) < len(ids)) + text
+        text, is_answered = trace.vocabulary.spell(tail).decode(errors="replace"), prompt.source
+        text = "…" * (len(tail) < len(trace.prompt_ids)) + text
     text = "…" * (len(text) > _PROMPT_TAIL) + one_line(text[-_PROMPT_TAIL:])
     return text + " ⇒ " * bool(is_answered)
 

@@ -54,7 +54,7 @@ def versus(comparison: Comparison, editable: bool) -> Markup:
     raw, differences = [s.raw_divergence for s in steps], _differences(comparison)
     return render(
         "versus",
-        prompt=prompt_tail(a.prompt, a.vocabulary),
+        prompt=prompt_tail(a),
         items=chips,
         text_b=_text_b(comparison),
         has_b=bool(comparison.b),
