@@ -21,6 +21,7 @@ from unittest.mock import Mock
 import ipywidgets
 
 output = sys.modules["google.colab.output"] = Mock()
+output._widgets._installed_url = "manager.js"  # anywidget puts it into each output's metadata
 sys.modules["google.colab"] = Mock(output=output, __spec__=Mock())
 own_state = ipywidgets.Widget.get_state
 

@@ -52,14 +52,14 @@ def main(folder, width="1400"):
             return lab.run_all()
 
         lab = run("01-explore.ipynb")
-        lab.execute("explorer.set(temperature=0.95, min_p=0.02)")
-        expect(lab.view.locator(".dk-change").first).to_be_visible()
+        lab.execute("explorer.set(top_p=0.8)")
+        expect(lab.view.locator("[data-keep=findings]")).to_contain_text("Tried")
         lab.settled()
         lab.view.locator(".dk-ribbon .dk-change").click()
         capture(lab, folder / "sampling.png")
 
         lab.tab("Compare")
-        lab.execute("explorer.set(temperature=1.3, top_k=0, min_p=0, max_new_tokens=10)")
+        lab.execute("explorer.set(temperature=1.3, top_k=0, top_p=0.9, max_new_tokens=10)")
         lab.control("preset_b").locator("select").select_option("llama.cpp")
         expect(lab.view.locator("[data-keep=findings]")).to_contain_text("llama.cpp")
         lab.execute("explorer.wait()")
@@ -70,6 +70,7 @@ def main(folder, width="1400"):
         lab.tab("Beams")
         expect(lab.view.locator(".dk-lattice")).to_be_visible()
         lab.execute("explorer.set(eos_token_id=13, max_new_tokens=14, no_repeat_ngram_size=2)")
+        lab.execute("explorer.wait()")
         lab.control("follow").locator("input").fill(" a young woman")
         lab.page.keyboard.press("Enter")
         expect(lab.view.locator(".dk-follow .dk-badge")).to_be_visible()
@@ -90,13 +91,13 @@ def main(folder, width="1400"):
         expect(lab.view.locator(".dk-effects th code")).to_contain_text("blue")
         capture(lab, folder / "attribution.png")
 
-        page = browser.new_page(viewport={"width": 1280, "height": 900}, device_scale_factor=1.25)
+        page = browser.new_page(viewport={"width": 1280, "height": 980}, device_scale_factor=1.25)
         page.goto(LESSON.as_uri())
         page.locator("[name=temperature]:enabled").press("ArrowRight")
         page.locator(".dk-ribbon .dk-change").click()
         page.mouse.move(0, 0)
         page.evaluate("document.activeElement.blur()")
-        page.screenshot(path=folder / "lesson.png", full_page=True)
+        page.screenshot(path=folder / "lesson.png")
 
 
 if __name__ == "__main__":
