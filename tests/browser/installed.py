@@ -60,6 +60,6 @@ def tour(lab):
     lab.control("share_sliders").locator("input").fill("seed")
     lab.control("share").click()
     expect(lab.view.locator(".dk-part-shared")).to_contain_text("Wrote lesson.html")
-    lab.execute("import os; os.remove('lesson.html')")
+    lab.path.with_name("lesson.html").unlink()
     expect(lab.page.locator("[data-mime-type$=stderr], .output_stderr")).to_have_count(0)
     lab.page.close()
