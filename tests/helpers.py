@@ -55,11 +55,22 @@ def tiny(kind, dtype=torch.float32, seed=0):
         return auto.from_config(config, dtype=dtype).eval()
 
 
+def is_older_than(version):
+    return Version(tf.__version__) < Version(version)
+
+
 def oracle_since(version, fault):
     """Marks a comparison with a `generate` that is wrong before this version of transformers."""
-    is_older = Version(tf.__version__) < Version(version)
     reason = f"Before transformers {version}, {fault}."
-    return pytest.mark.xfail(is_older, reason=reason, raises=AssertionError, strict=True)
+    return pytest.mark.xfail(
+        is_older_than(version), reason=reason, raises=AssertionError, strict=True
+    )
+
+
+needs_ensemble = pytest.mark.skipif(
+    not hasattr(tf.GenerationConfig(), "assistant_ensemble_weight"),
+    reason="This version of transformers has no assistant_ensemble_weight.",
+)
 
 
 def reference(hf_model, ids, **settings):

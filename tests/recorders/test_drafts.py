@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import constant, tiny, toy
+from helpers import constant, is_older_than, needs_ensemble, tiny, toy
 
 import decodekit as dk
 
@@ -48,6 +48,8 @@ def drafting(hf, how):
 def test_a_greedy_trace_is_the_plain_calls(kind, how, settings):
     hf = tiny(kind)
     plain, trace = recorded(hf, **settings), recorded(hf, **settings, **drafting(hf, how))
+    if len(trace.token_ids) > 16 and is_older_than("5.17"):
+        pytest.xfail("In transformers 5.5 to 5.13, prompt lookup can pass the length limit.")
     assert (trace.token_ids, trace.finish_reason) == (plain.token_ids, plain.finish_reason)
     assert (trace.stages, plain.drafts().empty) == (plain.stages, True)
     for a, b in zip(trace.steps, plain.steps, strict=True):
@@ -59,6 +61,8 @@ def test_a_greedy_trace_is_the_plain_calls(kind, how, settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["model", "lookup"])
 def test_the_drafts_have_their_rounds_verdicts_and_both_probabilities(how, tmp_path):
+    if how == "lookup" and is_older_than("5.13"):
+        pytest.skip("Before transformers 5.13, prompt lookup fails without an EOS id.")
     hf, passes = tiny("llama"), []
     arguments = drafting(hf, how) | {"do_sample": True, "temperature": 0.7, "top_k": 20}
     hf.lm_head.register_forward_hook(lambda *_: passes.append(1))
@@ -122,6 +126,7 @@ def test_a_processor_whose_state_the_drafts_advance_is_named_and_not_taken_for_r
 
 
 @pytest.mark.slow
+@needs_ensemble
 def test_a_mode_that_cannot_be_recorded_is_named_before_the_model_runs(recwarn):
     hf, seen = tiny("llama"), []
     arguments = {"assistant_model": draft_of(hf), "assistant_ensemble_weight": 0.5}

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import transformers as tf
-from helpers import DISTILGPT2, tiny
+from helpers import DISTILGPT2, needs_ensemble, tiny
 
 import decodekit as dk
 from decodekit.recorders.transformers.replay import Replay
@@ -271,18 +271,22 @@ def mixed():
     return {"assistant_model": tiny("gpt2", seed=1), "assistant_ensemble_weight": 0.5}
 
 
+def custom():
+    return {"custom_generate": lambda model, ids, **more: ids + 1}
+
+
 def test_a_warning_that_is_made_an_error_waits_for_the_end_of_the_block(hf_model):
     with warnings.catch_warnings(action="error", category=UserWarning):  # noqa: SIM117
-        with pytest.raises(UserWarning, match="ensemble"), dk.record(hf_model):
-            output = hf_model.generate(IDS, max_new_tokens=3, **mixed())
-    assert torch.equal(output, hf_model.generate(IDS, max_new_tokens=3, **mixed()))
+        with pytest.raises(UserWarning, match="custom_generate"), dk.record(hf_model):
+            output = hf_model.generate(IDS, max_new_tokens=3, **custom())
+    assert torch.equal(output, hf_model.generate(IDS, max_new_tokens=3, **custom()))
 
 
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
-        (mixed, "assistant_ensemble_weight"),
-        (lambda: {"custom_generate": lambda model, ids, **more: ids + 1}, "custom_generate"),
+        pytest.param(mixed, "assistant_ensemble_weight", marks=needs_ensemble),
+        (custom, "custom_generate"),
     ],
 )
 def test_an_unsupported_mode_runs_as_usual_and_says_that_it_has_no_trace(hf_model, call, reason):
@@ -299,15 +303,16 @@ def test_continuous_batching_runs_as_usual_and_is_named(method):
     hf_model, config = tiny("llama"), tf.GenerationConfig(max_new_tokens=3, eos_token_id=2)
     small = tf.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
     call = {"generation_config": config, "continuous_batching_config": small}
-    with pytest.warns(UserWarning, match="continuous batching"), dk.record(hf_model) as recording:
+
+    def run():
         if method == "generate":
-            ids = (
-                hf_model.generate(IDS, cache_implementation="paged", **call).flatten()[4:].tolist()
-            )
-        else:
-            (result,) = hf_model.generate_batch(IDS.tolist(), **call).values()
-            ids = result.generated_tokens
-    assert ids == hf_model.generate(IDS, max_new_tokens=3)[0, 4:].tolist()
+            return hf_model.generate(IDS, cache_implementation="paged", **call).tolist()
+        (result,) = hf_model.generate_batch(IDS.tolist(), **call).values()
+        return result.generated_tokens
+
+    with pytest.warns(UserWarning, match="continuous batching"), dk.record(hf_model) as recording:
+        ids = run()
+    assert ids == run() != []
     assert recording.traces == []
     assert recording.notes == ["A call was not recorded: continuous batching is not supported."]
 

@@ -78,5 +78,6 @@ def _linear(layer: Any) -> Callable[[Tensor], Tensor]:
 
 
 def _norm(layer: Any) -> Callable[[Tensor], Tensor]:
+    """In float32, because torch 2.6 would round epsilon to the input's 16 bits."""
     gains, epsilon = layer.weight, layer.variance_epsilon
-    return lambda x: torch.rms_norm(x, gains.shape, None, epsilon).mul_(gains)
+    return lambda x: torch.rms_norm(x.float(), gains.shape, None, epsilon).to(x.dtype).mul_(gains)

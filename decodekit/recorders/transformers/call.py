@@ -112,9 +112,11 @@ class RunningCall:
 
     def close_step(self, input_ids: Tensor, stops: Tensor) -> None:
         if self.round:
-            *earlier, last = self.verified
-            for observed in (*earlier, replace(last, stops=stops.tolist())):
-                self.pending = observed
+            # Some versions of transformers also ask about a draft, before any step is verified.
+            verified, self.verified = self.verified, []
+            for observed in verified:
+                is_last = observed is verified[-1]
+                self.pending = replace(observed, stops=stops.tolist()) if is_last else observed
                 self._advance(None)
             return
         assert self.logits is not None
