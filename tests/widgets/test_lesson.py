@@ -87,6 +87,13 @@ def test_every_position_holds_the_text_and_the_tables_of_a_rerun(settings, slide
     assert_holds_reruns(export_html(trace, path, sliders), trace, sliders)
 
 
+@pytest.mark.filterwarnings("ignore:These texts are generated anew")
+def test_a_text_with_no_seed_has_the_same_noise_at_every_position(path):
+    trace = dk.from_text(toy(eos=None, tokens=list("abcdefghijkl")), "bc", "def")
+    sliders = {"temperature": [0.9, 1.0], "max_new_tokens": [6]}
+    assert_holds_reruns(export_html(trace, path, sliders), trace, sliders)
+
+
 def test_a_16_bit_model_has_the_numbers_of_a_fresh_run(path):
     sliders = {"temperature": [0.5, 1.0, 1.5], "seed": [0, 1]}
     export_html(run(dk.load(tiny("llama", torch.bfloat16))), path, sliders)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from functools import cached_property
 from itertools import islice, product
 from typing import Any
@@ -91,24 +91,24 @@ def make_grid(trace: Trace, sliders: Any) -> Grid:
         expect(name, str, "the name of a setting in sliders")
     given = sliders if isinstance(sliders, Mapping) else dict.fromkeys(names)
     values = {n: _usual(trace, n) if v is None else _listed(n, v) for n, v in given.items()}
-    grid = next(_candidates(trace, values, [name for name in given if given[name] is None]))
+    grid = _finest(trace, values, [name for name in given if given[name] is None])
     grid.check_size()
     return grid
 
 
-def _candidates(trace: Trace, values: dict[str, list[Any]], ours: list[str]) -> Iterator[Grid]:
-    """The grids of a usual size, finest first, and then the coarsest whatever its size."""
-    for count in range(_MOST_NOTCHES if ours else _FEWEST_NOTCHES, _FEWEST_NOTCHES - 1, -1):
-        fewer = values | {
-            n: thinned(n, values[n], count, value_in(n, trace.plan, trace.prompt)) for n in ours
-        }
-        if count == _FEWEST_NOTCHES:
-            yield Grid(trace, fewer)
-        elif (
-            _size(fewer) <= _USUAL_POSITIONS
-            and (grid := Grid(trace, fewer)).tables <= _USUAL_TABLES
-        ):
-            yield grid
+def _finest(trace: Trace, values: dict[str, list[Any]], unlisted: list[str]) -> Grid:
+    """The `unlisted` sliders get as many notches as a page of the usual size has room for."""
+
+    def with_notches(count: int) -> dict[str, list[Any]]:
+        own = {name: value_in(name, trace.plan, trace.prompt) for name in unlisted}
+        return values | {name: thinned(name, values[name], count, own[name]) for name in own}
+
+    for count in range(_MOST_NOTCHES, _FEWEST_NOTCHES, -1) if unlisted else ():
+        if _size(fewer := with_notches(count)) <= _USUAL_POSITIONS:
+            grid = Grid(trace, fewer)
+            if grid.tables <= _USUAL_TABLES:
+                return grid
+    return Grid(trace, with_notches(_FEWEST_NOTCHES))
 
 
 def _size(values: Mapping[str, list[Any]]) -> int:

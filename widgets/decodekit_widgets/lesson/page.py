@@ -129,21 +129,15 @@ class Lesson:
     def _detail(self, scene: Scene, step: Step, row: int) -> int:
         """Many positions reach the same step, as all length penalties do. It is drawn once."""
         plan, picks = step.plan, tuple(c for c in step.candidates if c.parent == row)
-        place = step.prefixes[row], step.samples[row], len(scene.trace.sequences) > 1
-        inputs = (
-            place,
-            picks,
-            plan.stages,
-            plan.seed,
-            plan.settings.search,
-            plan.forced_at(step.index),
-        )
-        # A step with effects has met a user's stage, which may not answer alike twice.
-        if step.effects or inputs not in self._drawn:
+        rules = plan.stages, plan.seed, plan.settings.search, plan.forced_at(step.index)
+        inputs = step.prefixes[row], step.samples[row], len(scene.trace.sequences), picks, rules
+        # A step with effects may have met a user's stage, which need not answer alike twice.
+        drawn = {} if step.effects else self._drawn
+        if inputs not in drawn:
             focus = replace(self._focus, step=step.index, sample=step.samples[row])
             selection = Selection(step, row, picks[0].token_id if picks else step.token_id)
-            self._drawn[inputs] = self._contents.add(page.detail(scene, focus, selection))
-        return self._drawn[inputs]
+            drawn[inputs] = self._contents.add(page.detail(scene, focus, selection))
+        return drawn[inputs]
 
     def _add_view(self, key: str, scene: Scene, focus: Focus, details: dict[str, int]) -> None:
         trace, add = scene.trace, self._contents.add
