@@ -4,7 +4,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
-  - anywidget>=0.9,<1
+  - anywidget>=0.9.9,<1
   - ipywidgets>=7.7.1,<9
   - jinja2>=3.0.3,<4
   - jupyter_core>=5.1

@@ -30,7 +30,7 @@ class Share(FileGroup):
         about = hint("The settings that get a slider, such as top_k or seed, with commas between.")
         sliders = w.Text(description="with sliders", placeholder="none", **about)
         self._sliders = self.add("share_sliders", sliders, lambda _: None)
-        self.box = row(self._button, self.name_box, sliders, self.report, classes="dk-write")
+        self.box = row(self._button, self.name_box, sliders, self.report, classes="dk-share")
 
     def draw(self) -> None:
         """The sliders follow what is on show, until somebody types others."""
