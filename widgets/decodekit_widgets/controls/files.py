@@ -19,7 +19,14 @@ class FileGroup(Group):
         self.report = Panel(board, part, "dk-grow")
         text = w.Text(name, description="to", **hint("A path from the kernel's folder."))
         self.name_box = self.add(box, text, lambda _: None)
+        self._suggested = {box: name}
         self._asked: tuple[object, ...] = ()  # what a first press would have written, and where
+
+    def suggest(self, box: str, text: str) -> None:
+        """A box follows these suggestions until somebody types something else into it."""
+        if self.widgets[box].value == self._suggested.get(box, ""):
+            self.put(box, text)
+        self._suggested[box] = text
 
     def file_name(self) -> str:
         if not (name := self.name_box.value.strip()):

@@ -11,9 +11,8 @@ from decodekit_widgets.session.session import Session
 
 class SettingsFile(FileGroup):
     def __init__(self, session: Session, board: Board) -> None:
-        self._usual = FILE_NAMES["transformers"]
+        super().__init__(session, board, "written", "settings_file", FILE_NAMES["transformers"])
         self._engine: str | None = None
-        super().__init__(session, board, "written", "settings_file", self._usual)
         tip = "Put these settings into the file, for the engine chosen above. The rest of it stays."
         button = self.button("write_settings", "Write settings", tip, self._write)
         self.box = row(button, self.name_box, self.report, classes="dk-write")
@@ -22,9 +21,7 @@ class SettingsFile(FileGroup):
         """The name is the engine's usual one, until somebody types another."""
         self._engine = None if engine == "decodekit" else engine
         usual = FILE_NAMES.get(self._engine or preset or "", FILE_NAMES["transformers"])
-        if self.name_box.value == self._usual:
-            self.put("settings_file", usual)
-        self._usual = usual
+        self.suggest("settings_file", usual)
 
     def forget(self) -> None:
         """What it said was of other settings."""

@@ -23,7 +23,7 @@ class Share(FileGroup):
 
     def __init__(self, session: Session, board: Board) -> None:
         super().__init__(session, board, "shared", "share_file", "lesson.html")
-        self.worker, self._usual = Worker(session.worker.threads), ""
+        self.worker = Worker(session.worker.threads)
         self._lesson: Lesson | None = None  # the one that is being written
         tip = "Save this as one HTML file, whose sliders work with no Python, model or network."
         self._button = self.button("share", "Share", tip, self._press)
@@ -35,10 +35,7 @@ class Share(FileGroup):
     def draw(self) -> None:
         """The sliders follow what is on show, until somebody types others."""
         if self.session.shown.scene and not self.session.shown.status.busy:
-            usual = ", ".join(usual_sliders(self.session))
-            if self._sliders.value == self._usual:
-                self.put("share_sliders", usual)
-            self._usual = usual
+            self.suggest("share_sliders", ", ".join(usual_sliders(self.session)))
 
     def cancel(self) -> None:
         self._lesson, self._button.description = None, "Share"

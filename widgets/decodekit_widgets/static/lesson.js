@@ -17,18 +17,20 @@ function unpack(packed) {
   return new Response(stream).json();
 }
 
-/** @type {(chip: HTMLElement | undefined) => string | undefined} */
-const tokenOf = (chip) => chip?.dataset.pick?.split(":")[2];
+/** @typedef {{ id: string | undefined, text: string }} Token */
 
-/** @type {(chip: HTMLElement) => HTMLElement} */
-const copyOf = (chip) => /** @type {HTMLElement} */ (chip.cloneNode(true));
+/**
+ * What a chip shows now. A redraw reuses its element for another token.
+ * @type {(chip: HTMLElement) => Token}
+ */
+const tokenOf = (chip) => ({ id: chip.dataset.pick?.split(":")[2], text: chip.textContent ?? "" });
 
 /**
  * Mark the first token that a move changed, and put the old text under the new one.
- * @type {(box: Element | undefined, old: HTMLElement[], chips: HTMLElement[]) => string} in words
+ * @type {(box: Element | undefined, old: Token[], chips: HTMLElement[]) => string} in words
  */
 function markChange(box, old, chips) {
-  const differs = chips.findIndex((chip, step) => tokenOf(chip) !== tokenOf(old[step]));
+  const differs = chips.findIndex((chip, step) => tokenOf(chip).id !== old[step]?.id);
   const change = differs < 0 ? chips.length : differs;
   if (differs < 0 && old.length === chips.length) {
     box?.replaceChildren("The same text: that change flipped no token.");
@@ -36,7 +38,7 @@ function markChange(box, old, chips) {
   }
   chips[change]?.classList.add("dk-change");
   const from = Math.max(change - BEFORE_CHANGE, 0);
-  const copies = old.slice(from).map(({ textContent }, place) => {
+  const copies = old.slice(from).map(({ text: textContent }, place) => {
     const className =
       from + place < change ? "dk-shared" : from + place > change ? "" : "dk-change";
     return Object.assign(document.createElement("span"), { className, textContent });
@@ -128,14 +130,15 @@ export async function openLesson(page, opening, packed) {
   }
 
   async function move() {
-    const [old, before] = [lanes().map((row) => row.map(copyOf)), chips().map(copyOf)];
+    const old = lanes().map((row) => row.map(tokenOf));
     sliders.forEach(writeValue);
     await show(sliders.map((slider) => slider.value).join());
     // Beams change places, so only samples can each be set against their old text.
     if (page.querySelector(".dk-ribbon")) {
-      for (const [i, row] of lanes().entries()) markChange(undefined, old[i] ?? row, row);
+      for (const [i, row] of lanes().slice(0, old.length).entries())
+        markChange(undefined, old[i], row);
     }
-    announce(markChange(all(page, "[data-before]")[0], before, chips()));
+    announce(markChange(all(page, "[data-before]")[0], old[lane] ?? old[0] ?? [], chips()));
   }
 
   for (const slider of sliders) slider.addEventListener("input", move);
